@@ -1,0 +1,19 @@
+// Completion of bulk stores. Groups belong to a thread: the one that issued a store commits it
+// and waits for it.
+#pragma once
+
+#include "gpumem/common.cuh"
+
+namespace gpumem {
+
+GPUMEM_DEVICE void cp_async_bulk_commit_group() {
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Blocks until all but the newest `Pending` groups have read their source, which may be reused.
+template <u32 Pending>
+GPUMEM_DEVICE void cp_async_bulk_wait_group_read() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+}  // namespace gpumem

@@ -1,0 +1,107 @@
+// A ring of shared-memory stages between a producer warp and consumer warps, across a cluster.
+//
+// Each stage has two barriers in every CTA:
+//   full   1 arrival, from the CTA's own producer, plus the stage's bytes, whoever sends them.
+//   empty  1 arrival from each consumer warp of each peer. A producer multicasts into its peers,
+//          so a stage is free only when all of them have read it.
+#pragma once
+
+#include "gpumem/common.cuh"
+#include "gpumem/fence.cuh"
+#include "gpumem/mbarrier.cuh"
+#include "gpumem/warp.cuh"
+
+namespace gpumem {
+
+// Lives in shared memory. `Cluster` is a ClusterGrid.
+template <u32 Stages, u32 ConsumerWarps, class Cluster>
+class Pipeline {
+  // One role's position in the ring. It carries on from tile to tile.
+  struct Cursor {
+    u32 stage = 0;
+    u32 parity = 0;
+
+    GPUMEM_DEVICE void advance() {
+      if (++stage == Stages) {
+        stage = 0;
+        parity ^= 1;
+      }
+    }
+  };
+
+ public:
+  // One thread of each CTA calls this. A cluster barrier must follow before any other use.
+  GPUMEM_DEVICE void init() {
+    for (u32 stage = 0; stage < Stages; ++stage) {
+      full_[stage].init(1);
+      empty_[stage].init(ConsumerWarps * Cluster::kPeers);
+    }
+    fence_mbarrier_init();
+  }
+
+  class Producer {
+   public:
+    GPUMEM_DEVICE explicit Producer(Pipeline& pipeline) : pipeline_(pipeline) {}
+
+    // Blocks until the next stage is free in every peer. The caller then arrives once on `full`.
+    GPUMEM_DEVICE u32 acquire() {
+      const u32 stage = next_.stage;
+      // The opposite parity is the previous lap's release, and passes at once on the first lap.
+      pipeline_.empty_[stage].wait(next_.parity ^ 1);
+      next_.advance();
+      return stage;
+    }
+
+    GPUMEM_DEVICE Mbarrier& full(u32 stage) { return pipeline_.full_[stage]; }
+
+    // Call before exit: it keeps this CTA alive until its peers have stopped signalling it.
+    GPUMEM_DEVICE void drain() {
+      if constexpr (Cluster::kSize > 1) {
+        for (u32 i = 0; i < Stages; ++i) acquire();
+      }
+    }
+
+   private:
+    Pipeline& pipeline_;
+    Cursor next_;
+  };
+
+  // Whole warps call these. A warp may hold several stages, and releases them oldest first.
+  class Consumer {
+   public:
+    GPUMEM_DEVICE explicit Consumer(Pipeline& pipeline)
+        : pipeline_(pipeline), signals_((u32{Cluster::peer_mask()} >> lane_index() & 1) != 0) {}
+
+    GPUMEM_DEVICE u32 acquire() {
+      const u32 stage = next_.stage;
+      pipeline_.full_[stage].wait(next_.parity);
+      next_.advance();
+      return stage;
+    }
+
+    // Every lane's reads of the stage must be complete.
+    GPUMEM_DEVICE void release() {
+      Mbarrier& empty = pipeline_.empty_[oldest_.stage];
+      if (signals_) {
+        if constexpr (Cluster::kSize > 1) {
+          empty.arrive_in_cta(lane_index());
+        } else {
+          empty.arrive();
+        }
+      }
+      oldest_.advance();
+    }
+
+   private:
+    Pipeline& pipeline_;
+    bool signals_;  // Lane r signals the CTA of rank r, if that is a peer.
+    Cursor next_;
+    Cursor oldest_;
+  };
+
+ private:
+  Mbarrier full_[Stages];
+  Mbarrier empty_[Stages];
+};
+
+}  // namespace gpumem

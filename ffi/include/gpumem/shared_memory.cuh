@@ -1,0 +1,40 @@
+// Addressing shared memory, and storing register fragments into it.
+#pragma once
+
+#include "gpumem/common.cuh"
+
+namespace gpumem {
+
+// A 128-byte swizzle repeats every 1024 bytes; no tile needs more alignment.
+inline constexpr u32 kMaxSharedAlignment = 1024;
+
+// The base of dynamic shared memory. The launch must provide at least sizeof(T) bytes.
+template <class T>
+GPUMEM_DEVICE T* external_memory() {
+  static_assert(alignof(T) <= kMaxSharedAlignment, "shared memory is aligned to 1024 bytes");
+  extern __shared__ __align__(kMaxSharedAlignment) u8 gpumem_dynamic_shared[];
+  return reinterpret_cast<T*>(gpumem_dynamic_shared);
+}
+
+// The 32-bit address that PTX instructions take for this CTA's shared memory.
+GPUMEM_DEVICE u32 shared_address(const void* pointer) {
+  return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+// Stores four 8x8 matrices of 16-bit elements, one per word. Lane l passes the address of row
+// l % 8 of matrix l / 8. The whole warp calls it.
+GPUMEM_DEVICE void store_matrix_x4(void* row, u32 m0, u32 m1, u32 m2, u32 m3) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(shared_address(row)), "r"(m0), "r"(m1), "r"(m2), "r"(m3)
+               : "memory");
+}
+
+GPUMEM_DEVICE void store_shared_pair(void* destination, u32 first, u32 second) {
+  asm volatile("st.shared.v2.b32 [%0], {%1, %2};"
+               :
+               : "r"(shared_address(destination)), "r"(first), "r"(second)
+               : "memory");
+}
+
+}  // namespace gpumem

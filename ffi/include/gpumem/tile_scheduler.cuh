@@ -1,0 +1,75 @@
+// Deals the tiles of a dense product to a persistent grid, in an order that reuses the L2 cache.
+#pragma once
+
+#include "gpumem/common.cuh"
+#include "gpumem/work_tile.cuh"
+
+namespace gpumem {
+
+// Every extent is at least 1 and below 2^31, and so is the number of tiles.
+struct GemmShape {
+  u32 m;
+  u32 n;
+  u32 k;
+  u32 batch[kMaxBatchRank];  // Fastest first; 1 where unused.
+};
+
+// The unit of work is a block: one tile for each CTA of a cluster, x along M and y along N. So
+// the CTAs of a cluster always make the same number of trips, and one whose tile lies past the
+// edge still loads its share for the others.
+//
+// Blocks are numbered down the columns of a band of `band` block rows, so that the clusters that
+// run together cover a near-square and share few operand panels. Odd bands run backwards, starting
+// on the panels of B that the previous band left in the cache.
+//
+// Every role builds its own scheduler and sees the same tiles. The grid is one-dimensional.
+template <u32 TileM, u32 TileN, u32 BatchRank, class Cluster>
+class BandedTileScheduler {
+ public:
+  GPUMEM_DEVICE BandedTileScheduler(const GemmShape& shape, u32 band)
+      : shape_(shape),
+        rows_(ceil_div(shape.m, TileM * Cluster::kX)),
+        columns_(ceil_div(shape.n, TileN * Cluster::kY)),
+        band_(min(band, rows_)) {}
+
+  template <class Visit>
+  GPUMEM_DEVICE void for_each_tile(Visit visit) const {
+    u32 blocks = rows_ * columns_;
+#pragma unroll
+    for (u32 axis = 0; axis != BatchRank; ++axis) blocks *= shape_.batch[axis];
+    const u32 clusters = gridDim.x / Cluster::kSize;
+    for (u32 block = blockIdx.x / Cluster::kSize; block < blocks; block += clusters) {
+      visit(tile_in(block));
+    }
+  }
+
+ private:
+  GPUMEM_DEVICE WorkTile tile_in(u32 block) const {
+    WorkTile tile{};
+    if constexpr (BatchRank > 0) {
+      u32 matrix = block / (rows_ * columns_);
+      block %= rows_ * columns_;
+#pragma unroll
+      for (u32 axis = 0; axis + 1 != BatchRank; ++axis) {
+        tile.batch[axis] = matrix % shape_.batch[axis];
+        matrix /= shape_.batch[axis];
+      }
+      tile.batch[BatchRank - 1] = matrix;
+    }
+    const u32 band = block / (band_ * columns_);
+    const u32 in_band = block % (band_ * columns_);
+    const u32 height = min(band_, rows_ - band * band_);
+    const u32 row = band * band_ + in_band % height;
+    const u32 column = band % 2 == 0 ? in_band / height : columns_ - 1 - in_band / height;
+    tile.m = (row * Cluster::kX + Cluster::x()) * TileM;
+    tile.n = (column * Cluster::kY + Cluster::y()) * TileN;
+    return tile;
+  }
+
+  GemmShape shape_;
+  u32 rows_;
+  u32 columns_;
+  u32 band_;
+};
+
+}  // namespace gpumem

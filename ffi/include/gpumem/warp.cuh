@@ -1,0 +1,30 @@
+// A thread's place in its CTA, which must be one-dimensional, and the register budget of a role.
+#pragma once
+
+#include "gpumem/common.cuh"
+
+namespace gpumem {
+
+GPUMEM_DEVICE u32 lane_index() { return threadIdx.x % kWarpSize; }
+
+// The shuffle proves to the compiler that the value is the same across the warp, so that what is
+// derived from it (descriptors, TMA coordinates) can stay in uniform registers.
+GPUMEM_DEVICE u32 warp_index() { return __shfl_sync(~0U, threadIdx.x / kWarpSize, 0); }
+
+// Hands registers back to the CTA, leaving `Count` per thread. The whole warpgroup calls it.
+template <u32 Count>
+GPUMEM_DEVICE void warpgroup_release_registers() {
+  static_assert(Count >= 24 && Count <= 256 && Count % 8 == 0,
+                "a register count is a multiple of 8 from 24 to 256");
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+// Blocks until other warpgroups have released enough for `Count` per thread.
+template <u32 Count>
+GPUMEM_DEVICE void warpgroup_claim_registers() {
+  static_assert(Count >= 24 && Count <= 256 && Count % 8 == 0,
+                "a register count is a multiple of 8 from 24 to 256");
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+}  // namespace gpumem

@@ -1,0 +1,51 @@
+// The consumer's side of a product on Hopper: multiplying pipeline stages into registers.
+#pragma once
+
+#include "gpumem/common.cuh"
+#include "gpumem/shared_memory.cuh"
+#include "gpumem/wgmma.cuh"
+
+namespace gpumem {
+
+// One warpgroup multiplies `Slabs` runs of 64 rows of A's tile, from `first_row` on, by all of B's
+// tile. It consumes `k_blocks` stages, at least one, and returns with the sums in `accumulators`.
+//
+// `overlap()` is called once per stage while the tensor cores are busy. It must not touch the
+// accumulators.
+template <class Consumer, class Stage, u32 N, u32 Slabs, class Overlap>
+GPUMEM_DEVICE void wgmma_main_loop(Consumer& consumer, const Stage* stages, u32 first_row,
+                                   u32 k_blocks, WgmmaAccumulator<N> (&accumulators)[Slabs],
+                                   Overlap overlap) {
+  using A = typename Stage::A;
+  using B = typename Stage::B;
+  static_assert(N == B::kExtent, "the accumulator is as wide as B's tile");
+
+#pragma unroll 1
+  for (u32 k_block = 0; k_block < k_blocks; ++k_block) {
+    const Stage& stage = stages[consumer.acquire()];
+    wgmma_fence();
+#pragma unroll
+    for (u32 step = 0; step < A::kSteps; ++step) {
+#pragma unroll
+      for (u32 slab = 0; slab < Slabs; ++slab) {
+        wgmma<A::kType, A::kOrder, B::kOrder>(
+            accumulators[slab],
+            A::descriptor(shared_address(&stage.a), first_row + slab * kWgmmaM, step),
+            B::descriptor(shared_address(&stage.b), 0, step), k_block > 0 || step > 0);
+      }
+    }
+    wgmma_commit_group();
+
+    // This stage stays in flight, so that the tensor cores have work while the next is awaited.
+    wgmma_wait_group<1>();
+    if (k_block > 0) consumer.release();
+    overlap();
+  }
+
+  wgmma_wait_group<0>();
+  consumer.release();
+#pragma unroll
+  for (auto& accumulator : accumulators) accumulator.pin();
+}
+
+}  // namespace gpumem

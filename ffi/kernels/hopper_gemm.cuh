@@ -1,0 +1,123 @@
+// C = A * B on Hopper: a persistent, warp-specialised kernel.
+//
+//   producer warp       TMA, multicast --> ring of stages --> wgmma      consumer warpgroups
+//   (last warpgroup)    <-------------- release, to every peer           (one or two)
+//                                                                          | registers
+//                                                                          v staging, TMA store
+// `Config` and the kernel's entry point are written by jax_gpumem/_cuda/hopper_gemm.py.
+#pragma once
+
+#include "gpumem/cluster.cuh"
+#include "gpumem/common.cuh"
+#include "gpumem/load_ab.cuh"
+#include "gpumem/operand_tile.cuh"
+#include "gpumem/pipeline.cuh"
+#include "gpumem/shared_memory.cuh"
+#include "gpumem/tensor_copy.cuh"
+#include "gpumem/tile_scheduler.cuh"
+#include "gpumem/tile_store.cuh"
+#include "gpumem/warp.cuh"
+#include "gpumem/wgmma.cuh"
+#include "gpumem/wgmma_epilogue.cuh"
+#include "gpumem/wgmma_main_loop.cuh"
+
+namespace gpumem::kernels {
+
+template <class Config>
+class HopperGemm {
+  static constexpr u32 kConsumerWarps = Config::kConsumers * kWarpsPerWarpgroup;
+  static constexpr u32 kRowsPerConsumer = Config::kTileM / Config::kConsumers;
+  static constexpr u32 kSlabs = kRowsPerConsumer / kWgmmaM;
+  static constexpr u32 kResultBatchAxes = (1U << Config::kBatchRank) - 1;
+
+  using Cluster = ClusterGrid<Config::kClusterM, Config::kClusterN>;
+  using TileA = OperandTile<Config::kOperandType, Config::kOrderA, Config::kTileM>;
+  using TileB = OperandTile<Config::kOperandType, Config::kOrderB, Config::kTileN>;
+  using LoaderA = TmaTileLoader<Operand::A, TileA, Cluster, Config::kBatchAxesA, Config::kEvictA>;
+  using LoaderB = TmaTileLoader<Operand::B, TileB, Cluster, Config::kBatchAxesB, Config::kEvictB>;
+  using Ring = Pipeline<Config::kStages, kConsumerWarps, Cluster>;
+  using Scheduler =
+      BandedTileScheduler<Config::kTileM, Config::kTileN, Config::kBatchRank, Cluster>;
+  using Store = TmaChunkStore<Config::kResultType, Config::kStagingBuffers, kResultBatchAxes, Config::kEvictC>;
+  using Epilogue = WgmmaEpilogue<Store, Config::kTileN, kSlabs, Config::kHeldChunks>;
+
+  struct Shared {
+    OperandStage<TileA, TileB> stages[Config::kStages];
+    typename Store::Staging staging[kConsumerWarps];
+    Ring pipeline;
+  };
+
+  // Two consumers need more than an even share of the 64K registers: (2 * 232 + 40) * 128.
+  static constexpr bool kMovesRegisters = Config::kConsumers == 2;
+  static constexpr u32 kConsumerRegisters = 232;
+  static constexpr u32 kProducerRegisters = 40;
+
+  static_assert(Config::kTileM == Config::kConsumers * kSlabs * kWgmmaM,
+                "each consumer takes a multiple of 64 rows");
+  static_assert(Config::kStages >= 2, "the main loop holds two stages at a time");
+  static_assert(Config::kThreads == (Config::kConsumers + 1) * kWarpgroupSize &&
+                    Config::kSharedBytes == sizeof(Shared) &&
+                    Config::kBoxRowsA == LoaderA::kBoxRows &&
+                    Config::kBoxRowsB == LoaderB::kBoxRows &&
+                    Config::kBoxRowsC == Store::Chunk::kRows,
+                "the host would launch this kernel with the wrong sizes");
+
+ public:
+  static GPUMEM_DEVICE void run(const TensorMap& a, const TensorMap& b, const TensorMap& c,
+                                const GemmShape& shape, u32 band) {
+    Shared& shared = *external_memory<Shared>();
+    const u32 warp = warp_index();
+    if (warp == kConsumerWarps && elect_one_sync()) {
+      prefetch_tensor_map(a);
+      prefetch_tensor_map(b);
+      prefetch_tensor_map(c);
+      shared.pipeline.init();
+    }
+    __syncwarp();
+    if constexpr (Cluster::kSize > 1) {
+      // Only the barriers need publishing, and init() has fenced them.
+      cluster_sync_relaxed();
+    } else {
+      __syncthreads();
+    }
+
+    const Scheduler scheduler(shape, band);
+    const u32 k_blocks = ceil_div(shape.k, TileA::kBlockK);
+    if (warp >= kConsumerWarps) {
+      if constexpr (kMovesRegisters) warpgroup_release_registers<kProducerRegisters>();
+      if (warp == kConsumerWarps) produce(shared, scheduler, k_blocks, LoaderA(a), LoaderB(b));
+    } else {
+      if constexpr (kMovesRegisters) warpgroup_claim_registers<kConsumerRegisters>();
+      consume(shared, scheduler, k_blocks, warp / kWarpsPerWarpgroup * kRowsPerConsumer,
+              Store(c, shape.m, shape.n, shared.staging[warp]));
+    }
+  }
+
+ private:
+  static GPUMEM_DEVICE void produce(Shared& shared, const Scheduler& scheduler, u32 k_blocks,
+                                    const LoaderA& a, const LoaderB& b) {
+    typename Ring::Producer producer(shared.pipeline);
+    scheduler.for_each_tile([&](const WorkTile& tile) {
+#pragma unroll 1
+      for (u32 k_block = 0; k_block < k_blocks; ++k_block) {
+        load_AB(producer, shared.stages, a, b, tile, k_block);
+      }
+    });
+    producer.drain();
+  }
+
+  static GPUMEM_DEVICE void consume(Shared& shared, const Scheduler& scheduler, u32 k_blocks,
+                                    u32 first_row, const Store& store) {
+    typename Ring::Consumer consumer(shared.pipeline);
+    Epilogue epilogue(store, first_row);
+    scheduler.for_each_tile([&](const WorkTile& tile) {
+      WgmmaAccumulator<Config::kTileN> accumulators[kSlabs];
+      wgmma_main_loop(consumer, shared.stages, first_row, k_blocks, accumulators,
+                      [&] { epilogue.step(); });
+      epilogue.take(accumulators, tile);
+    });
+    epilogue.drain();
+  }
+};
+
+}  // namespace gpumem::kernels

@@ -1,0 +1,163 @@
+#include "custom_call.h"
+
+#include <cstdint>
+#include <exception>
+#include <limits>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "launch_error.h"
+#include "launch_spec.h"
+
+namespace gpumem::launcher {
+namespace {
+
+namespace ffi = xla::ffi;
+
+constexpr int64_t kMaxInt32 = std::numeric_limits<int32_t>::max();
+// A kernel's parameters take at most this many bytes, and each takes at least one.
+constexpr int64_t kMaxParameters = 32764;
+
+// Checked access to the attributes whose names start with one prefix. An exported module can come
+// from anywhere, so nothing is taken on trust.
+class Attributes {
+ public:
+  explicit Attributes(const ffi::Dictionary& all, std::string prefix = "")
+      : all_(all), prefix_(std::move(prefix)) {}
+
+  std::string_view text(const char* name) const { return get<std::string_view>(name); }
+
+  int64_t integer(const char* name, int64_t low = 0, int64_t high = kMaxInt32) const {
+    return in_range(name, get<int64_t>(name), low, high);
+  }
+
+  bool flag(const char* name) const { return integer(name, 0, 1) == 1; }
+
+  std::span<const int64_t> integers(const char* name) const {
+    const auto values = get<ffi::Span<const int64_t>>(name);
+    return {values.begin(), values.size()};
+  }
+
+  Dim3 dim3(const char* name) const {
+    const auto values = integers(name);
+    if (values.size() != 3) fail("attribute ", prefix_, name, " needs 3 sizes, not ", values.size());
+    const auto size = [&](int64_t value) {
+      return static_cast<unsigned>(in_range(name, value, 1, kMaxInt32));
+    };
+    return {size(values[0]), size(values[1]), size(values[2])};
+  }
+
+  // The element of `items` that an integer attribute selects.
+  template <class Items>
+  auto select(const char* name, const Items& items) const {
+    return items[integer(name, 0, std::ssize(items) - 1)];
+  }
+
+ private:
+  template <class T>
+  T get(const char* name) const {
+    auto value = all_.get<T>(prefix_ + name);
+    if (!value.has_value()) fail("attribute ", prefix_, name, " is missing or has the wrong type");
+    return *value;
+  }
+
+  int64_t in_range(const char* name, int64_t value, int64_t low, int64_t high) const {
+    if (value < low || value > high) {
+      fail("attribute ", prefix_, name, " is ", value, ", outside ", low, " to ", high);
+    }
+    return value;
+  }
+
+  const ffi::Dictionary& all_;
+  std::string prefix_;
+};
+
+Buffer to_buffer(const ffi::AnyBuffer& buffer) {
+  const auto shape = buffer.dimensions();
+  return {.data = buffer.untyped_data(),
+          .shape = {shape.begin(), shape.size()},
+          .element_bytes = ffi::ByteWidth(buffer.element_type())};
+}
+
+// Operands, then results. Workspace is a result that the caller drops.
+std::vector<Buffer> collect_buffers(const ffi::RemainingArgs& operands,
+                                    const ffi::RemainingRets& results) {
+  std::vector<Buffer> buffers;
+  buffers.reserve(operands.size() + results.size());
+  for (size_t i = 0; i < operands.size(); ++i) {
+    auto operand = operands.get<ffi::AnyBuffer>(i);
+    if (!operand.has_value()) fail("operand ", i, " is not an array");
+    buffers.push_back(to_buffer(*operand));
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    auto result = results.get<ffi::AnyBuffer>(i);
+    if (!result.has_value()) fail("result ", i, " is not an array");
+    buffers.push_back(to_buffer(**result));
+  }
+  return buffers;
+}
+
+Parameter decode_parameter(const Attributes& attributes, const std::vector<Buffer>& buffers) {
+  const std::string_view kind = attributes.text("kind");
+  if (kind == "bytes") return BytesParameter{attributes.text("value")};
+  if (kind == "pointer") return PointerParameter{attributes.select("buffer", buffers).data};
+  if (kind == "dimension") {
+    const int64_t size = attributes.select("axis", attributes.select("buffer", buffers).shape);
+    if (size > kMaxInt32) fail("a dimension of ", size, " is not below 2^31");
+    return DimensionParameter{static_cast<int32_t>(size)};
+  }
+  if (kind == "tensor_map") {
+    return TensorMapParameter{.buffer = attributes.select("buffer", buffers),
+                              .axes = attributes.integers("axes"),
+                              .box = attributes.integers("box"),
+                              .round_to_tf32 = attributes.flag("round_to_tf32"),
+                              .swizzle_bytes = attributes.integer("swizzle_bytes"),
+                              .l2_promotion_bytes = attributes.integer("l2_promotion_bytes")};
+  }
+  fail("unknown parameter kind '", kind, "'; a newer jax_gpumem may have written this call");
+}
+
+LaunchSpec decode_launch(const ffi::Dictionary& all, const std::vector<Buffer>& buffers) {
+  const Attributes attributes(all);
+  LaunchSpec spec{
+      .image = {.cubin = attributes.text("cubin"),
+                .crc32 = static_cast<uint32_t>(attributes.integer("cubin_crc32", 0, UINT32_MAX)),
+                .name = attributes.text("kernel")},
+      .grid = attributes.dim3("grid"),
+      .footprint = {.block = attributes.dim3("block"),
+                    .cluster = attributes.dim3("cluster"),
+                    .shared_bytes = static_cast<unsigned>(attributes.integer("shared_bytes"))},
+      .persistent = attributes.flag("persistent"),
+      .parameters = {}};
+  const int64_t count = attributes.integer("parameter_count", 0, kMaxParameters);
+  spec.parameters.reserve(count);
+  for (int64_t i = 0; i < count; ++i) {
+    spec.parameters.push_back(
+        decode_parameter(Attributes(all, "p" + std::to_string(i) + "_"), buffers));
+  }
+  return spec;
+}
+
+}  // namespace
+
+ffi::Error run_custom_call(Launcher& launcher, CUstream stream, const ffi::RemainingArgs& operands,
+                           const ffi::RemainingRets& results, const ffi::Dictionary& attributes) {
+  const auto describe = [&](const std::exception& error) {
+    auto name = attributes.get<std::string_view>("kernel");
+    return "jax_gpumem could not launch " + std::string(name.has_value() ? *name : "a kernel") +
+           ": " + error.what();
+  };
+  try {
+    launcher.launch(decode_launch(attributes, collect_buffers(operands, results)), stream);
+    return ffi::Error::Success();
+  } catch (const InvalidLaunch& error) {
+    return ffi::Error::InvalidArgument(describe(error));
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(describe(error));
+  }
+}
+
+}  // namespace gpumem::launcher

@@ -1,0 +1,42 @@
+// The CUDA driver, opened at run time so that the launcher loads on a machine without one.
+#pragma once
+
+#include <cuda.h>
+
+namespace gpumem::launcher {
+
+// X(name): every driver function that the launcher calls. cuda.h maps some of these names to
+// versioned symbols (cuCtxPushCurrent_v2); the macros here expand them the same way.
+#define GPUMEM_DRIVER_FUNCTIONS(X) \
+  X(cuCtxGetDevice)                \
+  X(cuCtxPopCurrent)               \
+  X(cuCtxPushCurrent)              \
+  X(cuDriverGetVersion)            \
+  X(cuGetErrorName)                \
+  X(cuGetErrorString)              \
+  X(cuKernelGetParamInfo)          \
+  X(cuKernelSetAttribute)          \
+  X(cuLaunchKernelEx)              \
+  X(cuLibraryGetKernel)            \
+  X(cuLibraryLoadData)             \
+  X(cuLibraryUnload)               \
+  X(cuOccupancyMaxActiveClusters)  \
+  X(cuStreamGetCtx)                \
+  X(cuTensorMapEncodeTiled)
+
+struct Driver {
+  // Throws DriverError if the library or one of the functions is missing.
+  explicit Driver(const char* library);
+
+  // Throws a DriverError that names `call`, unless it succeeded.
+  void check(CUresult result, const char* call) const;
+
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a declarator.
+#define GPUMEM_DECLARE(name) decltype(&::name) name = nullptr;
+  GPUMEM_DRIVER_FUNCTIONS(GPUMEM_DECLARE)
+#undef GPUMEM_DECLARE
+};
+
+#define GPUMEM_DRIVER_CALL(driver, name, ...) (driver).check((driver).name(__VA_ARGS__), #name)
+
+}  // namespace gpumem::launcher

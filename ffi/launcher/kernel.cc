@@ -1,0 +1,133 @@
+#include "kernel.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <string_view>
+
+#include "launch_error.h"
+
+namespace gpumem::launcher {
+namespace {
+
+constexpr uint64_t kMaxPortableCluster = 8;
+
+// zlib's CRC-32, a bit at a time: it runs once per kernel, and saves linking zlib.
+uint32_t crc32(std::string_view bytes) {
+  constexpr uint32_t kPolynomial = 0xEDB88320;
+  uint32_t crc = ~0U;
+  for (const char byte : bytes) {
+    crc ^= static_cast<uint8_t>(byte);
+    for (int bit = 0; bit < 8; ++bit) crc = (crc >> 1) ^ ((crc & 1) * kPolynomial);
+  }
+  return ~crc;
+}
+
+uint64_t volume(const Dim3& size) { return uint64_t{size[0]} * size[1] * size[2]; }
+
+CUlaunchAttribute cluster_attribute(const Dim3& cluster) {
+  CUlaunchAttribute attribute{};
+  attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+  attribute.value.clusterDim = {.x = cluster[0], .y = cluster[1], .z = cluster[2]};
+  return attribute;
+}
+
+CUlaunchConfig launch_config(const Dim3& grid, const Footprint& footprint, CUstream stream,
+                             CUlaunchAttribute* cluster) {
+  return {.gridDimX = grid[0],
+          .gridDimY = grid[1],
+          .gridDimZ = grid[2],
+          .blockDimX = footprint.block[0],
+          .blockDimY = footprint.block[1],
+          .blockDimZ = footprint.block[2],
+          .sharedMemBytes = footprint.shared_bytes,
+          .hStream = stream,
+          .attrs = cluster,
+          .numAttrs = cluster == nullptr ? 0U : 1U};
+}
+
+}  // namespace
+
+Kernel::Kernel(const Driver& driver, const KernelImage& image)
+    : driver_(driver), name_(image.name), cubin_(image.cubin), library_(nullptr, Unload{&driver}) {
+  // The driver is given no length, and follows whatever offsets a damaged cubin holds.
+  if (crc32(cubin_) != image.crc32) fail("its cubin is damaged: the checksum does not match");
+
+  CUlibrary library = nullptr;
+  GPUMEM_DRIVER_CALL(driver_, cuLibraryLoadData, &library, cubin_.data(), nullptr, nullptr, 0,
+                     nullptr, nullptr, 0);
+  library_.reset(library);
+  GPUMEM_DRIVER_CALL(driver_, cuLibraryGetKernel, &kernel_, library, name_.c_str());
+
+  // The driver has no call for the count: it refuses the first index past the end.
+  while (true) {
+    size_t offset = 0;
+    size_t size = 0;
+    const CUresult result =
+        driver_.cuKernelGetParamInfo(kernel_, parameter_sizes_.size(), &offset, &size);
+    if (result == CUDA_ERROR_INVALID_VALUE) break;
+    driver_.check(result, "cuKernelGetParamInfo");
+    parameter_sizes_.push_back(size);
+  }
+}
+
+void Kernel::launch(const LaunchSpec& spec, void** arguments, CUstream stream) {
+  const Footprint& footprint = spec.footprint;
+  Dim3 grid = spec.grid;
+  for (size_t axis = 0; axis < grid.size(); ++axis) {
+    if (grid[axis] % footprint.cluster[axis] != 0) {
+      fail("a grid of ", grid[axis], " is not a multiple of its cluster of ",
+           footprint.cluster[axis]);
+    }
+  }
+
+  CUdevice device = 0;
+  GPUMEM_DRIVER_CALL(driver_, cuCtxGetDevice, &device);
+  {
+    const std::scoped_lock lock(mutex_);
+    DeviceState& state = devices_[device];
+    allow(footprint, device, state);
+    if (spec.persistent) {
+      grid[0] = std::min(grid[0], resident_clusters(footprint, state) * footprint.cluster[0]);
+    }
+  }
+
+  // Cards before Hopper refuse the attribute, even for a cluster of one.
+  CUlaunchAttribute cluster = cluster_attribute(footprint.cluster);
+  const CUlaunchConfig config =
+      launch_config(grid, footprint, stream, volume(footprint.cluster) > 1 ? &cluster : nullptr);
+  GPUMEM_DRIVER_CALL(driver_, cuLaunchKernelEx, &config, function(), arguments, nullptr);
+}
+
+// Limits only ever rise, because another thread may be about to launch under the present ones.
+void Kernel::allow(const Footprint& footprint, CUdevice device, DeviceState& state) {
+  if (footprint.shared_bytes > state.shared_bytes_allowed) {
+    GPUMEM_DRIVER_CALL(driver_, cuKernelSetAttribute,
+                       CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                       static_cast<int>(footprint.shared_bytes), kernel_, device);
+    state.shared_bytes_allowed = footprint.shared_bytes;
+  }
+  if (volume(footprint.cluster) > kMaxPortableCluster && !state.large_clusters_allowed) {
+    GPUMEM_DRIVER_CALL(driver_, cuKernelSetAttribute,
+                       CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1, kernel_, device);
+    state.large_clusters_allowed = true;
+  }
+}
+
+// Not simply SMs over cluster size: a cluster cannot span two GPCs, and those differ between cards.
+unsigned Kernel::resident_clusters(const Footprint& footprint, DeviceState& state) {
+  if (const auto known = state.resident_clusters.find(footprint);
+      known != state.resident_clusters.end()) {
+    return known->second;
+  }
+  CUlaunchAttribute cluster = cluster_attribute(footprint.cluster);
+  const CUlaunchConfig config = launch_config(footprint.cluster, footprint, nullptr, &cluster);
+  int count = 0;
+  GPUMEM_DRIVER_CALL(driver_, cuOccupancyMaxActiveClusters, &count, function(), &config);
+  if (count < 1) {
+    fail("no cluster of ", volume(footprint.cluster), " CTAs with ", footprint.shared_bytes,
+         " bytes of shared memory each fits on this device");
+  }
+  return state.resident_clusters[footprint] = count;
+}
+
+}  // namespace gpumem::launcher

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "driver.h"
+#include "launch_spec.h"
+
+namespace gpumem::launcher {
+
+// One loaded kernel, usable from any thread on any device: the driver's libraries belong to no
+// context. Methods act on the calling thread's current context.
+class Kernel {
+ public:
+  // Throws InvalidLaunch if the cubin does not match its checksum.
+  Kernel(const Driver& driver, const KernelImage& image);
+
+  bool is(const KernelImage& image) const { return image.name == name_ && image.cubin == cubin_; }
+
+  std::span<const size_t> parameter_sizes() const { return parameter_sizes_; }
+
+  // Only enqueues, so it can be captured in a CUDA graph.
+  void launch(const LaunchSpec& spec, void** arguments, CUstream stream);
+
+ private:
+  struct Unload {
+    const Driver* driver;
+    void operator()(CUlibrary library) const { driver->cuLibraryUnload(library); }
+  };
+
+  // What has been set up on, or learnt from, one device.
+  struct DeviceState {
+    unsigned shared_bytes_allowed = 0;
+    bool large_clusters_allowed = false;
+    std::map<Footprint, unsigned> resident_clusters;
+  };
+
+  void allow(const Footprint& footprint, CUdevice device, DeviceState& state);
+  unsigned resident_clusters(const Footprint& footprint, DeviceState& state);
+  CUfunction function() const { return reinterpret_cast<CUfunction>(kernel_); }
+
+  const Driver& driver_;
+  const std::string name_;
+  const std::string cubin_;
+  std::unique_ptr<CUlib_st, Unload> library_;
+  CUkernel kernel_ = nullptr;
+  std::vector<size_t> parameter_sizes_;
+
+  std::mutex mutex_;
+  std::map<CUdevice, DeviceState> devices_;  // Guarded by mutex_.
+};
+
+}  // namespace gpumem::launcher

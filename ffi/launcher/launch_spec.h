@@ -1,0 +1,74 @@
+// One kernel launch, as a custom call describes it. The views point into the call's attributes.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+namespace gpumem::launcher {
+
+// A dense row-major array in device memory.
+struct Buffer {
+  void* data;
+  std::span<const int64_t> shape;
+  size_t element_bytes;
+};
+
+// Passed as they are.
+struct BytesParameter {
+  std::string_view bytes;
+};
+
+struct PointerParameter {
+  void* pointer;
+};
+
+// The size of one axis of a buffer, so that a call exported with symbolic shapes needs no patching.
+struct DimensionParameter {
+  int32_t size;
+};
+
+// A tiled CUtensorMap over a whole buffer.
+struct TensorMapParameter {
+  Buffer buffer;
+  std::span<const int64_t> axes;  // The buffer's axes in TMA's order, the contiguous one first.
+  std::span<const int64_t> box;   // In the same order.
+  bool round_to_tf32;
+  int64_t swizzle_bytes;
+  int64_t l2_promotion_bytes;
+};
+
+using Parameter =
+    std::variant<BytesParameter, PointerParameter, DimensionParameter, TensorMapParameter>;
+
+using Dim3 = std::array<unsigned, 3>;
+
+struct KernelImage {
+  std::string_view cubin;
+  uint32_t crc32;
+  std::string_view name;
+};
+
+// What decides how many clusters of a kernel fit on a device.
+struct Footprint {
+  Dim3 block;
+  Dim3 cluster;
+  unsigned shared_bytes;
+
+  auto operator<=>(const Footprint&) const = default;
+};
+
+struct LaunchSpec {
+  KernelImage image;
+  Dim3 grid;
+  Footprint footprint;
+  // The kernel strides over its work, so the grid's x may be cut to what is resident at once.
+  bool persistent;
+  std::vector<Parameter> parameters;
+};
+
+}  // namespace gpumem::launcher

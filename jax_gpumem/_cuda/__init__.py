@@ -1,0 +1,1 @@
+"""The CUDA implementation: plans, kernel source, compiler and launch."""

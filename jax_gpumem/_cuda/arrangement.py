@@ -1,0 +1,185 @@
+"""Views any contraction as a stack of matrix products that TMA can address, copying the least.
+
+Neighbouring axes that stay together in all three arrays merge into a *run*. One run becomes each
+of M, N and K, and up to three more become batch axes, which either operand may lack. Tensor maps
+take the runs in any order, as long as the contiguous one is an axis of the matrix. An array that
+cannot be viewed so is transposed first, and one whose rows are not a multiple of 16 bytes is padded.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from jax_gpumem._contraction import Contraction, Labels, Size
+
+MAX_BATCH_RANK = 3
+ROW_ALIGNMENT_BYTES = 16
+# Stands in for a symbolic size wherever only speed depends on it.
+_NOMINAL_SIZE = 4096
+# Labels of size 1 that stand in for an M, N or K that the contraction lacks.
+_UNIT_M, _UNIT_N, _UNIT_K = -1, -2, -3
+
+
+def nominal(size: Size) -> int:
+    return size if isinstance(size, int) else _NOMINAL_SIZE
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    labels: Labels
+    size: Size
+
+
+@dataclasses.dataclass(frozen=True)
+class Stack:
+    """One of the kernel's three buffers."""
+
+    runs: tuple[Run, ...]
+    """Its axes, outermost first."""
+    dtype: np.dtype
+    transposed: bool
+    """Whether the array is stored in another order than this."""
+
+    @property
+    def padding(self) -> Size:
+        """The zeros appended to each row."""
+        return -self.runs[-1].size % (ROW_ALIGNMENT_BYTES // self.dtype.itemsize)
+
+    @property
+    def unpadded_shape(self) -> tuple[Size, ...]:
+        return tuple(run.size for run in self.runs)
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        *outer, row = self.unpadded_shape
+        return (*outer, row + self.padding)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(map(nominal, self.shape)) * self.dtype.itemsize
+
+    @property
+    def copied(self) -> bool:
+        return self.transposed or self.padding != 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Arrangement:
+    """c[batch, m, n] = sum over k of a[batch, m, k] * b[batch, k, n], with n contiguous in c."""
+
+    swapped: bool
+    """Whether `a` is the contraction's right operand."""
+    a: Stack
+    b: Stack
+    c: Stack
+    m: Run
+    n: Run
+    k: Run
+    batch: tuple[Run, ...]
+    """Fastest first."""
+
+    @property
+    def copied_bytes(self) -> int:
+        return sum(stack.nbytes for stack in (self.a, self.b, self.c) if stack.copied)
+
+    @property
+    def batch_size(self) -> int:
+        return math.prod(nominal(run.size) for run in self.batch)
+
+    def is_k_major(self, operand: Stack) -> bool:
+        return operand.runs[-1] == self.k
+
+
+def arrange(
+    stored: Contraction, sizes: Mapping[int, Size], operand_dtype: np.dtype, result_dtype: np.dtype
+) -> Arrangement:
+    """Arranges a contraction that has no empty axis. `stored` lists axes in their memory order."""
+    stored = _with_one_of_each_kind(stored, sizes)
+    sizes = {**sizes, _UNIT_M: 1, _UNIT_N: 1, _UNIT_K: 1}
+    candidates = [
+        _view(stored, _reordered(stored, moved), sizes, operand_dtype, result_dtype)
+        for moved in itertools.product((False, True), repeat=3)
+    ]
+    # The last candidate, with all three arrays reordered, always exists.
+    return min(filter(None, candidates), key=lambda arrangement: arrangement.copied_bytes)
+
+
+def _with_one_of_each_kind(stored: Contraction, sizes: Mapping[int, Size]) -> Contraction:
+    """Drops the axes of size 1, then adds one, outermost, for each of M, N and K that is missing."""
+    real = Contraction(
+        *(tuple(x for x in labels if sizes[x] != 1) for labels in dataclasses.astuple(stored))
+    )
+    m = () if real.lhs_free else (_UNIT_M,)
+    n = () if real.rhs_free else (_UNIT_N,)
+    k = () if real.contracted else (_UNIT_K,)
+    return Contraction(m + k + real.lhs, n + k + real.rhs, m + n + real.out)
+
+
+def _reordered(stored: Contraction, moved: tuple[bool, ...]) -> Contraction:
+    """Puts the `moved` arrays in the kernel's plainest order: [B, M, K], [B, N, K], [B, M, N]."""
+    arrays = dataclasses.astuple(stored)
+    # Axes of one kind merge only if every array has them in one order; those that stay decide it.
+    precedence = [x for i in sorted(range(3), key=lambda i: moved[i]) for x in arrays[i]]
+    batch, m, n, k = (
+        tuple(sorted(kind, key=precedence.index))
+        for kind in (stored.batch, stored.lhs_free, stored.rhs_free, stored.contracted)
+    )
+    plain = (batch + m + k, batch + n + k, batch + m + n)
+    return Contraction(*(plain[i] if moved[i] else arrays[i] for i in range(3)))
+
+
+def _runs(labels: Labels, order: Contraction, sizes: Mapping[int, Size]) -> tuple[Run, ...]:
+    def stay_together(first: int, second: int) -> bool:
+        return all(
+            (first, second) in itertools.pairwise(array)
+            for array in dataclasses.astuple(order)
+            if first in array or second in array
+        )
+
+    groups = [[labels[0]]]
+    for previous, label in itertools.pairwise(labels):
+        if not stay_together(previous, label):
+            groups.append([])
+        groups[-1].append(label)
+    return tuple(Run(tuple(group), math.prod(sizes[x] for x in group)) for group in groups)
+
+
+def _view(
+    stored: Contraction,
+    order: Contraction,
+    sizes: Mapping[int, Size],
+    operand_dtype: np.dtype,
+    result_dtype: np.dtype,
+) -> Arrangement | None:
+    """The arrangement with the arrays in `order`, or None if the kernel cannot address them so."""
+    swapped = order.out[-1] in order.lhs_free
+    if swapped:
+        stored, order = stored.swapped(), order.swapped()
+
+    def stack(wanted: Labels, present: Labels, dtype: np.dtype) -> Stack:
+        transposed = [x for x in wanted if x >= 0] != [x for x in present if x >= 0]
+        return Stack(_runs(wanted, order, sizes), dtype, transposed)
+
+    a = stack(order.lhs, stored.lhs, operand_dtype)
+    b = stack(order.rhs, stored.rhs, operand_dtype)
+    c = stack(order.out, stored.out, result_dtype)
+
+    n = c.runs[-1]
+    rows = [run for run in a.runs if run not in b.runs]
+    m = a.runs[-1] if a.runs[-1] in rows else max(rows, key=lambda run: nominal(run.size))
+    k, *more_contracted = (run for run in a.runs if run not in c.runs)
+    batch = tuple(run for run in reversed(c.runs) if run not in (m, n))
+    # wgmma transposes only 16-bit operands.
+    a_ends, b_ends = ((k, m), (k, n)) if operand_dtype.itemsize == 2 else ((k,), (k,))
+    if (
+        n in a.runs
+        or more_contracted
+        or len(batch) > MAX_BATCH_RANK
+        or a.runs[-1] not in a_ends
+        or b.runs[-1] not in b_ends
+    ):
+        return None
+    return Arrangement(swapped, a, b, c, m, n, k, batch)

@@ -1,0 +1,79 @@
+"""The disk cache of cubins. A fault in it costs a compilation, never a result."""
+
+import contextlib
+import hashlib
+import os
+import re
+import tempfile
+import warnings
+from pathlib import Path
+
+MAX_ENTRIES = 4096
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+# The folder is the user's choice and may hold other things. A suffix marks an unfinished write.
+_OUR_FILES = re.compile(r"[0-9a-f]{64}\.kernel(\.\w+)?")
+_unwritable: set[Path] = set()
+
+
+def directory() -> Path:
+    if chosen := os.environ.get("JAX_GPUMEM_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jax_gpumem")
+
+
+def load(key: str) -> bytes | None:
+    """The cubin stored under `key`, a SHA-256 in hex; None if there is none or it is damaged."""
+    path = _path(key)
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        return None
+    checksum, cubin = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+    if checksum != _checksum(key, cubin):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return cubin
+
+
+def store(key: str, cubin: bytes) -> None:
+    path = _path(key)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _write_atomically(path, _checksum(key, cubin) + cubin)
+        _evict_least_recently_used(path.parent)
+    except OSError as error:
+        if path.parent not in _unwritable:
+            _unwritable.add(path.parent)
+            warnings.warn(
+                f"jax_gpumem cannot write to its kernel cache in {path.parent} ({error}), so every"
+                " process will compile again. Set JAX_GPUMEM_CACHE_DIR to a writable folder.",
+                stacklevel=2,
+            )
+
+
+def _path(key: str) -> Path:
+    return directory() / f"{key}.kernel"
+
+
+def _checksum(key: str, cubin: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + cubin).digest()
+
+
+def _write_atomically(path: Path, data: bytes) -> None:
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f"{path.name}.")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(data)
+        os.replace(name, path)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
+def _evict_least_recently_used(folder: Path) -> None:
+    entries = [entry for entry in os.scandir(folder) if _OUR_FILES.fullmatch(entry.name)]
+    if len(entries) > MAX_ENTRIES:
+        # Another process may be evicting too; whatever is missed goes at the next store.
+        with contextlib.suppress(FileNotFoundError):
+            for entry in sorted(entries, key=lambda entry: entry.stat().st_mtime)[:-MAX_ENTRIES]:
+                os.unlink(entry)

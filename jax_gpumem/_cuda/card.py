@@ -1,0 +1,35 @@
+"""What a plan needs to know about a GPU."""
+
+import dataclasses
+import re
+from typing import Any, Self
+
+HOPPER = (9, 0)
+# An H100 SXM's. It only steers the choice of tile: the launcher fits the grid to the real card.
+_ASSUMED_SM_COUNT = 132
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    compute_capability: tuple[int, int]
+    sm_count: int = _ASSUMED_SM_COUNT
+
+    @classmethod
+    def from_arch(cls, arch: str) -> Self:
+        match = re.fullmatch(r"sm_(\d{1,2})(\d)[af]?", arch) if isinstance(arch, str) else None
+        if match is None:
+            raise ValueError(f'arch must name an architecture, such as "sm_90a"; got {arch!r}')
+        return cls((int(match[1]), int(match[2])))
+
+    @classmethod
+    def from_device(cls, device: Any) -> Self | None:
+        """The card behind a JAX device, or None if that is not an NVIDIA GPU."""
+        match = re.fullmatch(r"(\d+)\.(\d+)", str(getattr(device, "compute_capability", "")))
+        if match is None:
+            return None
+        return cls((int(match[1]), int(match[2])), getattr(device, "core_count", _ASSUMED_SM_COUNT))
+
+    @property
+    def arch(self) -> str:
+        major, minor = self.compute_capability
+        return f"sm_{major}{minor}{'a' if major >= 9 else ''}"

@@ -1,0 +1,98 @@
+"""What a `GemmConfig` asks of a Hopper SM, and whether the SM has it."""
+
+import dataclasses
+
+from jax_gpumem._cuda.config import GemmConfig
+
+# A stage holds this much of K, one swizzled row, whatever the dtype.
+ROW_BYTES = 128
+CHUNK_ROWS = 16
+STAGING_BUFFERS = 2
+
+_WARPGROUP_THREADS = 128
+_SHARED_LIMIT = 227 * 1024
+# Two per stage, and the whole padded to the tiles' alignment.
+_BARRIER_BYTES = 1024
+_MAX_DEFAULT_STAGES = 8
+_MAX_CLUSTER_SIZE = 8
+# Of a consumer's 232 registers, those that addresses and counters leave for the result.
+_RESULT_REGISTERS = 192
+_REGISTERS_PER_CHUNK = 16
+_CHOICES = {
+    "tile_m": (64, 128, 256),
+    "tile_n": (64, 128, 192, 256),
+    "cluster_m": (1, 2, 4),
+    "cluster_n": (1, 2, 4),
+}
+
+
+def consumers(config: GemmConfig) -> int:
+    return 1 if config.tile_m == 64 else 2
+
+
+def threads(config: GemmConfig) -> int:
+    return (consumers(config) + 1) * _WARPGROUP_THREADS
+
+
+def with_stages(config: GemmConfig) -> GemmConfig:
+    """Fills in `stages` if it is None."""
+    if config.stages is not None:
+        return config
+    return dataclasses.replace(config, stages=min(_most_stages(config), _MAX_DEFAULT_STAGES))
+
+
+def shared_bytes(config: GemmConfig) -> int:
+    assert config.stages is not None
+    return config.stages * _stage_bytes(config) + _fixed_bytes(config)
+
+
+def held_chunks(config: GemmConfig, result_itemsize: int) -> int:
+    """How many chunks of a finished tile fit in registers beside the next tile's accumulators."""
+    accumulators = _accumulator_registers(config)
+    result = accumulators * result_itemsize // 4
+    return min(result, _RESULT_REGISTERS - accumulators) // _REGISTERS_PER_CHUNK
+
+
+def check(config: GemmConfig) -> None:
+    """Raises a ValueError that names the field and the rule, unless the kernel can be built."""
+    for name, choices in _CHOICES.items():
+        if getattr(config, name) not in choices:
+            raise ValueError(f"config.{name} must be one of {choices}; got {getattr(config, name)}")
+    if config.cluster_m * config.cluster_n > _MAX_CLUSTER_SIZE:
+        raise ValueError(
+            f"config.cluster_m * config.cluster_n must be at most {_MAX_CLUSTER_SIZE}; got"
+            f" {config.cluster_m} * {config.cluster_n}"
+        )
+    if _accumulator_registers(config) > _RESULT_REGISTERS:
+        raise ValueError(
+            f"config.tile_m x config.tile_n = {config.tile_m} x {config.tile_n} needs"
+            f" {_accumulator_registers(config)} accumulator registers per thread, and Hopper has"
+            f" room for {_RESULT_REGISTERS}"
+        )
+    if not 1 <= config.band < 2**31:
+        raise ValueError(f"config.band must be at least 1 and below 2^31; got {config.band}")
+    if config.stages is not None and config.stages < 2:
+        raise ValueError(f"config.stages must be at least 2; got {config.stages}")
+    if config.stages is not None and config.stages > _most_stages(config):
+        raise ValueError(
+            f"config.stages = {config.stages} needs {shared_bytes(config)} bytes of shared memory,"
+            f" and Hopper has {_SHARED_LIMIT}; at most {_most_stages(config)} stages of a"
+            f" {config.tile_m} x {config.tile_n} tile fit"
+        )
+
+
+def _accumulator_registers(config: GemmConfig) -> int:
+    return config.tile_m * config.tile_n // (consumers(config) * _WARPGROUP_THREADS)
+
+
+def _stage_bytes(config: GemmConfig) -> int:
+    return (config.tile_m + config.tile_n) * ROW_BYTES
+
+
+def _fixed_bytes(config: GemmConfig) -> int:
+    consumer_warps = consumers(config) * 4
+    return consumer_warps * STAGING_BUFFERS * CHUNK_ROWS * ROW_BYTES + _BARRIER_BYTES
+
+
+def _most_stages(config: GemmConfig) -> int:
+    return (_SHARED_LIMIT - _fixed_bytes(config)) // _stage_bytes(config)

@@ -1,0 +1,109 @@
+"""Describes one kernel launch and stages it as a custom call. docs/launcher.md has the format."""
+
+import dataclasses
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from jax_gpumem._cuda import launcher
+
+Dim3 = tuple[int, int, int]
+
+# Parameters refer to buffers by number: the operands, then the results, then the workspace.
+
+
+@dataclasses.dataclass(frozen=True)
+class Bytes:
+    """A value passed as it is."""
+
+    kind: ClassVar[str] = "bytes"
+    value: bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Pointer:
+    kind: ClassVar[str] = "pointer"
+    buffer: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Dimension:
+    """The size of a buffer's axis at launch, as a 32-bit integer."""
+
+    kind: ClassVar[str] = "dimension"
+    buffer: int
+    axis: int
+
+
+@dataclasses.dataclass(frozen=True)
+class TiledTensorMap:
+    """A TMA descriptor over a whole buffer, whose shape is read at launch."""
+
+    kind: ClassVar[str] = "tensor_map"
+    buffer: int
+    axes: tuple[int, ...]
+    """The buffer's axes in the order of the kernel's coordinates; the last axis comes first."""
+    box: tuple[int, ...]
+    swizzle_bytes: int = 0
+    l2_promotion_bytes: int = 0
+    round_to_tf32: bool = False
+
+
+Parameter = Bytes | Pointer | Dimension | TiledTensorMap
+
+
+def uint32(value: int) -> Bytes:
+    return Bytes(np.uint32(value).tobytes())
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Launch:
+    cubin: bytes = dataclasses.field(repr=False)
+    kernel: str
+    parameters: tuple[Parameter, ...]
+    grid: Dim3
+    block: Dim3
+    cluster: Dim3 = (1, 1, 1)
+    shared_bytes: int = 0
+    persistent: bool = False
+    """Lets the launcher cut the grid's x to the clusters that the card can hold at once."""
+
+    def attributes(self) -> dict[str, Any]:
+        values = {name: value for name, value in vars(self).items() if name != "parameters"}
+        values["cubin_crc32"] = zlib.crc32(self.cubin)
+        values["parameter_count"] = len(self.parameters)
+        for i, parameter in enumerate(self.parameters):
+            fields = {"kind": parameter.kind, **vars(parameter)}
+            values |= {f"p{i}_{name}": value for name, value in fields.items()}
+        return {name: _encode(value) for name, value in values.items()}
+
+    def __call__(
+        self,
+        operands: Sequence[jax.Array],
+        results: Sequence[jax.ShapeDtypeStruct],
+        *,
+        workspace_bytes: int = 0,
+        aliases: Mapping[int, int] | None = None,
+    ) -> list[jax.Array]:
+        """Runs the kernel.
+
+        Args:
+          operands: the arrays that it reads.
+          results: the arrays that it writes, in full.
+          workspace_bytes: the size of one more buffer, uninitialised, which XLA can reuse after.
+          aliases: for an operand's index, the index of the result that shares its memory.
+        """
+        workspace = [jax.ShapeDtypeStruct((workspace_bytes,), np.uint8)] if workspace_bytes else []
+        call = jax.ffi.ffi_call(
+            launcher.TARGET, [*results, *workspace], input_output_aliases=dict(aliases or {})
+        )
+        return list(call(*operands, **self.attributes()))[: len(results)]
+
+
+def _encode(value: str | bytes | int | tuple[int, ...]) -> Any:
+    if isinstance(value, str | bytes):
+        return value
+    return np.array(value, np.int64) if isinstance(value, tuple) else np.int64(value)

@@ -1,0 +1,64 @@
+"""Which products the CUDA kernel can compute with XLA's semantics, on any card."""
+
+import os
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_gpumem._contraction import Size
+from jax_gpumem._cuda.arrangement import Arrangement, nominal
+from jax_gpumem._cuda.hopper_gemm import DTYPES
+from jax_gpumem._errors import Obstacle
+
+# TMA coordinates and the tile counter are 32-bit signed integers.
+SIZE_LIMIT = 2**31
+_SMALLEST_TILE = 64
+_ALGORITHMS = {
+    lax.DotAlgorithmPreset.BF16_BF16_F32: np.dtype(jnp.bfloat16),
+    lax.DotAlgorithmPreset.F16_F16_F32: np.dtype(jnp.float16),
+    lax.DotAlgorithmPreset.TF32_TF32_F32: np.dtype(jnp.float32),
+}
+
+
+def operand_dtype(lhs: np.dtype, rhs: np.dtype, result: np.dtype, precision: Any) -> np.dtype:
+    """The dtype in which XLA would hand both operands to the tensor cores."""
+    if result not in DTYPES:
+        raise Obstacle(f"the result is {result}, not bfloat16, float16 or float32")
+    if precision in _ALGORITHMS:
+        return _ALGORITHMS[precision]
+    if precision == lax.DotAlgorithmPreset.DEFAULT:
+        precision = ()
+    if not isinstance(precision, tuple):
+        names = ", ".join(algorithm.name for algorithm in _ALGORITHMS)
+        raise Obstacle(f"precision is the algorithm {precision}, not one of {names}")
+
+    dtype = lhs if lhs == rhs else result
+    if dtype not in DTYPES:
+        raise Obstacle(f"the operands are {dtype}, not bfloat16, float16 or float32")
+    if dtype == jnp.float32 and lax.Precision.HIGHEST in precision:
+        raise Obstacle("precision is HIGHEST, and the kernel multiplies float32 as TF32")
+    if dtype == jnp.float32 and os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+        raise Obstacle("NVIDIA_TF32_OVERRIDE is 0, and the kernel multiplies float32 as TF32")
+    return dtype
+
+
+def check_shape(argument: str, shape: tuple[Size, ...]) -> None:
+    for axis, size in enumerate(shape):
+        if nominal(size) >= SIZE_LIMIT:
+            raise Obstacle(f"axis {axis} of {argument} has size {size}, which is not below 2^31")
+
+
+def check_merged_sizes(problem: Arrangement) -> None:
+    """Symbolic sizes pass here; the launcher checks them."""
+    for stack in (problem.a, problem.b, problem.c):
+        if max(map(nominal, stack.shape)) >= SIZE_LIMIT:
+            raise Obstacle(
+                f"merging axes and padding rows gives an array of shape {stack.shape}, and every"
+                " dimension must be below 2^31"
+            )
+    if all(isinstance(size, int) for size in problem.c.shape):
+        rows, columns = (-(-run.size // _SMALLEST_TILE) for run in (problem.m, problem.n))
+        if rows * columns * problem.batch_size >= SIZE_LIMIT:
+            raise Obstacle(f"a result of shape {problem.c.unpadded_shape} has 2^31 tiles or more")

@@ -1,0 +1,19 @@
+"""The exceptions that are ours rather than JAX's."""
+
+
+class UnsupportedError(NotImplementedError):
+    """The implementation that was asked for by name cannot run this op here."""
+
+    __module__ = "jax_gpumem"
+
+
+class Obstacle(Exception):
+    """Why one implementation cannot run an op.
+
+    It becomes an `UnsupportedError` if that implementation was named, and the reason for choosing
+    another if not.
+    """
+
+
+class MissingComponent(Obstacle):
+    """A part of the installation is absent. The message includes the cure."""

@@ -1,0 +1,61 @@
+"""Settings that apply to every op traced inside a `with` block."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Literal, get_args
+
+import jax
+
+from jax_gpumem._cuda.card import Card
+
+Implementation = Literal["cuda", "pallas", "xla"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    card: Card | None = None
+    interpret: bool = False
+    implementation: Implementation | None = None
+
+
+_context = jax.make_user_context(default_value=Options())
+
+
+def current_options() -> Options:
+    return _context.value
+
+
+def check_implementation(implementation: object) -> None:
+    if implementation is not None and implementation not in get_args(Implementation):
+        raise ValueError(
+            f'implementation must be "cuda", "pallas", "xla" or None; got {implementation!r}'
+        )
+
+
+@contextlib.contextmanager
+def options(
+    arch: str | None = None, interpret: bool = False, implementation: Implementation | None = None
+) -> Iterator[None]:
+    """Sets options for the ops traced inside the block, on this thread.
+
+    They are part of `jax.jit`'s cache key. An argument left at its default keeps the value of the
+    enclosing block.
+
+    Args:
+      arch: plans and compiles for this architecture, such as `"sm_90a"`, instead of for the card
+        that is present. `explain`, lowering and export then work without a GPU.
+      interpret: runs `"pallas"` kernels on the CPU. No op has such a kernel yet.
+      implementation: the implementation of ops that do not name their own.
+    """
+    check_implementation(implementation)
+    if not isinstance(interpret, bool):
+        raise TypeError(f"interpret must be True or False; got {interpret!r}")
+    outer = current_options()
+    inner = Options(
+        card=outer.card if arch is None else Card.from_arch(arch),
+        interpret=interpret or outer.interpret,
+        implementation=implementation or outer.implementation,
+    )
+    with _context(inner):
+        yield

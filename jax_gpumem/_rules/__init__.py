@@ -1,0 +1,1 @@
+"""The JAX primitives: shapes, transforms, choice of implementation and lowering."""

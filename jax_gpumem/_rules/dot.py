@@ -1,0 +1,156 @@
+"""The primitive behind matmul, dot_general and einsum, and its transformation rules."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
+from jax.sharding import NamedSharding
+
+from jax_gpumem._contraction import Contraction, Labels, permutation
+from jax_gpumem._errors import Obstacle
+from jax_gpumem._rules import jax_private
+from jax_gpumem._rules.product import Product
+from jax_gpumem._rules.request import Request
+
+# Parameters: `contraction`, `request`, and `lax.dot_general`'s `precision` (never None),
+# `preferred_element_type` and `out_sharding`.
+dot_p = Primitive("gpumem_dot")
+jax_private.run_eagerly_through_xla(dot_p)
+
+
+def partitions(sharding: NamedSharding, rank: int) -> list[Any]:
+    named = list(sharding.spec.partitions)
+    return named + [None] * (rank - len(named))
+
+
+def with_partitions(sharding: NamedSharding, new: Sequence[Any]) -> NamedSharding:
+    return sharding.update(spec=sharding.spec.update(partitions=tuple(new)))
+
+
+def transposed_sharding(
+    sharding: NamedSharding | None, axes: Sequence[int]
+) -> NamedSharding | None:
+    if sharding is None:
+        return None
+    old = partitions(sharding, len(axes))
+    return with_partitions(sharding, [old[axis] for axis in axes])
+
+
+def needs_jax_s_own(request: Request, out_sharding: NamedSharding | None) -> bool:
+    """Whether only `lax.dot_general` can give this result. Raises if a kernel was named."""
+    # Newer JAX rewrites unreduced values before lowering, by rules private to each primitive.
+    if out_sharding is None or not out_sharding.spec.unreduced:
+        return False
+    request.allow_fallback(Obstacle("the result's sharding has unreduced axes"))
+    return True
+
+
+def xla_dot(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    *,
+    contraction: Contraction,
+    out_sharding: NamedSharding | None,
+    **dot_general_params: Any,
+) -> jax.Array:
+    """What the primitive means."""
+    if contraction.swapped().dot_general_out == contraction.out != contraction.dot_general_out:
+        contraction, lhs, rhs = contraction.swapped(), rhs, lhs
+    produced, wanted = contraction.dot_general_out, contraction.out
+    out = lax.dot_general(
+        lhs,
+        rhs,
+        contraction.dimension_numbers,
+        out_sharding=transposed_sharding(out_sharding, permutation(wanted, produced)),
+        **dot_general_params,
+    )
+    return lax.transpose(out, permutation(produced, wanted))
+
+
+@dot_p.def_abstract_eval
+def _abstract_eval(
+    lhs: ShapedArray, rhs: ShapedArray, *, request: Request, **params: Any
+) -> ShapedArray:
+    (out,) = jax.make_jaxpr(functools.partial(xla_dot, **params))(lhs, rhs).out_avals
+    if request.implementation == "cuda":
+        # What no card could run is refused here, at the user's own line.
+        contraction = params["contraction"]
+        try:
+            Product(lhs, rhs, out, contraction, params["precision"]).arranged(contraction)
+        except Obstacle as obstacle:
+            request.allow_fallback(obstacle)
+    return out
+
+
+def _cotangent(
+    wanted: ShapedArray,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    contraction: Contraction,
+    *,
+    request: Request,
+    **params: Any,
+) -> jax.Array:
+    params["out_sharding"] = wanted.sharding if wanted.sharding.mesh.explicit_axes else None
+    if needs_jax_s_own(request, params["out_sharding"]):
+        out = xla_dot(lhs, rhs, contraction=contraction, **params)
+    else:
+        out = dot_p.bind(lhs, rhs, contraction=contraction, request=request, **params)
+    if not jnp.issubdtype(wanted.dtype, jnp.complexfloating):
+        out = out.real
+    return lax.convert_element_type(out, wanted.dtype) if out.dtype != wanted.dtype else out
+
+
+def _transpose_lhs(
+    g: jax.Array, lhs: Any, rhs: jax.Array, *, contraction: Contraction, **params: Any
+) -> jax.Array:
+    c = contraction
+    return _cotangent(lhs.aval, g, rhs, Contraction(c.out, c.rhs, c.lhs), **params)
+
+
+def _transpose_rhs(
+    g: jax.Array, lhs: jax.Array, rhs: Any, *, contraction: Contraction, **params: Any
+) -> jax.Array:
+    c = contraction
+    return _cotangent(rhs.aval, lhs, g, Contraction(c.lhs, c.out, c.rhs), **params)
+
+
+ad.defbilinear(dot_p, _transpose_lhs, _transpose_rhs)
+
+
+def _batch(
+    axis_data: Any,
+    operands: Sequence[jax.Array],
+    mapped_axes: Sequence[int | None],
+    *,
+    contraction: Contraction,
+    out_sharding: NamedSharding | None,
+    **params: Any,
+) -> tuple[jax.Array, int | None]:
+    """The mapped axis gets a new label where it lies. An unmapped operand is not broadcast."""
+    mapped = any(axis is not None for axis in mapped_axes)
+    if mapped:
+        label = max(contraction.lhs + contraction.rhs, default=-1) + 1
+
+        def insert(labels: Labels, axis: int | None) -> Labels:
+            return labels if axis is None else (*labels[:axis], label, *labels[axis:])
+
+        if out_sharding is not None:
+            inner = partitions(out_sharding, len(contraction.out))
+            out_sharding = with_partitions(out_sharding, [axis_data.explicit_mesh_axis, *inner])
+        contraction = Contraction(
+            insert(contraction.lhs, mapped_axes[0]),
+            insert(contraction.rhs, mapped_axes[1]),
+            insert(contraction.out, 0),
+        )
+    out = dot_p.bind(*operands, contraction=contraction, out_sharding=out_sharding, **params)
+    return out, 0 if mapped else None
+
+
+batching.fancy_primitive_batchers[dot_p] = _batch

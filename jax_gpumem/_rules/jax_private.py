@@ -1,0 +1,32 @@
+"""Every use of JAX's private modules."""
+
+from typing import Any
+
+from jax._src import dispatch
+from jax._src.interpreters import mlir
+from jax.extend.core import Primitive
+
+
+def run_eagerly_through_xla(primitive: Primitive) -> None:
+    dispatch.simple_impl(primitive)
+
+
+def show_devices_to_lowering(primitive: Primitive) -> None:
+    """Without this, `axis_context.device_assignment` is None in the lowering rule."""
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def register_uncached_lowering(
+    primitive: Primitive, *, cuda: mlir.LoweringRule, default: mlir.LoweringRule
+) -> None:
+    """Registers rules that see their real operands, not the arguments of a cached function."""
+
+    # Registered by platform, uncached rules fail in a multi-platform export: JAX hands itself
+    # `avals_out` as a tuple where it needs a list.
+    def rule(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+        ctx = ctx.replace(avals_out=list(ctx.avals_out))
+        return mlir.lower_per_platform(
+            ctx, primitive.name, {"cuda": cuda}, default, frozenset(), *operands, **params
+        )
+
+    mlir.register_lowering(primitive, rule, cacheable=False)

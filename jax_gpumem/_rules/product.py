@@ -1,0 +1,42 @@
+"""One use of the product primitive, as the choice of implementation sees it."""
+
+import dataclasses
+from typing import Any
+
+from jax.core import ShapedArray
+
+from jax_gpumem._contraction import Contraction
+from jax_gpumem._cuda import arrangement, support
+from jax_gpumem._errors import Obstacle
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    lhs: ShapedArray
+    rhs: ShapedArray
+    out: ShapedArray
+    contraction: Contraction
+    precision: Any
+
+    def arranged(self, stored: Contraction) -> arrangement.Arrangement | None:
+        """The CUDA kernel's view of it, or None if it is empty and needs no kernel.
+
+        Raises an `Obstacle` if the kernel could not compute it on any card.
+        """
+        dtype = support.operand_dtype(
+            self.lhs.dtype, self.rhs.dtype, self.out.dtype, self.precision
+        )
+        support.check_shape("the left operand", self.lhs.shape)
+        support.check_shape("the right operand", self.rhs.shape)
+        if 0 in self.lhs.shape or 0 in self.rhs.shape:
+            return None
+        sizes = self.contraction.sizes(self.lhs.shape, self.rhs.shape)
+        problem = arrangement.arrange(stored, sizes, dtype, self.out.dtype)
+        support.check_merged_sizes(problem)
+        return problem
+
+    def __str__(self) -> str:
+        lhs, rhs, out = (
+            f"{x.dtype}[{','.join(map(str, x.shape))}]" for x in (self.lhs, self.rhs, self.out)
+        )
+        return f"{self.contraction} {lhs} {rhs} -> {out}"

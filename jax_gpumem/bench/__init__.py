@@ -1,0 +1,1 @@
+"""The benchmark: `python -m jax_gpumem.bench`. Only its command line is public."""

@@ -1,0 +1,83 @@
+"""Times jax_gpumem beside its peers, after checking every result."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax_gpumem as gm
+from jax_gpumem.bench import _contenders, _measure
+from jax_gpumem.bench._cases import FAMILIES, Case
+
+try:
+    from rich.console import Console
+    from rich.progress import track
+
+    from jax_gpumem.bench import _report
+except ModuleNotFoundError as missing:
+    sys.exit(f"The benchmark needs {missing.name}: install jax_gpumem with its [bench] extra.")
+
+_CHART_FORMATS = (".png", ".svg", ".pdf")
+
+
+def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[tuple[str, Case]]]:
+    parser = argparse.ArgumentParser(prog="python -m jax_gpumem.bench", description=__doc__)
+    add = parser.add_argument
+    add("families", nargs="*", metavar="family", help=f"{', '.join(FAMILIES)} (default: all)")
+    add("--case", action="append", default=[], help="one of your own, such as 'NT 512x1024x4096'")
+    add(
+        "--implementation",
+        choices=("cuda", "xla", "auto"),
+        default="cuda",
+        help="what 'ours' runs; auto is implementation=None (default: cuda)",
+    )
+    peers = _contenders.installed_peers()
+    add("--peers", nargs="+", choices=peers, default=peers, help="default: all that are installed")
+    add("--rounds", type=int, default=8, help="100 ms windows per contender (default: 8)")
+    add("--json", type=Path, metavar="FILE", help="write every measurement here")
+    add("--chart", type=Path, metavar="FILE", help=f"draw the ratios ({', '.join(_CHART_FORMATS)})")
+    args = parser.parse_args(argv)
+
+    # Everything is checked now, so that a long run cannot end in a typing mistake.
+    if unknown := [family for family in args.families if family not in FAMILIES]:
+        parser.error(f"there is no family {unknown[0]!r}; choose from {', '.join(FAMILIES)}")
+    if args.rounds < 1:
+        parser.error(f"--rounds must be at least 1; got {args.rounds}")
+    for path in filter(None, (args.json, args.chart)):
+        if path.is_dir() or not path.parent.is_dir():
+            parser.error(f"{path} must be a file in a folder that exists")
+    if args.chart and args.chart.suffix.lower() not in _CHART_FORMATS:
+        parser.error(f"--chart must end in one of {', '.join(_CHART_FORMATS)}; got {args.chart}")
+    try:
+        custom = [("custom", Case.parse(text)) for text in args.case]
+    except ValueError as error:
+        parser.error(f"--case {error}")
+    families = args.families or ([] if custom else FAMILIES)
+    return args, [(family, case) for family in families for case in FAMILIES[family]] + custom
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args, cases = _parse(argv)
+    implementation = None if args.implementation == "auto" else args.implementation
+    progress = Console(stderr=True, highlight=False)
+    rows = []
+    try:
+        for family, case in track(cases, "measuring", console=progress, transient=True):
+            rows.append(_measure.measure(family, case, implementation, args.peers, args.rounds))
+            progress.print(f"{len(rows)}/{len(cases)}  {case}: ratio {rows[-1].ratio:.3f}")
+    except gm.UnsupportedError as error:
+        sys.exit(f"{error} To time that, pass --implementation auto.")
+    except _measure.WrongResult as error:
+        sys.exit(f"Wrong result in {error}")
+    finally:
+        # Whatever ended the run, what has been measured is kept.
+        if rows:
+            _report.print_tables(rows, Console(width=None if sys.stdout.isatty() else 120))
+            if args.json:
+                _report.write_json(rows, args.implementation, args.json)
+            if args.chart:
+                _report.write_chart(rows, args.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+import os
+import shutil
+import tempfile
+
+# Before JAX starts. Several test processes may share one card.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+if shutil.which("nvidia-smi") is None:
+    # The CUDA plugin is installed only to compile, and would complain of having no card.
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
+
+import hypothesis
+import jax
+import pytest
+
+from jax_gpumem._cuda.card import HOPPER, Card
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # One fresh cache for the run and its workers, so that the user's is neither read nor filled.
+    if "JAX_GPUMEM_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="jax_gpumem_tests_")
+        os.environ["JAX_GPUMEM_CACHE_DIR"] = folder.name
+        config.add_cleanup(folder.cleanup)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        device = jax.devices()[0]
+        card = Card.from_device(device)
+        if card is None or card.compute_capability != HOPPER:
+            pytest.skip(f"needs a Hopper GPU, and the default device is {device.device_kind}")
+
+
+@pytest.fixture(params=["xla", pytest.param("cuda", marks=pytest.mark.gpu)])
+def implementation(request):
+    return request.param

@@ -1,0 +1,89 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_gpumem as gm
+from jax_gpumem._cuda import launcher
+
+ROOT = Path(__file__).resolve().parents[1]
+BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
+ORDERS = ("NN", "NT", "TN", "TT")
+
+needs_cuda_tools = pytest.mark.skipif(sys.platform != "linux", reason="CUDA's tools need Linux")
+
+
+def spec(*shape, dtype=BF16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def integers(shape, dtype=BF16, seed=0, bound=3):
+    """Small integers, whose products sum exactly in float32 in any order."""
+    values = np.random.default_rng(seed).integers(-bound, bound + 1, shape, dtype=np.int8)
+    return values.astype(dtype)
+
+
+def stored_shapes(order, m, n, k):
+    return (m, k) if order[0] == "N" else (k, m), (k, n) if order[1] == "N" else (n, k)
+
+
+def subscripts(order):
+    return f"{'mk' if order[0] == 'N' else 'km'},{'kn' if order[1] == 'N' else 'nk'}->mn"
+
+
+def exact_einsum(text, *operands):
+    return np.einsum(text, *(np.asarray(x, np.float64) for x in operands), optimize=True)
+
+
+def assert_same(actual, expected):
+    """Equal in structure, shape, dtype and every element."""
+
+    def check(x, y):
+        assert (x.shape, x.dtype) == (y.shape, y.dtype)
+        wide = np.complex128 if np.iscomplexobj(x) else np.float64
+        np.testing.assert_array_equal(np.asarray(x).astype(wide), np.asarray(y).astype(wide))
+
+    jax.tree.map(check, actual, expected)
+
+
+def on_cpu(fn, *args):
+    """A reference that shares nothing with the GPU, and is quick to compile."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.tree.map(np.asarray, jax.jit(fn)(*args))
+
+
+def into_poison(fn, *args):
+    """Runs `fn` with its result in a buffer of NaN, so that an unwritten element shows."""
+    result = jax.eval_shape(fn, *args)
+    poison = jax.device_put(np.full(result.shape, np.nan, result.dtype))
+    run = jax.jit(lambda poison, *args: fn(*args), donate_argnums=0, keep_unused=True)
+    return run(poison, *args)
+
+
+def lower_for_hopper(fn, *args):
+    with gm.options(arch="sm_90a"):
+        return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def launches_in(text):
+    return text.count(f"@{launcher.TARGET}(")
+
+
+def run_python(code, **environment):
+    """Runs `code` in a new process and returns what it printed."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
