@@ -82,12 +82,19 @@ class Arrangement:
     """Fastest first."""
 
     @property
-    def copied_bytes(self) -> int:
-        return sum(stack.nbytes for stack in (self.a, self.b, self.c) if stack.copied)
+    def copied_bytes(self) -> float:
+        """Transposed bytes count extra, so that padding wins where either would do."""
+        copies = (stack for stack in (self.a, self.b, self.c) if stack.copied)
+        return sum(stack.nbytes * (1.25 if stack.transposed else 1) for stack in copies)
 
     @property
     def batch_size(self) -> int:
         return math.prod(nominal(run.size) for run in self.batch)
+
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether the result's size is unknown until the launch."""
+        return not all(isinstance(size, int) for size in self.c.shape)
 
     def is_k_major(self, operand: Stack) -> bool:
         return operand.runs[-1] == self.k

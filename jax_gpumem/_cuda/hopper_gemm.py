@@ -136,11 +136,9 @@ def launch(problem: Arrangement, config: GemmConfig) -> Launch:
 
 
 def _clusters(problem: Arrangement, config: GemmConfig) -> int:
-    if not all(isinstance(size, int) for size in problem.c.shape):
+    if problem.is_symbolic:
         return _MAX_CLUSTERS
-    rows = math.ceil(problem.m.size / (config.tile_m * config.cluster_m))
-    columns = math.ceil(problem.n.size / (config.tile_n * config.cluster_n))
-    return min(rows * columns * problem.batch_size, _MAX_CLUSTERS)
+    return min(hopper_tiling.blocks(problem, config), _MAX_CLUSTERS)
 
 
 def _box_rows(problem: Arrangement, config: GemmConfig) -> tuple[int, int]:

@@ -1,7 +1,9 @@
 """What a `GemmConfig` asks of a Hopper SM, and whether the SM has it."""
 
 import dataclasses
+import math
 
+from jax_gpumem._cuda.arrangement import Arrangement, nominal
 from jax_gpumem._cuda.config import GemmConfig
 
 # A stage holds this much of K, one swizzled row, whatever the dtype.
@@ -17,6 +19,8 @@ _MAX_DEFAULT_STAGES = 8
 _MAX_CLUSTER_SIZE = 8
 # Of a consumer's 232 registers, those that addresses and counters leave for the result.
 _RESULT_REGISTERS = 192
+# With more, the compiler's copies of float32 chunks spill.
+_MAX_HELD_REGISTERS = 64
 _REGISTERS_PER_CHUNK = 16
 _CHOICES = {
     "tile_m": (64, 128, 256),
@@ -32,6 +36,13 @@ def consumers(config: GemmConfig) -> int:
 
 def threads(config: GemmConfig) -> int:
     return (consumers(config) + 1) * _WARPGROUP_THREADS
+
+
+def blocks(problem: Arrangement, config: GemmConfig) -> int:
+    """The units of work: each is one tile for every CTA of a cluster."""
+    rows = math.ceil(nominal(problem.m.size) / (config.tile_m * config.cluster_m))
+    columns = math.ceil(nominal(problem.n.size) / (config.tile_n * config.cluster_n))
+    return rows * columns * problem.batch_size
 
 
 def with_stages(config: GemmConfig) -> GemmConfig:
@@ -50,7 +61,9 @@ def held_chunks(config: GemmConfig, result_itemsize: int) -> int:
     """How many chunks of a finished tile fit in registers beside the next tile's accumulators."""
     accumulators = _accumulator_registers(config)
     result = accumulators * result_itemsize // 4
-    return min(result, _RESULT_REGISTERS - accumulators) // _REGISTERS_PER_CHUNK
+    return (
+        min(result, _RESULT_REGISTERS - accumulators, _MAX_HELD_REGISTERS) // _REGISTERS_PER_CHUNK
+    )
 
 
 def check(config: GemmConfig) -> None:

@@ -1,12 +1,63 @@
-"""placeholder"""
+"""Picks a tiling from a cost model, and says when XLA would be faster. Nothing here is timed.
+
+The constants were fitted on an H100, over random shapes. Costs are in units of one result element
+times one block of K, on one SM.
+"""
+
+import itertools
+import math
 
 from jax_gpumem._cuda import hopper_tiling
+from jax_gpumem._cuda.arrangement import Arrangement, nominal
+from jax_gpumem._cuda.card import Card
 from jax_gpumem._cuda.config import GemmConfig
 
+# Both in order of preference, which settles ties.
+_TILES = ((128, 256), (256, 128), (128, 192), (128, 128), (64, 256), (64, 128), (64, 64))
+_CLUSTERS = ((2, 1), (1, 2), (1, 1))
+# A band this tall makes one wave of the largest tiles cover a square.
+_BAND_ROWS = 2048
+_CANDIDATES = tuple(
+    GemmConfig(tile_m=m, tile_n=n, cluster_m=x, cluster_n=y, band=_BAND_ROWS // (m * x))
+    for (m, n), (x, y) in itertools.product(_TILES, _CLUSTERS)
+)
 
-def choose_config(problem, card):
-    return hopper_tiling.with_stages(GemmConfig())
+# For each row of a stage: writing it to shared memory, and fetching it from L2.
+_ROW_WRITE_COST, _ROW_FETCH_COST = 80, 28
+# For each element of a CTA's last tile, whose store nothing overlaps.
+_STORE_COST = 2
 
 
-def why_xla_is_faster(problem, card):
+def choose_config(problem: Arrangement, card: Card) -> GemmConfig:
+    return min(_CANDIDATES, key=lambda config: _cost(problem, config, card))
+
+
+def why_xla_is_faster(problem: Arrangement, card: Card) -> str | None:
     return None
+
+
+def efficiency(problem: Arrangement, card: Card) -> float:
+    """The speed that the best tiling reaches, as a share of that on an endless product."""
+    best = _CANDIDATES[0]
+    per_element = _step_cost(best) / (best.tile_m * best.tile_n)
+    elements = problem.batch_size * nominal(problem.m.size) * nominal(problem.n.size)
+    ideal = elements * _k_blocks(problem) * per_element / card.sm_count
+    return ideal / _cost(problem, choose_config(problem, card), card)
+
+
+def _cost(problem: Arrangement, config: GemmConfig, card: Card) -> float:
+    clusters = max(1, card.sm_count // (config.cluster_m * config.cluster_n))
+    waves = math.ceil(hopper_tiling.blocks(problem, config) / clusters)
+    last_store = _STORE_COST * config.tile_m * config.tile_n
+    return waves * math.ceil(_k_blocks(problem)) * _step_cost(config) + last_store
+
+
+def _step_cost(config: GemmConfig) -> float:
+    """One block of K takes as long as the slower of multiplying it and feeding it."""
+    written = config.tile_m + config.tile_n
+    fetched = config.tile_m / config.cluster_n + config.tile_n / config.cluster_m
+    return max(config.tile_m * config.tile_n, _ROW_WRITE_COST * written + _ROW_FETCH_COST * fetched)
+
+
+def _k_blocks(problem: Arrangement) -> float:
+    return nominal(problem.k.size) * problem.a.dtype.itemsize / hopper_tiling.ROW_BYTES

@@ -8,13 +8,15 @@ import numpy as np
 from jax import lax
 
 from jax_gpumem._contraction import Size
+from jax_gpumem._cuda import hopper_tiling
 from jax_gpumem._cuda.arrangement import Arrangement, nominal
+from jax_gpumem._cuda.config import GemmConfig
 from jax_gpumem._cuda.hopper_gemm import DTYPES
 from jax_gpumem._errors import Obstacle
 
 # TMA coordinates and the tile counter are 32-bit signed integers.
 SIZE_LIMIT = 2**31
-_SMALLEST_TILE = 64
+_SMALLEST_BLOCK = GemmConfig(tile_m=64, tile_n=64, cluster_m=1)
 _ALGORITHMS = {
     lax.DotAlgorithmPreset.BF16_BF16_F32: np.dtype(jnp.bfloat16),
     lax.DotAlgorithmPreset.F16_F16_F32: np.dtype(jnp.float16),
@@ -58,7 +60,5 @@ def check_merged_sizes(problem: Arrangement) -> None:
                 f"merging axes and padding rows gives an array of shape {stack.shape}, and every"
                 " dimension must be below 2^31"
             )
-    if all(isinstance(size, int) for size in problem.c.shape):
-        rows, columns = (-(-run.size // _SMALLEST_TILE) for run in (problem.m, problem.n))
-        if rows * columns * problem.batch_size >= SIZE_LIMIT:
-            raise Obstacle(f"a result of shape {problem.c.unpadded_shape} has 2^31 tiles or more")
+    if not problem.is_symbolic and hopper_tiling.blocks(problem, _SMALLEST_BLOCK) >= SIZE_LIMIT:
+        raise Obstacle(f"a result of shape {problem.c.unpadded_shape} has 2^31 tiles or more")

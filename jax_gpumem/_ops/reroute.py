@@ -33,7 +33,7 @@ def call_rerouted(
 
 
 # Jitted so that eager calls are cached; inlined so that lowering sees the operands' producers.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=jax.Inline.JAX_EARLY)
 def _gpumem_op(
     request: Request, function: Callable[..., jax.Array], static: tuple[Any, ...], *operands: Any
 ) -> jax.Array:

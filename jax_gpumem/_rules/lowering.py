@@ -11,12 +11,13 @@ from jax.core import ShapedArray
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jax_gpumem._contraction import Contraction, Labels
+from jax_gpumem._contraction import Contraction
 from jax_gpumem._cuda import hopper_gemm
 from jax_gpumem._cuda import product as cuda_product
 from jax_gpumem._rules import jax_private
 from jax_gpumem._rules.choice import Choice, choose
 from jax_gpumem._rules.dot import dot_p, xla_dot
+from jax_gpumem._rules.memory_order import memory_order
 from jax_gpumem._rules.product import Product
 from jax_gpumem._rules.request import Request
 from jax_gpumem._rules.target import target_of
@@ -40,7 +41,7 @@ def _lower(
     avals: Sequence[Any] = (*ctx.avals_in, *ctx.avals_out)
     product = Product(avals[0], avals[1], avals[2], contraction, params["precision"])
     stored = Contraction(
-        _memory_order(lhs, contraction.lhs), _memory_order(rhs, contraction.rhs), contraction.out
+        memory_order(lhs, contraction.lhs), memory_order(rhs, contraction.rhs), contraction.out
     )
     choice = choose(request, product, stored, target_of(ctx, on_cuda, request.card))
 
@@ -62,21 +63,6 @@ def _cuda_dot(product: Product, choice: Choice, lhs: jax.Array, rhs: jax.Array) 
         out = cuda_product.run(kernel, choice.problem, product.contraction, lhs, rhs)
     sharding = product.out.sharding
     return jax.sharding.reshard(out, sharding) if sharding.mesh.explicit_axes else out
-
-
-def _memory_order(operand: ir.Value, labels: Labels) -> Labels:
-    """Sees through the transposition in `matmul(a, b.T)`, which XLA cannot fold into a custom call.
-
-    It is only a hint. The kernel's operand is still derived from `operand`, by a transposition
-    that XLA cancels against this one.
-    """
-    while isinstance(producer := operand.owner, ir.OpView | ir.Operation):
-        if producer.operation.name != "stablehlo.transpose":
-            break
-        axes = list(ir.DenseI64ArrayAttr(producer.attributes["permutation"]))
-        labels = tuple(labels[axes.index(axis)] for axis in range(len(axes)))
-        operand = producer.operands[0]
-    return labels
 
 
 jax_private.show_devices_to_lowering(dot_p)

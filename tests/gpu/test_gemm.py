@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -130,8 +131,9 @@ def test_arrays_past_two_to_the_31_elements(m, n, k):
 
 @pytest.mark.parametrize(("dtype", "result"), [(BF16, BF16), (F16, F16), (BF16, F32), (F32, F32)])
 def test_error_on_normal_data_is_no_worse_than_xla_s(dtype, result):
+    """The result is large enough that XLA does not split K, which would halve its error."""
     rng = np.random.default_rng(0)
-    a, b = (rng.standard_normal(shape).astype(dtype) for shape in ((1024, 4096), (4096, 1024)))
+    a, b = (rng.standard_normal(shape).astype(dtype) for shape in ((4096, 2048), (2048, 4096)))
     exact = exact_einsum("mk,kn->mn", a, b)
     ours, theirs = (
         np.abs(np.asarray(mm(a, b, preferred_element_type=result), np.float64) - exact)
@@ -168,14 +170,13 @@ def test_bits_depend_on_neither_run_nor_config():
         assert jnp.array_equal(product(config=config), first)
 
 
-def test_replayed_in_a_cuda_graph_with_new_buffers():
+def test_replayed_in_a_cuda_graph_with_new_buffers(tmp_path):
     def chain(mm, x, w):
         for _ in range(8):
             x = mm(x, w).clip(-2, 2)
         return x
 
-    options = {"xla_gpu_graph_min_graph_size": 1}
-    run = jax.jit(functools.partial(chain, matmul), compiler_options=options)
+    run = jax.jit(functools.partial(chain, matmul), compiler_options={"xla_dump_to": str(tmp_path)})
     kept = []
     for seed in range(4):
         x, w = integers((264, 264), seed=seed), integers((264, 264), seed=seed + 9)
@@ -183,6 +184,9 @@ def test_replayed_in_a_cuda_graph_with_new_buffers():
         expected = chain(np.matmul, x.astype(np.float64), w.astype(np.float64)).astype(BF16)
         for _ in range(3):
             assert_same(run(*kept[-1]), expected)
+    (thunks,) = tmp_path.glob("*thunk_sequence.txt")
+    assert len(re.findall(r"^ +\d+: kCustomCall", thunks.read_text(), re.MULTILINE)) == 8
+    assert thunks.read_text().startswith("000: kCommandBuffer")
 
 
 def test_many_threads():

@@ -54,7 +54,8 @@ class alignas(8) Mbarrier {
 #ifdef GPUMEM_BARRIER_TIMEOUT_MS
     const u64 deadline = nanoseconds() + (GPUMEM_BARRIER_TIMEOUT_MS * 1'000'000ULL);
     while (!try_wait(parity)) {
-      if (nanoseconds() > deadline) asm volatile("trap;");
+      // With no debugger attached this is a trap. `trap` itself makes ptxas ignore setmaxnreg.
+      if (nanoseconds() > deadline) asm volatile("brkpt;");
     }
 #else
     while (!try_wait(parity)) {

@@ -37,10 +37,13 @@ class BandedTileScheduler {
     u32 blocks = rows_ * columns_;
 #pragma unroll
     for (u32 axis = 0; axis != BatchRank; ++axis) blocks *= shape_.batch[axis];
-    const u32 clusters = gridDim.x / Cluster::kSize;
-    for (u32 block = blockIdx.x / Cluster::kSize; block < blocks; block += clusters) {
-      visit(tile_in(block));
-    }
+    // Only as many clusters work as the number of waves calls for. Full waves keep in step, and so
+    // find each other's panels in the cache.
+    const u32 waves = ceil_div(blocks, gridDim.x / Cluster::kSize);
+    const u32 clusters = ceil_div(blocks, waves);
+    const u32 cluster = blockIdx.x / Cluster::kSize;
+    if (cluster >= clusters) return;
+    for (u32 block = cluster; block < blocks; block += clusters) visit(tile_in(block));
   }
 
  private:

@@ -1,0 +1,59 @@
+import ctypes
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from jax_gpumem._cuda import launcher
+from tests.helpers import ROOT
+
+
+class FakeDriver:
+    def __init__(self, path):
+        self._library = ctypes.CDLL(str(path))
+        self._library.fake_take_calls.restype = ctypes.c_char_p
+        handler = jax.ffi.pycapsule(self._library.fake_launch)
+        jax.ffi.register_ffi_target(launcher.TARGET, handler, platform="cpu")
+
+    def fail(self, call):
+        self._library.fake_fail(call.encode())
+
+    def take_calls(self):
+        """The calls made since this was last asked, by name."""
+        calls = {}
+        for call in map(json.loads, self._library.fake_take_calls().splitlines()):
+            calls.setdefault(call.pop("call"), []).append(call)
+        return calls
+
+
+def build_library(path):
+    headers = subprocess.check_output([sys.executable, ROOT / "tools/header_dirs.py"], text=True)
+    includes = [f"-I{folder}" for folder in (ROOT / "ffi/launcher", *headers.splitlines())]
+    sources = [*(ROOT / "ffi/launcher").glob("*.cc"), ROOT / "tests/launcher/fake_driver.cc"]
+    compiler = [
+        os.environ.get("CXX", "c++"),
+        "-std=c++20",
+        "-shared",
+        "-fPIC",
+        "-fvisibility=hidden",
+    ]
+    subprocess.run([*compiler, "-w", *includes, *sources, "-ldl", "-o", path], check=True)
+    return path
+
+
+@pytest.fixture(scope="session")
+def loaded_driver(tmp_path_factory):
+    # Bazel builds the library itself.
+    prebuilt = os.environ.get("FAKE_DRIVER_LIBRARY")
+    return FakeDriver(prebuilt or build_library(tmp_path_factory.mktemp("driver") / "fake.so"))
+
+
+@pytest.fixture
+def driver(loaded_driver):
+    loaded_driver.fail("")
+    loaded_driver.take_calls()
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield loaded_driver

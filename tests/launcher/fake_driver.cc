@@ -1,0 +1,217 @@
+// A stand-in for libcuda with any number of devices, and a CPU handler that launches through it.
+// Together they run the real launcher, from Python's attributes to the driver call, without a GPU.
+//
+// A "cubin" is the sizes of its kernel's parameters, as text. Calls are logged as lines of JSON.
+#include <cuda.h>
+#include <dlfcn.h>
+
+#include <cstdint>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <sstream>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "custom_call.h"
+#include "launcher.h"
+#include "xla/ffi/api/ffi.h"
+
+struct CUlib_st {
+  std::vector<size_t> parameter_sizes;
+  std::map<CUdevice, unsigned> shared_bytes_allowed;
+};
+
+namespace {
+
+namespace ffi = xla::ffi;
+
+std::mutex mutex;
+std::string calls;
+std::string failing_call;
+thread_local std::vector<CUcontext> contexts;
+
+// A stream, its context and its device all have one number.
+CUdevice current_device() {
+  return static_cast<CUdevice>(reinterpret_cast<intptr_t>(contexts.back()) - 1);
+}
+
+template <class T>
+std::string list(const T* values, size_t count) {
+  std::string text;
+  for (size_t i = 0; i < count; ++i) text += (i == 0 ? "" : ", ") + std::to_string(values[i]);
+  return "[" + text + "]";
+}
+
+template <class... Fields>
+CUresult record(const std::string& call, const Fields&... fields) {
+  const std::scoped_lock lock(mutex);
+  if (call == failing_call) return CUDA_ERROR_UNKNOWN;
+  std::ostringstream line;
+  line << R"({"call": ")" << call << '"';
+  (line << ... << fields) << "}\n";
+  calls += line.str();
+  return CUDA_SUCCESS;
+}
+
+template <class T>
+std::string field(const char* name, const T& value) {
+  std::ostringstream text;
+  text << R"(, ")" << name << R"(": )" << value;
+  return text.str();
+}
+
+ffi::Error launch(int32_t device, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  ffi::Dictionary attributes) {
+  static auto* const launcher = [] {
+    Dl_info self;
+    dladdr(&calls, &self);
+    return new gpumem::launcher::Launcher(self.dli_fname);
+  }();
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  auto* stream = reinterpret_cast<CUstream>(intptr_t{device} + 1);
+  ffi::Error status =
+      gpumem::launcher::run_custom_call(*launcher, stream, operands, results, attributes);
+  return contexts.empty() ? status : ffi::Error::Internal("a context was left current");
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    fake_launch, launch,
+    ffi::Ffi::Bind().Ctx<ffi::DeviceOrdinal>().RemainingArgs().RemainingRets().Attrs());
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name, readability-named-parameter)
+extern "C" {
+
+const char* fake_take_calls() {
+  static std::string taken;
+  const std::scoped_lock lock(mutex);
+  taken = std::exchange(calls, "");
+  return taken.c_str();
+}
+
+void fake_fail(const char* call) {
+  const std::scoped_lock lock(mutex);
+  failing_call = call;
+}
+
+CUresult cuGetErrorName(CUresult result, const char** name) {
+  *name = result == CUDA_ERROR_UNKNOWN ? "CUDA_ERROR_UNKNOWN" : "CUDA_ERROR_INVALID_VALUE";
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorString(CUresult, const char** description) {
+  *description = "faked";
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDriverGetVersion(int* version) {
+  *version = 13000;
+  return record(__func__);
+}
+
+CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
+  *context = reinterpret_cast<CUcontext>(stream);
+  return record(__func__);
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+  const CUresult result = record("cuCtxPushCurrent");
+  if (result == CUDA_SUCCESS) contexts.push_back(context);
+  return result;
+}
+
+CUresult cuCtxPopCurrent(CUcontext*) {
+  contexts.pop_back();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice* device) {
+  *device = current_device();
+  return record(__func__);
+}
+
+CUresult cuLibraryLoadData(CUlibrary* library, const void* cubin, CUjit_option*, void**, unsigned,
+                           CUlibraryOption*, void**, unsigned) {
+  const CUresult result = record(__func__);
+  if (result != CUDA_SUCCESS) return result;
+  *library = new CUlib_st;
+  std::istringstream sizes(static_cast<const char*>(cubin));
+  for (size_t size = 0; sizes >> size;) (*library)->parameter_sizes.push_back(size);
+  return result;
+}
+
+CUresult cuLibraryUnload(CUlibrary library) {
+  delete library;
+  return record(__func__);
+}
+
+CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char*) {
+  *kernel = reinterpret_cast<CUkernel>(library);
+  return record(__func__);
+}
+
+CUresult cuKernelGetParamInfo(CUkernel kernel, size_t index, size_t*, size_t* size) {
+  const auto& sizes = reinterpret_cast<CUlibrary>(kernel)->parameter_sizes;
+  if (index >= sizes.size()) return CUDA_ERROR_INVALID_VALUE;
+  *size = sizes[index];
+  return record(__func__);
+}
+
+CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel,
+                              CUdevice device) {
+  const CUresult result = record(__func__, field("device", device), field("value", value));
+  if (result == CUDA_SUCCESS && attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) {
+    const std::scoped_lock lock(mutex);
+    reinterpret_cast<CUlibrary>(kernel)->shared_bytes_allowed[device] = value;
+  }
+  return result;
+}
+
+// Device d holds 10 + d clusters.
+CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction, const CUlaunchConfig*) {
+  *clusters = 10 + current_device();
+  return record(__func__);
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void*,
+                                const cuuint64_t* extents, const cuuint64_t* strides,
+                                const cuuint32_t* box, const cuuint32_t*, CUtensorMapInterleave,
+                                CUtensorMapSwizzle swizzle, CUtensorMapL2promotion,
+                                CUtensorMapFloatOOBfill) {
+  std::memset(map, 0xFF, sizeof(*map));
+  return record(__func__, field("type", type), field("extents", list(extents, rank)),
+                field("strides", list(strides, rank - 1)), field("box", list(box, rank)),
+                field("swizzle", swizzle));
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments,
+                          void**) {
+  auto* library = reinterpret_cast<CUlibrary>(function);
+  {
+    const std::scoped_lock lock(mutex);
+    if (config->sharedMemBytes > library->shared_bytes_allowed[current_device()]) {
+      return CUDA_ERROR_INVALID_VALUE;
+    }
+  }
+  std::string bytes;
+  for (size_t i = 0; i < library->parameter_sizes.size(); ++i) {
+    bytes += (i == 0 ? "" : ", ") +
+             list(static_cast<const uint8_t*>(arguments[i]), library->parameter_sizes[i]);
+  }
+  return record(__func__, field("device", current_device()),
+                field("grid", list(&config->gridDimX, 3)),
+                field("block", list(&config->blockDimX, 3)),
+                field("cluster", config->numAttrs == 0
+                                     ? "null"
+                                     : list(&config->attrs[0].value.clusterDim.x, 3)),
+                field("shared_bytes", config->sharedMemBytes),
+                field("arguments", "[" + bytes + "]"));
+}
+
+}  // extern "C"
+// NOLINTEND(readability-inconsistent-declaration-parameter-name, readability-named-parameter)
+#pragma GCC visibility pop

@@ -1,0 +1,106 @@
+"""Whole programs through XLA's GPU compiler, for the H100 that is present or for an absent one."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental import topologies
+
+import jax_gpumem as gm
+from tests.helpers import BF16, F16, F32, ORDERS, needs_cuda_tools, spec, stored_shapes, subscripts
+
+pytestmark = needs_cuda_tools
+
+H100 = """platform_name: "CUDA" gpu_device_info {
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048 core_count: 132
+  device_memory_size: 80000000000 shared_memory_per_block_optin: 232448
+  block_dim_limit_x: 2147483647 cuda_compute_capability { major: 9 } }"""
+
+matmul = functools.partial(gm.matmul, implementation="cuda")
+
+
+@functools.cache
+def h100():
+    if getattr(jax.devices()[0], "compute_capability", None) == "9.0":
+        return jax.devices()[0]
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=H100, topology="1x1x1"
+    ).devices[0]
+
+
+def compiled(fn, *args):
+    """With no `options(arch=...)`: the card is found from the program's devices."""
+    out = jax.sharding.make_single_device_sharding(h100())
+    return jax.jit(fn, out_shardings=out).lower(*args).compile()
+
+
+def assert_only_launches(program, count):
+    text = program.as_text()
+    assert text.count('custom_call_target="jax_gpumem_launch_v1"') == count
+    assert not re.findall(r" (?:fusion|copy|transpose|dot)\(.*", text)
+    assert program.memory_analysis().temp_size_in_bytes == 0
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_no_copy_and_no_temporary_in_any_storage_order(order, dtype):
+    args = [spec(*shape, dtype=dtype) for shape in stored_shapes(order, 1000, 2000, 520)]
+    product = functools.partial(gm.einsum, subscripts(order), implementation="cuda")
+    assert_only_launches(compiled(product, *args), 1)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_no_copy_in_the_backward_pass(order):
+    product = functools.partial(gm.einsum, subscripts(order), implementation="cuda")
+    args = [spec(*shape) for shape in stored_shapes(order, 1000, 2000, 520)]
+    backward = compiled(lambda a, b, g: jax.vjp(product, a, b)[1](g), *args, spec(1000, 2000))
+    assert_only_launches(backward, 2)
+
+
+@pytest.mark.parametrize(
+    "transposed",
+    [
+        lambda x: x.T,
+        lambda x: x.mT,
+        lambda x: jnp.swapaxes(x, 0, 1),
+        lambda x: jnp.moveaxis(x, 0, 1),
+        lambda x: jnp.einsum("ij->ji", x),
+        lambda x: jnp.matrix_transpose(x.T).T,
+    ],
+    ids=["T", "mT", "swapaxes", "moveaxis", "einsum", "three times"],
+)
+def test_a_transposition_written_by_the_caller_is_free(transposed):
+    program = compiled(
+        lambda a, b: matmul(transposed(a), transposed(b)), spec(64, 128), spec(256, 64)
+    )
+    assert_only_launches(program, 1)
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (matmul, [(4, 128, 64), (4, 64, 256)]),
+        (matmul, [(4, 128, 64), (64, 256)]),
+        (matmul, [(128, 64), (4, 64, 256)]),
+        (matmul, [(2, 1, 128, 64), (1, 3, 64, 256)]),
+        (matmul, [(128, 64), (64,)]),
+        (matmul, [(64,), (64, 256)]),
+        (jax.vmap(matmul, (None, 1)), [(128, 64), (64, 4, 256)]),
+        (functools.partial(gm.einsum, "mk,kn->nm", implementation="cuda"), [(128, 64), (64, 256)]),
+        (
+            functools.partial(gm.einsum, "bqhd,bkhd->bhqk", implementation="cuda"),
+            [(2, 128, 4, 64), (2, 256, 4, 64)],
+        ),
+        (lambda a, b: matmul(a.transpose(1, 2, 0), b), [(64, 4, 128), (4, 64, 256)]),
+    ],
+)
+def test_no_copy_for_batches_broadcasts_and_vectors(fn, shapes):
+    assert_only_launches(compiled(fn, *(spec(*shape) for shape in shapes)), 1)
+
+
+def test_float32_copies_only_an_operand_whose_k_is_not_contiguous():
+    a, b = spec(512, 512, dtype=F32), spec(512, 512, dtype=F32)
+    assert_only_launches(compiled(lambda a, b: matmul(a, b.T), a, b), 1)
+    assert compiled(matmul, a, b).memory_analysis().temp_size_in_bytes == 512 * 512 * 4
