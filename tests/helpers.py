@@ -1,3 +1,4 @@
+import itertools
 import os
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from jax_gpumem._cuda import launcher
 ROOT = Path(__file__).resolve().parents[1]
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 ORDERS = ("NN", "NT", "TN", "TT")
+TILES = [t for t in itertools.product((64, 128, 256), (64, 128, 192, 256)) if t != (256, 256)]
 
 needs_cuda_tools = pytest.mark.skipif(sys.platform != "linux", reason="CUDA's tools need Linux")
 

@@ -24,7 +24,13 @@ def include_dir_with(header: str, roots: Iterable[str], requirement: str) -> Pat
     )
 
 
-if __name__ == "__main__":
+def header_dirs() -> tuple[Path, Path]:
     cuda_roots = [*package_dirs("nvidia.cu13"), os.environ.get("CUDA_HOME", "/usr/local/cuda")]
-    print(include_dir_with("xla/ffi/api/ffi.h", package_dirs("jaxlib"), "jaxlib"))
-    print(include_dir_with("cuda.h", cuda_roots, "'cuda-toolkit[cudart]==13.*'"))
+    return (
+        include_dir_with("xla/ffi/api/ffi.h", package_dirs("jaxlib"), "jaxlib"),
+        include_dir_with("cuda.h", cuda_roots, "'cuda-toolkit[cudart]==13.*'"),
+    )
+
+
+if __name__ == "__main__":
+    print(*header_dirs(), sep="\n")

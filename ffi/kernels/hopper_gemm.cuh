@@ -33,12 +33,12 @@ class HopperGemm {
   using Cluster = ClusterGrid<Config::kClusterM, Config::kClusterN>;
   using TileA = OperandTile<Config::kOperandType, Config::kOrderA, Config::kTileM>;
   using TileB = OperandTile<Config::kOperandType, Config::kOrderB, Config::kTileN>;
-  using LoaderA = TmaTileLoader<Operand::A, TileA, Cluster, Config::kBatchAxesA, Config::kEvictA>;
-  using LoaderB = TmaTileLoader<Operand::B, TileB, Cluster, Config::kBatchAxesB, Config::kEvictB>;
+  using LoaderA = TmaTileLoader<Operand::A, TileA, Cluster, Config::kBatchAxesA>;
+  using LoaderB = TmaTileLoader<Operand::B, TileB, Cluster, Config::kBatchAxesB>;
   using Ring = Pipeline<Config::kStages, kConsumerWarps, Cluster>;
   using Scheduler =
       BandedTileScheduler<Config::kTileM, Config::kTileN, Config::kBatchRank, Cluster>;
-  using Store = TmaChunkStore<Config::kResultType, Config::kStagingBuffers, kResultBatchAxes, Config::kEvictC>;
+  using Store = TmaChunkStore<Config::kResultType, Config::kStagingBuffers, kResultBatchAxes>;
   using Epilogue = WgmmaEpilogue<Store, Config::kTileN, kSlabs, Config::kHeldChunks>;
 
   struct Shared {

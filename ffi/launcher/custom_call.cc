@@ -43,7 +43,8 @@ class Attributes {
 
   Dim3 dim3(const char* name) const {
     const auto values = integers(name);
-    if (values.size() != 3) fail("attribute ", prefix_, name, " needs 3 sizes, not ", values.size());
+    if (values.size() != 3)
+      fail("attribute ", prefix_, name, " needs 3 sizes, not ", values.size());
     const auto size = [&](int64_t value) {
       return static_cast<unsigned>(in_range(name, value, 1, kMaxInt32));
     };

@@ -83,8 +83,8 @@ void Kernel::launch(const LaunchSpec& spec, void** arguments, CUstream stream) {
   CUdevice device = 0;
   GPUMEM_DRIVER_CALL(driver_, cuCtxGetDevice, &device);
   {
-    const std::scoped_lock lock(mutex_);
-    DeviceState& state = devices_[device];
+    DeviceState& state = state_of(device);
+    const std::scoped_lock lock(state.mutex);
     allow(footprint, device, state);
     if (spec.persistent) {
       grid[0] = std::min(grid[0], resident_clusters(footprint, state) * footprint.cluster[0]);
@@ -96,6 +96,11 @@ void Kernel::launch(const LaunchSpec& spec, void** arguments, CUstream stream) {
   const CUlaunchConfig config =
       launch_config(grid, footprint, stream, volume(footprint.cluster) > 1 ? &cluster : nullptr);
   GPUMEM_DRIVER_CALL(driver_, cuLaunchKernelEx, &config, function(), arguments, nullptr);
+}
+
+Kernel::DeviceState& Kernel::state_of(CUdevice device) {
+  const std::scoped_lock lock(devices_mutex_);
+  return devices_[device];
 }
 
 // Limits only ever rise, because another thread may be about to launch under the present ones.

@@ -36,13 +36,16 @@ class Kernel {
     void operator()(CUlibrary library) const { driver->cuLibraryUnload(library); }
   };
 
-  // What has been set up on, or learnt from, one device.
+  // What has been set up on, or learnt from, one device. Setting up can wait for that device's
+  // queue, which can be waiting for another device's launch, so each has a lock of its own.
   struct DeviceState {
+    std::mutex mutex;
     unsigned shared_bytes_allowed = 0;
     bool large_clusters_allowed = false;
     std::map<Footprint, unsigned> resident_clusters;
   };
 
+  DeviceState& state_of(CUdevice device);
   void allow(const Footprint& footprint, CUdevice device, DeviceState& state);
   unsigned resident_clusters(const Footprint& footprint, DeviceState& state);
   CUfunction function() const { return reinterpret_cast<CUfunction>(kernel_); }
@@ -54,8 +57,8 @@ class Kernel {
   CUkernel kernel_ = nullptr;
   std::vector<size_t> parameter_sizes_;
 
-  std::mutex mutex_;
-  std::map<CUdevice, DeviceState> devices_;  // Guarded by mutex_.
+  std::mutex devices_mutex_;
+  std::map<CUdevice, DeviceState> devices_;
 };
 
 }  // namespace gpumem::launcher

@@ -13,7 +13,7 @@ namespace {
 constexpr size_t kMaxRank = 5;
 constexpr uint64_t kAlignment = 16;
 constexpr int64_t kMaxBoxSide = 256;
-constexpr int64_t kMaxExtent = int64_t{1} << 32;
+constexpr int64_t kMaxExtent = uint64_t{1} << 32;
 constexpr uint64_t kStrideLimit = uint64_t{1} << 40;
 
 // A copy only moves bits, so the size of an element is all that matters, except to TF32 rounding.
@@ -112,7 +112,8 @@ CUtensorMap encode_tensor_map(const Driver& driver, const TensorMapParameter& pa
   std::array<cuuint32_t, kMaxRank> box{};
   for (size_t i = 0; i < rank; ++i) {
     const int64_t extent = buffer.shape[parameter.axes[i]];
-    if (extent < 1 || extent > kMaxExtent) fail("a tensor map has sides of 1 to 2^32, not ", extent);
+    if (extent < 1 || extent > kMaxExtent)
+      fail("a tensor map has sides of 1 to 2^32, not ", extent);
     extents[i] = extent;
     strides[i] = buffer_strides[parameter.axes[i]];
     box[i] = parameter.box[i];

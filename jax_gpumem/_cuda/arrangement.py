@@ -3,7 +3,7 @@
 Neighbouring axes that stay together in all three arrays merge into a *run*. One run becomes each
 of M, N and K, and up to three more become batch axes, which either operand may lack. Tensor maps
 take the runs in any order, as long as the contiguous one is an axis of the matrix. An array that
-cannot be viewed so is transposed first, and one whose rows are not a multiple of 16 bytes is padded.
+cannot be viewed so is transposed first. Rows are padded to a multiple of 16 bytes.
 """
 
 import dataclasses
@@ -93,8 +93,12 @@ class Arrangement:
 
     @property
     def is_symbolic(self) -> bool:
-        """Whether the result's size is unknown until the launch."""
-        return not all(isinstance(size, int) for size in self.c.shape)
+        """Whether some size is unknown until the launch."""
+        return not all(isinstance(run.size, int) for run in (self.k, *self.c.runs))
+
+    @property
+    def is_padded(self) -> bool:
+        return any(stack.padding != 0 for stack in (self.a, self.b, self.c))
 
     def is_k_major(self, operand: Stack) -> bool:
         return operand.runs[-1] == self.k
@@ -115,7 +119,7 @@ def arrange(
 
 
 def _with_one_of_each_kind(stored: Contraction, sizes: Mapping[int, Size]) -> Contraction:
-    """Drops the axes of size 1, then adds one, outermost, for each of M, N and K that is missing."""
+    """Drops the axes of size 1, then adds one, outermost, for any of M, N and K that is missing."""
     real = Contraction(
         *(tuple(x for x in labels if sizes[x] != 1) for labels in dataclasses.astuple(stored))
     )

@@ -21,7 +21,8 @@ DTYPES = {
 # More than any card holds. The launcher cuts the grid to what this one does.
 _MAX_CLUSTERS = 1024
 _A, _B, _C = range(3)
-EXTRA = dict(kEvictA="NORMAL", kEvictB="NORMAL", kEvictC="NORMAL", promo=128)
+# A miss also brings a K-major operand's next block of K into L2.
+_L2_PROMOTION_BYTES = 256
 
 _SOURCE = string.Template("""\
 #include "hopper_gemm.cuh"
@@ -82,7 +83,6 @@ def source(problem: Arrangement, config: GemmConfig) -> str:
         "kBoxRowsA": box_rows_a,
         "kBoxRowsB": box_rows_b,
         "kBoxRowsC": CHUNK_ROWS,
-        **{k: f"CacheEviction::EVICT_{v}" for k, v in EXTRA.items() if k[0] == "k"},
     }
     lines = (
         f"  static constexpr auto {key} = {value}{'U' if isinstance(value, int) else ''};"
@@ -93,7 +93,7 @@ def source(problem: Arrangement, config: GemmConfig) -> str:
 
 def launch(problem: Arrangement, config: GemmConfig) -> Launch:
     """The launch for operands (a, b) and result c. `config.stages` must be filled in."""
-    a, b, c = stacks = problem.a, problem.b, problem.c
+    stacks = problem.a, problem.b, problem.c
 
     def tensor_map(buffer: int, matrix: tuple[Run, Run], box_rows: int) -> TiledTensorMap:
         stack = stacks[buffer]
@@ -105,10 +105,13 @@ def launch(problem: Arrangement, config: GemmConfig) -> Launch:
             axes=tuple(stack.runs.index(run) for run in (contiguous, strided, *batch)),
             box=(ROW_BYTES // stack.dtype.itemsize, box_rows, *(1 for _ in batch)),
             swizzle_bytes=ROW_BYTES,
-            l2_promotion_bytes=EXTRA["promo"],
+            l2_promotion_bytes=_L2_PROMOTION_BYTES,
             # The tensor cores would truncate, which doubles the error and biases it.
             round_to_tf32=buffer != _C and stack.dtype == jnp.float32,
         )
+
+    def dimension(buffer: int, run: Run) -> Dimension:
+        return Dimension(buffer, stacks[buffer].runs.index(run))
 
     box_rows_a, box_rows_b = _box_rows(problem, config)
     cluster_size = config.cluster_m * config.cluster_n
@@ -120,10 +123,10 @@ def launch(problem: Arrangement, config: GemmConfig) -> Launch:
             tensor_map(_A, (problem.m, problem.k), box_rows_a),
             tensor_map(_B, (problem.n, problem.k), box_rows_b),
             tensor_map(_C, (problem.m, problem.n), CHUNK_ROWS),
-            Dimension(_C, c.runs.index(problem.m)),
-            Dimension(_C, c.runs.index(problem.n)),
-            Dimension(_A, a.runs.index(problem.k)),
-            *(Dimension(_C, c.runs.index(run)) for run in problem.batch),
+            dimension(_C, problem.m),
+            dimension(_C, problem.n),
+            dimension(_A, problem.k),
+            *(dimension(_C, run) for run in problem.batch),
             *[uint32(1)] * (MAX_BATCH_RANK - len(problem.batch)),
             uint32(config.band),
         ),

@@ -27,20 +27,43 @@ _ROW_WRITE_COST, _ROW_FETCH_COST = 80, 28
 # For each element of a CTA's last tile, whose store nothing overlaps.
 _STORE_COST = 2
 
+# Where rows are aligned, XLA has cuBLAS's many kernels, and we draw level only on a full card.
+_MIN_FLOPS, _MIN_EFFICIENCY = 16e9, 0.9
+# Where they are not, it falls to this rate, and padding can pay. Rates are per second.
+_XLA_UNALIGNED_FLOPS, _MIN_UNALIGNED_FLOPS = 170e12, 3e9
+_PEAK_FLOPS, _MEMORY_RATE = 700e12, 2.5e12
+
 
 def choose_config(problem: Arrangement, card: Card) -> GemmConfig:
     return min(_CANDIDATES, key=lambda config: _cost(problem, config, card))
 
 
 def why_xla_is_faster(problem: Arrangement, card: Card) -> str | None:
+    """None where the kernel has measured level with XLA, or ahead of it."""
+    if problem.is_symbolic:
+        return "the shapes are symbolic, so the faster of the two is not known"
+    flops = 2 * problem.batch_size * problem.m.size * problem.n.size * problem.k.size
+    efficiency = _efficiency(problem, card)
+    if problem.a.dtype.itemsize == 2 and problem.is_padded:
+        moved = problem.a.nbytes + problem.b.nbytes + problem.c.nbytes
+        seconds = max(flops / (_PEAK_FLOPS * efficiency), moved / _MEMORY_RATE)
+        seconds += 2 * problem.copied_bytes / _MEMORY_RATE
+        if flops < _MIN_UNALIGNED_FLOPS or seconds > flops / _XLA_UNALIGNED_FLOPS:
+            return "the product is too small or too thin to repay aligning its rows"
+    elif problem.copied_bytes:
+        return "the kernel would have to copy an array first"
+    elif flops < _MIN_FLOPS:
+        return "XLA is faster on products this small"
+    elif efficiency < _MIN_EFFICIENCY:
+        return f"the kernel's tiles would use only {efficiency:.0%} of the card"
     return None
 
 
-def efficiency(problem: Arrangement, card: Card) -> float:
+def _efficiency(problem: Arrangement, card: Card) -> float:
     """The speed that the best tiling reaches, as a share of that on an endless product."""
     best = _CANDIDATES[0]
     per_element = _step_cost(best) / (best.tile_m * best.tile_n)
-    elements = problem.batch_size * nominal(problem.m.size) * nominal(problem.n.size)
+    elements = problem.batch_size * problem.m.size * problem.n.size
     ideal = elements * _k_blocks(problem) * per_element / card.sm_count
     return ideal / _cost(problem, choose_config(problem, card), card)
 

@@ -1,4 +1,4 @@
-"""Runs a contraction on a kernel: brings the operands into their arrangement, and the result out."""
+"""Runs a contraction on a kernel: puts the operands into its arrangement, and the result back."""
 
 from collections.abc import Callable, Mapping
 

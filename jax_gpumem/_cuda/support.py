@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -32,7 +33,7 @@ def operand_dtype(lhs: np.dtype, rhs: np.dtype, result: np.dtype, precision: Any
         return _ALGORITHMS[precision]
     if precision == lax.DotAlgorithmPreset.DEFAULT:
         precision = ()
-    if not isinstance(precision, tuple):
+    if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         names = ", ".join(algorithm.name for algorithm in _ALGORITHMS)
         raise Obstacle(f"precision is the algorithm {precision}, not one of {names}")
 
@@ -50,6 +51,17 @@ def check_shape(argument: str, shape: tuple[Size, ...]) -> None:
     for axis, size in enumerate(shape):
         if nominal(size) >= SIZE_LIMIT:
             raise Obstacle(f"axis {axis} of {argument} has size {size}, which is not below 2^31")
+        if not isinstance(size, int) and not _is_provably_positive(size):
+            raise Obstacle(
+                f"axis {axis} of {argument} has the symbolic size {size}, which may be 0"
+            )
+
+
+def _is_provably_positive(size: Size) -> bool:
+    try:
+        return bool(size >= 1)
+    except jax.errors.InconclusiveDimensionOperation:
+        return False
 
 
 def check_merged_sizes(problem: Arrangement) -> None:

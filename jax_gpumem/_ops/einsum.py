@@ -31,6 +31,7 @@ def einsum(
     """
     if out is not None:
         raise NotImplementedError("The 'out' argument to einsum is not supported.")
+    labels: str | tuple[Any, ...]
     if isinstance(subscripts, str):
         arrays, labels = operands, subscripts
     else:

@@ -55,7 +55,7 @@ def _choose_cuda(request: Request, product: Product, stored: Contraction, target
     elif slower := planner.why_xla_is_faster(problem, card):
         raise Obstacle(slower)
     else:
-        reason = "measured at least as fast as XLA on products like this"
+        reason = "measured level with XLA, or ahead, on products like this"
     config = request.config or planner.choose_config(problem, card)
     return Choice("cuda", reason + _copies(problem), problem, hopper_tiling.with_stages(config))
 

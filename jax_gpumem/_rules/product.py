@@ -7,7 +7,6 @@ from jax.core import ShapedArray
 
 from jax_gpumem._contraction import Contraction
 from jax_gpumem._cuda import arrangement, support
-from jax_gpumem._errors import Obstacle
 
 
 @dataclasses.dataclass(frozen=True)

@@ -40,7 +40,10 @@ def in_jax(multiply: Multiply, case: Case, inputs: InputSets) -> Contender:
         return sum(result[(0,) * result.ndim] for result in results)
 
     def run(times: int) -> None:
-        jax.block_until_ready([all_products(inputs) for _ in range(times)])
+        # Results that were kept would move the buffers, and XLA would update its CUDA graph.
+        for _ in range(times - 1):
+            all_products(inputs)
+        all_products(inputs).block_until_ready()
 
     return Contender(lambda: jax.jit(product)(*inputs[0]), run)
 

@@ -18,6 +18,7 @@ from tests.helpers import (
     F16,
     F32,
     ORDERS,
+    TILES,
     assert_same,
     exact_einsum,
     integers,
@@ -49,7 +50,6 @@ def test_dtypes_and_storage_orders(order, dtype, result):
     check(order, 520, 776, 328, dtype=dtype, result=result, config=gm.GemmConfig())
 
 
-TILES = [t for t in itertools.product((64, 128, 256), (64, 128, 192, 256)) if t != (256, 256)]
 CLUSTERS = [c for c in itertools.product((1, 2, 4), repeat=2) if c != (4, 4)]
 
 
@@ -184,7 +184,7 @@ def test_replayed_in_a_cuda_graph_with_new_buffers(tmp_path):
         expected = chain(np.matmul, x.astype(np.float64), w.astype(np.float64)).astype(BF16)
         for _ in range(3):
             assert_same(run(*kept[-1]), expected)
-    (thunks,) = tmp_path.glob("*thunk_sequence.txt")
+    (thunks,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
     assert len(re.findall(r"^ +\d+: kCustomCall", thunks.read_text(), re.MULTILINE)) == 8
     assert thunks.read_text().startswith("000: kCommandBuffer")
 

@@ -45,9 +45,10 @@ extern "C" __global__ void move_boxes(const __grid_constant__ TensorMap from,
   shared.arrived.init(1);
   fence_async_view_proxy();
   shared.arrived.arrive_and_expect_bytes(sizeof(shared.box));
-  cp_async_bulk_tensor_shared_cluster_global(shared.box, from, shared.arrived, coords);
+  cp_async_bulk_tensor_shared_cluster_global<CacheEviction::EVICT_FIRST>(
+      shared.box, from, shared.arrived, coords);
   shared.arrived.wait(0);
-  cp_async_bulk_tensor_global_shared_cta(shared.box, to, coords);
+  cp_async_bulk_tensor_global_shared_cta<CacheEviction::EVICT_LAST>(shared.box, to, coords);
   cp_async_bulk_commit_group();
   cp_async_bulk_wait_group_read<0>();
 }

@@ -21,6 +21,9 @@ class FakeDriver:
     def fail(self, call):
         self._library.fake_fail(call.encode())
 
+    def stall(self, device):
+        self._library.fake_stall(device)
+
     def take_calls(self):
         """The calls made since this was last asked, by name."""
         calls = {}

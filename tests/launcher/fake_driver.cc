@@ -5,10 +5,13 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
+#include <chrono>
+#include <condition_variable>
 #include <cstdint>
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <sstream>
 #include <string>
 #include <utility>
@@ -30,6 +33,9 @@ namespace ffi = xla::ffi;
 std::mutex mutex;
 std::string calls;
 std::string failing_call;
+// Setting a kernel up on this device waits until some kernel has been launched.
+std::optional<CUdevice> stalled_device;
+std::condition_variable launched;
 thread_local std::vector<CUcontext> contexts;
 
 // A stream, its context and its device all have one number.
@@ -42,6 +48,11 @@ std::string list(const T* values, size_t count) {
   std::string text;
   for (size_t i = 0; i < count; ++i) text += (i == 0 ? "" : ", ") + std::to_string(values[i]);
   return "[" + text + "]";
+}
+
+std::string triple(unsigned x, unsigned y, unsigned z) {
+  const unsigned values[] = {x, y, z};
+  return list(values, 3);
 }
 
 template <class... Fields>
@@ -96,6 +107,11 @@ const char* fake_take_calls() {
 void fake_fail(const char* call) {
   const std::scoped_lock lock(mutex);
   failing_call = call;
+}
+
+void fake_stall(CUdevice device) {
+  const std::scoped_lock lock(mutex);
+  stalled_device = device;
 }
 
 CUresult cuGetErrorName(CUresult result, const char** name) {
@@ -174,7 +190,10 @@ CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkerne
 // Device d holds 10 + d clusters.
 CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction, const CUlaunchConfig*) {
   *clusters = 10 + current_device();
-  return record(__func__);
+  const CUresult result = record(__func__);
+  std::unique_lock lock(mutex);
+  const auto is_free = [] { return stalled_device != current_device(); };
+  return launched.wait_for(lock, std::chrono::seconds(20), is_free) ? result : CUDA_ERROR_UNKNOWN;
 }
 
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void*,
@@ -196,18 +215,22 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     if (config->sharedMemBytes > library->shared_bytes_allowed[current_device()]) {
       return CUDA_ERROR_INVALID_VALUE;
     }
+    stalled_device.reset();
+    launched.notify_all();
   }
   std::string bytes;
   for (size_t i = 0; i < library->parameter_sizes.size(); ++i) {
     bytes += (i == 0 ? "" : ", ") +
              list(static_cast<const uint8_t*>(arguments[i]), library->parameter_sizes[i]);
   }
-  return record(__func__, field("device", current_device()),
-                field("grid", list(&config->gridDimX, 3)),
-                field("block", list(&config->blockDimX, 3)),
-                field("cluster", config->numAttrs == 0
-                                     ? "null"
-                                     : list(&config->attrs[0].value.clusterDim.x, 3)),
+  std::string cluster = "null";
+  if (config->numAttrs > 0) {
+    const auto& size = config->attrs[0].value.clusterDim;
+    cluster = triple(size.x, size.y, size.z);
+  }
+  return record(__func__, field("device", current_device()), field("cluster", cluster),
+                field("grid", triple(config->gridDimX, config->gridDimY, config->gridDimZ)),
+                field("block", triple(config->blockDimX, config->blockDimY, config->blockDimZ)),
                 field("shared_bytes", config->sharedMemBytes),
                 field("arguments", "[" + bytes + "]"));
 }

@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import itertools
+import time
 
 import jax
 import numpy as np
@@ -105,6 +106,20 @@ def test_many_threads_on_many_devices(driver):
     seen = [(*as_integers(c), c["device"], c["shared_bytes"]) for c in calls["cuLaunchKernelEx"]]
     assert sorted(seen) == [(i, i % 4, 1000 * (i + 1)) for i in range(8) for _ in range(100)]
     assert len(calls["cuLibraryLoadData"]) - len(calls.get("cuLibraryUnload", [])) == 1
+
+
+def test_a_device_that_is_setting_up_does_not_hold_up_another(driver):
+    """Its queue may be waiting for the other's kernel, as in a pipeline across devices."""
+    launch = new_launch([], persistent=True)
+    first, second = (jax.device_put(DATA, device) for device in jax.devices("cpu")[:2])
+    driver.stall(1)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        stalled = pool.submit(run, launch, second)
+        while "cuOccupancyMaxActiveClusters" not in driver.take_calls() and not stalled.done():
+            time.sleep(0.01)
+        run(launch, first)
+        stalled.result()
+    assert len(driver.take_calls()["cuLaunchKernelEx"]) == 2
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,9 @@ GPUMEM_DEVICE u32 block_rank_in_cluster() {
 }
 
 // Whole warps arrive and wait, and every live thread of the cluster counts.
-GPUMEM_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
+GPUMEM_DEVICE void cluster_arrive() {
+  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
+}
 
 // Arrives without releasing this thread's earlier writes.
 GPUMEM_DEVICE void cluster_arrive_relaxed() {

@@ -1,7 +1,6 @@
 // The producer's side of a product: filling pipeline stages by TMA, multicast across a cluster.
 #pragma once
 
-#include "gpumem/cache_eviction.cuh"
 #include "gpumem/cluster.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/mbarrier.cuh"
@@ -17,8 +16,7 @@ enum class Operand : u8 { A, B };
 // each fetch a slice of its rows and multicast it to all of them.
 //
 // The tensor map has a 128-byte swizzle and a box of 128 bytes by kBoxRows.
-template <Operand Side, class Tile, class Cluster, u32 BatchAxes,
-          CacheEviction Eviction = CacheEviction::EVICT_NORMAL>
+template <Operand Side, class Tile, class Cluster, u32 BatchAxes>
 class TmaTileLoader {
   static constexpr u32 kSharers = Side == Operand::A ? Cluster::kY : Cluster::kX;
   static constexpr u32 kSliceRows = Tile::kExtent / kSharers;
@@ -48,11 +46,11 @@ class TmaTileLoader {
                               ? MatrixCoords<BatchAxes>(k, mn + row, tile)
                               : MatrixCoords<BatchAxes>(mn + row - in_panel, k + in_panel, tile);
       if constexpr (kSharers > 1) {
-        cp_async_bulk_tensor_shared_cluster_global_multicast<Eviction>(
-            destination.rows[row], map_, full, coords.values, sharers_);
+        cp_async_bulk_tensor_shared_cluster_global_multicast(destination.rows[row], map_, full,
+                                                             coords.values, sharers_);
       } else {
-        cp_async_bulk_tensor_shared_cluster_global<Eviction>(destination.rows[row], map_, full,
-                                                             coords.values);
+        cp_async_bulk_tensor_shared_cluster_global(destination.rows[row], map_, full,
+                                                   coords.values);
       }
     }
   }

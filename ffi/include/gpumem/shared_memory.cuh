@@ -12,6 +12,7 @@ inline constexpr u32 kMaxSharedAlignment = 1024;
 template <class T>
 GPUMEM_DEVICE T* external_memory() {
   static_assert(alignof(T) <= kMaxSharedAlignment, "shared memory is aligned to 1024 bytes");
+  // NOLINTNEXTLINE(bugprone-dynamic-static-initializers): shared memory is never initialised.
   extern __shared__ __align__(kMaxSharedAlignment) u8 gpumem_dynamic_shared[];
   return reinterpret_cast<T*>(gpumem_dynamic_shared);
 }

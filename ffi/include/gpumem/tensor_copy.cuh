@@ -3,6 +3,9 @@
 // Coordinates go innermost first. Elements outside the tensor load as zero and are not stored; a
 // barrier is credited with the whole box all the same. The shared tile is aligned to 128 bytes, or
 // to 1024 with a 128-byte swizzle.
+//
+// EVICT_NORMAL emits no cache hint. An explicit evict_normal policy is not free: it slows a GEMM
+// without multicast by a sixth on an H100.
 #pragma once
 
 #include "gpumem/cache_eviction.cuh"
@@ -56,23 +59,29 @@ GPUMEM_DEVICE void cp_async_bulk_tensor_shared_cluster_global(void* destination,
                                                               const TensorMap& map,
                                                               Mbarrier& barrier,
                                                               const i32 (&coords)[Rank]) {
-  GPUMEM_TENSOR_ASM(".shared::cluster.global.tile.mbarrier::complete_tx::bytes", "[%6], [%7, ", "], [%8]", "r"(shared_address(destination)), "l"(&map), "r"(barrier.address()));
+  GPUMEM_TENSOR_ASM(".shared::cluster.global.tile.mbarrier::complete_tx::bytes", "[%6], [%7, ",
+                    "], [%8]", "r"(shared_address(destination)), "l"(&map), "r"(barrier.address()));
 }
 
 // Reads the box once and delivers it, and the credit, to the same offsets in every CTA whose rank
 // is a set bit of `cta_mask`.
 template <CacheEviction Eviction = CacheEviction::EVICT_NORMAL, u32 Rank>
-GPUMEM_DEVICE void cp_async_bulk_tensor_shared_cluster_global_multicast(
-    void* destination, const TensorMap& map, Mbarrier& barrier, const i32 (&coords)[Rank],
-    u16 cta_mask) {
-  GPUMEM_TENSOR_ASM(".shared::cluster.global.tile.mbarrier::complete_tx::bytes.multicast::cluster", "[%6], [%7, ", "], [%8], %9", "r"(shared_address(destination)), "l"(&map), "r"(barrier.address()), "h"(cta_mask));
+GPUMEM_DEVICE void cp_async_bulk_tensor_shared_cluster_global_multicast(void* destination,
+                                                                        const TensorMap& map,
+                                                                        Mbarrier& barrier,
+                                                                        const i32 (&coords)[Rank],
+                                                                        u16 cta_mask) {
+  GPUMEM_TENSOR_ASM(".shared::cluster.global.tile.mbarrier::complete_tx::bytes.multicast::cluster",
+                    "[%6], [%7, ", "], [%8], %9", "r"(shared_address(destination)), "l"(&map),
+                    "r"(barrier.address()), "h"(cta_mask));
 }
 
 // Stores a box at `coords`, none of them negative. It completes through bulk_group.cuh.
 template <CacheEviction Eviction = CacheEviction::EVICT_NORMAL, u32 Rank>
 GPUMEM_DEVICE void cp_async_bulk_tensor_global_shared_cta(const void* source, const TensorMap& map,
                                                           const i32 (&coords)[Rank]) {
-  GPUMEM_TENSOR_ASM(".global.shared::cta.tile.bulk_group", "[%6, ", "], [%7]", "l"(&map), "r"(shared_address(source)));
+  GPUMEM_TENSOR_ASM(".global.shared::cta.tile.bulk_group", "[%6, ", "], [%7]", "l"(&map),
+                    "r"(shared_address(source)));
 }
 
 #undef GPUMEM_TENSOR_ASM

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "gpumem/bulk_group.cuh"
-#include "gpumem/cache_eviction.cuh"
 #include "gpumem/cluster.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/fence.cuh"
@@ -66,8 +65,7 @@ struct ResultChunk {
 // Each warp owns its staging buffers and issues its own stores, so no warp waits for another.
 //
 // The tensor map has a 128-byte swizzle and a box of one chunk.
-template <Dtype Type, u32 Buffers, u32 BatchAxes,
-          CacheEviction Eviction = CacheEviction::EVICT_NORMAL>
+template <Dtype Type, u32 Buffers, u32 BatchAxes>
 class TmaChunkStore {
  public:
   using Chunk = ResultChunk<Type>;
@@ -96,8 +94,8 @@ class TmaChunkStore {
     fence_async_view_proxy();
     __syncwarp();
     if (elect_one_sync()) {
-      cp_async_bulk_tensor_global_shared_cta<Eviction>(
-          buffer, map_, MatrixCoords<BatchAxes>(column, row, tile).values);
+      cp_async_bulk_tensor_global_shared_cta(buffer, map_,
+                                             MatrixCoords<BatchAxes>(column, row, tile).values);
       cp_async_bulk_commit_group();
     }
   }

@@ -1,0 +1,61 @@
+# Each target first sets up the environment in VENV, through uv.
+# To use an environment of your own, with no downloads: make test PYTHON=python3
+VENV ?= .venv
+# More dependency groups from pyproject.toml, such as `oldest`.
+PIN ?=
+
+UV := $(or $(shell command -v uv 2>/dev/null),.uv/bin/uv)
+GPU := $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo present)
+
+ifdef GPU
+EXTRAS := bench,cuda13
+else
+EXTRAS := bench
+# The tests install JAX's CUDA plugin in order to compile, and it would complain of having no card.
+export JAX_PLATFORMS ?= cpu
+export JAX_SKIP_CUDA_CONSTRAINTS_CHECK ?= 1
+endif
+
+ifeq ($(origin PYTHON),command line)
+ENVIRONMENT :=
+install = $(PYTHON) -m pip install --quiet --no-build-isolation --no-deps .
+else
+PYTHON := $(VENV)/bin/python
+ENVIRONMENT := $(PYTHON)
+install = "$(UV)" pip install --quiet --python $(PYTHON) --editable ".[$(EXTRAS)]" \
+	$(addprefix --group ,$(1) $(PIN))
+endif
+
+.PHONY: demo test lint bench bazel
+
+demo: | $(ENVIRONMENT)
+	$(call install)
+	$(PYTHON) examples/demo.py
+
+test: | $(ENVIRONMENT)
+	$(call install,test)
+	$(PYTHON) -m pytest -q --numprocesses auto --maxprocesses 8 $(ARGS)
+
+lint: | $(ENVIRONMENT)
+	$(call install,test lint)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(PYTHON) tools/lint_native.py
+
+bench: | $(ENVIRONMENT)
+	$(call install)
+	$(PYTHON) -m jax_gpumem.bench $(ARGS)
+
+# Its environment has only the dependencies, so that the tests use the launcher that Bazel built.
+bazel: | .venv-bazel/bin/python
+	"$(UV)" pip install --quiet --python .venv-bazel --requirements pyproject.toml --group test \
+		$(if $(GPU),--extra cuda13)
+	PATH="$(CURDIR)/.venv-bazel/bin:$$PATH" bazel --batch test //...
+
+%/bin/python: | $(filter .uv/%,$(UV))
+	"$(UV)" venv --quiet $*
+
+.uv/bin/uv:
+	python3 -m venv .uv
+	.uv/bin/python -m pip install --quiet uv

@@ -1,0 +1,107 @@
+"""The benchmark's checks and reports. How fast anything runs is not tested."""
+
+import functools
+import json
+import sys
+import time
+import types
+
+import jax.numpy as jnp
+import pytest
+
+import jax_gpumem as gm
+from jax_gpumem.bench import _cases, _contenders, _measure, _timing
+from jax_gpumem.bench.__main__ import main
+from jax_gpumem.bench._cases import FAMILIES, Case
+
+SMALL = Case(32, 48, 64)
+
+
+@pytest.fixture(autouse=True)
+def brief(monkeypatch):
+    monkeypatch.setattr(_timing, "WARM_UP_SECONDS", 0.01)
+    monkeypatch.setattr(_timing, "WINDOW_SECONDS", 0.002)
+    monkeypatch.setattr(_cases, "_MAX_SETS", 2)
+
+
+def test_table_json_and_chart(implementation, tmp_path, capsys):
+    cases = ["--case", "32x48x64", "--case", "TT float32 2x16x8x24"]
+    files = ["--json", str(tmp_path / "out.json"), "--chart", str(tmp_path / "out.png")]
+    main([*cases, *files, "--implementation", implementation, "--peers", "xla", "--rounds", "3"])
+
+    report = json.loads((tmp_path / "out.json").read_text())
+    first, second = report["rows"]
+    assert (first["case"], second["case"]) == ("NN 32x48x64", "TT float32 2x16x8x24")
+    assert first["ratio"] == pytest.approx(
+        sum(first["windows"]["xla"]) / sum(first["windows"]["ours"])
+    )
+    assert len(first["windows"]["ours"]) == 3
+    assert report["mean_ratio"]["custom"] == pytest.approx(
+        (first["ratio"] * second["ratio"]) ** 0.5
+    )
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+    assert f"{first['ratio']:.3f}" in capsys.readouterr().out
+
+
+def test_ratio_is_against_the_fastest_peer():
+    row = _measure.Row("f", SMALL, {"ours": [1.0, 3.0], "xla": [5.0, 5.0], "torch": [3.0, 3.0]}, {})
+    assert (row.fastest_peer, row.ratio) == ("torch", 1.5)
+
+
+@pytest.mark.parametrize("error", [4.0, jnp.nan])
+def test_one_wrong_element_stops_the_run(monkeypatch, error):
+    monkeypatch.setattr(gm, "matmul", lambda a, b, **_: (a @ b).at[31, 47].add(error))
+    with pytest.raises(SystemExit, match="Wrong result in NN 32x48x64: an element is off"):
+        main(["--case", str(SMALL), "--peers", "xla"])
+
+
+def test_a_wrong_peer_is_left_out_with_the_reason(monkeypatch):
+    wrong = types.SimpleNamespace(ragged_dot=lambda a, b, sizes: -a @ b[0])
+    monkeypatch.setitem(sys.modules, "tokamax", wrong)
+    row = _measure.measure("f", SMALL, "xla", ["xla", "tokamax"], rounds=1)
+    assert set(row.windows) == {"ours", "xla"}
+    assert "WrongResult" in row.excluded["tokamax"]
+
+
+@pytest.mark.gpu
+def test_every_installed_peer_runs():
+    peers = _contenders.installed_peers()
+    row = _measure.measure("f", Case(1024, 1024, 512), "cuda", peers, rounds=1)
+    assert (set(row.windows), row.excluded) == ({"ours", *peers}, {})
+
+
+def test_contenders_take_turns_in_changing_order():
+    turns = []
+
+    def run(name, repetitions):
+        turns.append(name)
+        time.sleep(repetitions * 1e-4)
+
+    _timing.time_in_turns({name: functools.partial(run, name) for name in "abc"}, 8)
+    rounds = {"".join(turns[-24:][i : i + 3]) for i in range(0, 24, 3)}
+    assert len(rounds) > 2
+    assert {"".join(sorted(order)) for order in rounds} == {"abc"}
+
+
+def test_case_names_parse():
+    for case in (case for family in FAMILIES.values() for case in family):
+        assert Case.parse(str(case)) == case
+    assert Case.parse(" nt  Float16 8\N{MULTIPLICATION SIGN}16X24 ") == Case(
+        8, 16, 24, "NT", "float16"
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["huge"], "no family 'huge'; choose from large, awkward, decode"),
+        (["--case", "64x0x64"], "'64x0x64' is not of the form"),
+        (["--rounds", "0"], "--rounds must be at least 1"),
+        (["--json", "absent/out.json"], "folder that exists"),
+        (["--chart", "out.gif"], "--chart must end in"),
+    ],
+)
+def test_mistakes_are_reported_before_anything_runs(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        main(arguments)
+    assert message in capsys.readouterr().err

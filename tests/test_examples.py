@@ -1,0 +1,25 @@
+"""The demo, and the code in the README and the docs."""
+
+import re
+
+import jax
+import pytest
+
+from tests.helpers import ROOT, needs_cuda_tools, run_python
+
+
+def test_demo():
+    printed = run_python("import runpy; runpy.run_path('examples/demo.py', run_name='__main__')")
+    on_hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+    assert f"    {'cuda' if on_hopper else 'xla'}: " in printed
+    assert "agrees with jax.numpy" in printed
+    assert "TFLOP/s" in printed
+
+
+@needs_cuda_tools
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_code_in_the_manual_runs(page):
+    blocks = re.findall(
+        r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL
+    )
+    assert "matmul" in run_python("\n".join(blocks))

@@ -1,0 +1,60 @@
+"""Runs clang-format and clang-tidy on the C++ and CUDA sources."""
+
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax.numpy as jnp
+from header_dirs import header_dirs
+
+from jax_gpumem import GemmConfig
+from jax_gpumem._contraction import Contraction
+from jax_gpumem._cuda import hopper_gemm, hopper_tiling
+from jax_gpumem._cuda.arrangement import arrange
+
+ROOT = Path(__file__).resolve().parents[1]
+TOOLS = Path(sys.executable).parent
+
+
+def kernel_source() -> str:
+    """Templates are only checked in full when something instantiates them."""
+    batched = Contraction((0, 1, 2), (0, 2, 3), (0, 1, 3))
+    dtype = jnp.dtype(jnp.bfloat16)
+    problem = arrange(batched, dict.fromkeys(range(4), 64), dtype, dtype)
+    source = hopper_gemm.source(problem, hopper_tiling.with_stages(GemmConfig()))
+    return f"// NOLINTBEGIN\n{source}// NOLINTEND\n"
+
+
+def main() -> int:
+    sources = [
+        path
+        for folder in ("ffi", "tests")
+        for path in sorted((ROOT / folder).rglob("*"))
+        if path.suffix in (".cc", ".h", ".cu", ".cuh")
+    ]
+    xla, cuda = header_dirs()
+    tidy = [TOOLS / "clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
+    host = ["-std=c++20", f"-I{ROOT / 'ffi/launcher'}", f"-isystem{xla}", f"-isystem{cuda}"]
+    with tempfile.TemporaryDirectory() as scratch:
+        # clang's CUDA wrapper includes this header, which is in a wheel that we do not need.
+        Path(scratch, "curand_mtgp32_kernel.h").touch()
+        kernel = Path(scratch, "gemm.cu")
+        kernel.write_text(kernel_source(), encoding="utf-8")
+        device = [
+            *("-std=c++20", "-xcuda", "--cuda-device-only", "--cuda-gpu-arch=sm_90a", "-nocudalib"),
+            *(f"--cuda-path={cuda.parent}", f"-isystem{scratch}", "-Wno-unknown-cuda-version"),
+            *(f"-I{ROOT / 'ffi' / folder}" for folder in ("include", "kernels")),
+        ]
+        commands = [
+            [TOOLS / "clang-format", "--dry-run", "--Werror", *sources],
+            [*tidy, kernel, "--", *device],
+            *([*tidy, path, "--", *host] for path in sources if path.suffix == ".cc"),
+        ]
+        with ThreadPoolExecutor(2) as pool:
+            return int(any(list(pool.map(subprocess.call, commands))))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
