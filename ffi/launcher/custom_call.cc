@@ -123,19 +123,20 @@ Parameter decode_parameter(const Attributes& attributes, const std::vector<Buffe
 
 LaunchSpec decode_launch(const ffi::Dictionary& all, const std::vector<Buffer>& buffers) {
   const Attributes attributes(all);
+  const auto count = static_cast<size_t>(attributes.integer("parameter_count", 0, kMaxParameters));
   LaunchSpec spec{
       .image = {.cubin = attributes.text("cubin"),
                 .crc32 = static_cast<uint32_t>(attributes.integer("cubin_crc32", 0, UINT32_MAX)),
-                .name = attributes.text("kernel")},
+                .name = attributes.text("kernel"),
+                .parameter_count = count},
       .grid = attributes.dim3("grid"),
       .footprint = {.block = attributes.dim3("block"),
                     .cluster = attributes.dim3("cluster"),
                     .shared_bytes = static_cast<unsigned>(attributes.integer("shared_bytes"))},
       .persistent = attributes.flag("persistent"),
       .parameters = {}};
-  const int64_t count = attributes.integer("parameter_count", 0, kMaxParameters);
   spec.parameters.reserve(count);
-  for (int64_t i = 0; i < count; ++i) {
+  for (size_t i = 0; i < count; ++i) {
     spec.parameters.push_back(
         decode_parameter(Attributes(all, "p" + std::to_string(i) + "_"), buffers));
   }

@@ -58,13 +58,15 @@ Kernel::Kernel(const Driver& driver, const KernelImage& image)
   library_.reset(library);
   GPUMEM_DRIVER_CALL(driver_, cuLibraryGetKernel, &kernel_, library, name_.c_str());
 
-  // The driver has no call for the count: it refuses the first index past the end.
-  while (true) {
+  // Only asking past the last parameter would show that there are no more, and compute-sanitizer
+  // would report that refusal as an error.
+  for (size_t i = 0; i < image.parameter_count; ++i) {
     size_t offset = 0;
     size_t size = 0;
-    const CUresult result =
-        driver_.cuKernelGetParamInfo(kernel_, parameter_sizes_.size(), &offset, &size);
-    if (result == CUDA_ERROR_INVALID_VALUE) break;
+    const CUresult result = driver_.cuKernelGetParamInfo(kernel_, i, &offset, &size);
+    if (result == CUDA_ERROR_INVALID_VALUE) {
+      fail("it takes ", i, " parameters, but was given ", image.parameter_count);
+    }
     driver_.check(result, "cuKernelGetParamInfo");
     parameter_sizes_.push_back(size);
   }

@@ -20,10 +20,13 @@ namespace gpumem::launcher {
 // context. Methods act on the calling thread's current context.
 class Kernel {
  public:
-  // Throws InvalidLaunch if the cubin does not match its checksum.
+  // Throws InvalidLaunch if the cubin does not match its checksum, or has too few parameters.
   Kernel(const Driver& driver, const KernelImage& image);
 
-  bool is(const KernelImage& image) const { return image.name == name_ && image.cubin == cubin_; }
+  bool is(const KernelImage& image) const {
+    return image.parameter_count == parameter_sizes_.size() && image.name == name_ &&
+           image.cubin == cubin_;
+  }
 
   std::span<const size_t> parameter_sizes() const { return parameter_sizes_; }
 

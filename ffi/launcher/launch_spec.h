@@ -51,6 +51,7 @@ struct KernelImage {
   std::string_view cubin;
   uint32_t crc32;
   std::string_view name;
+  size_t parameter_count;
 };
 
 // What decides how many clusters of a kernel fit on a device.

@@ -58,13 +58,11 @@ void Launcher::launch(const LaunchSpec& spec, CUstream stream) {
   const StreamContext context(cuda, stream);
   Kernel& target = kernel(cuda, spec.image);
 
-  // The driver reads as many arguments, and as many bytes of each, as the kernel declares.
+  // The driver reads as many arguments, and as many bytes of each, as the kernel declares. If that
+  // is more than we have, it meets the null at the end and refuses the launch.
   const auto sizes = target.parameter_sizes();
-  if (spec.parameters.size() != sizes.size()) {
-    fail("it takes ", sizes.size(), " parameters, but was given ", spec.parameters.size());
-  }
   std::vector<CUtensorMap> maps(sizes.size());
-  std::vector<void*> arguments(sizes.size());
+  std::vector<void*> arguments(sizes.size() + 1, nullptr);
   for (size_t i = 0; i < sizes.size(); ++i) {
     const auto bytes =
         std::visit(ArgumentBytes{.driver = cuda, .storage = maps[i]}, spec.parameters[i]);

@@ -102,8 +102,8 @@ def _cotangent(
         out = xla_dot(lhs, rhs, contraction=contraction, **params)
     else:
         out = dot_p.bind(lhs, rhs, contraction=contraction, request=request, **params)
-    if not jnp.issubdtype(wanted.dtype, jnp.complexfloating):
-        out = out.real
+    if jnp.iscomplexobj(out) and not jnp.issubdtype(wanted.dtype, jnp.complexfloating):
+        out = lax.real(out)
     return lax.convert_element_type(out, wanted.dtype) if out.dtype != wanted.dtype else out
 
 

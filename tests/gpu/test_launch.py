@@ -94,6 +94,8 @@ def test_tensor_maps_take_axes_in_any_order_with_large_shared_memory():
         ({"shared_bytes": 300_000}, "cuKernelSetAttribute failed with CUDA_ERROR_INVALID_VALUE"),
         ({"block": (2048, 1, 1)}, "cuLaunchKernelEx failed with CUDA_ERROR_INVALID_VALUE"),
         ({"cubin": b"not a cubin" * 10}, "cuLibrary(LoadData|GetKernel) failed with CUDA_ERROR"),
+        ({"parameters": ()}, "cuLaunchKernelEx failed with CUDA_ERROR_INVALID_VALUE"),
+        ({"parameters": (Pointer(0),) * 2}, "takes 1 parameters, but was given 2"),
         ({"parameters": (uint32(0),)}, "parameter 0 takes 8 bytes, but was given 4"),
     ],
 )

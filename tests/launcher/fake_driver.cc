@@ -220,6 +220,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   }
   std::string bytes;
   for (size_t i = 0; i < library->parameter_sizes.size(); ++i) {
+    if (arguments[i] == nullptr) return CUDA_ERROR_INVALID_VALUE;
     bytes += (i == 0 ? "" : ", ") +
              list(static_cast<const uint8_t*>(arguments[i]), library->parameter_sizes[i]);
   }

@@ -163,7 +163,11 @@ def integers(*values):
         ({"grid": integers(1, 1)}, "needs 3 sizes, not 2"),
         ({"block": integers(1, 0, 1)}, "attribute block is 0, outside 1 to"),
         ({"cluster": integers(3, 1, 1)}, "grid of 64 is not a multiple of its cluster of 3"),
-        ({"parameter_count": np.int64(1)}, "takes 2 parameters, but was given 1"),
+        ({"parameter_count": np.int64(1)}, "cuLaunchKernelEx failed with CUDA_ERROR_INVALID_VALUE"),
+        (
+            {"parameter_count": np.int64(3), "p2_kind": "bytes", "p2_value": b"1"},
+            "takes 2 parameters, but was given 3",
+        ),
         ({"parameter_count": np.int64(3)}, "attribute p2_kind is missing"),
         ({"p1_kind": "pointer"}, "parameter 1 takes 4 bytes, but was given 8"),
         ({"p1_kind": "texture"}, "unknown parameter kind 'texture'"),
