@@ -1,9 +1,9 @@
 // C = A * B on Hopper: a persistent, warp-specialised kernel.
 //
-//   producer warp       TMA, multicast --> ring of stages --> wgmma      consumer warpgroups
-//   (last warpgroup)    <-------------- release, to every peer           (one or two)
-//                                                                          | registers
-//                                                                          v staging, TMA store
+// One producer warp fills a ring of shared-memory stages by TMA, sharing the loads with its
+// cluster. One or two consumer warpgroups multiply the stages with wgmma, each for its own rows of
+// the tile, and store each finished tile while they multiply the next.
+//
 // `Config` and the kernel's entry point are written by jax_gpumem/_cuda/hopper_gemm.py.
 #pragma once
 

@@ -44,7 +44,8 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) $name(
 
 def name(problem: Arrangement, config: GemmConfig) -> str:
     """What profilers show."""
-    order = "nt"[not problem.is_k_major(problem.a)] + "nt"[problem.is_k_major(problem.b)]
+    order = "n" if problem.is_k_major(problem.a) else "t"
+    order += "t" if problem.is_k_major(problem.b) else "n"
     return (
         f"gpumem_gemm_{DTYPES[problem.a.dtype]}_{DTYPES[problem.c.dtype]}_{order}"
         f"_{config.tile_m}x{config.tile_n}_{config.cluster_m}x{config.cluster_n}"
@@ -98,7 +99,7 @@ def launch(problem: Arrangement, config: GemmConfig) -> Launch:
     def tensor_map(buffer: int, matrix: tuple[Run, Run], box_rows: int) -> TiledTensorMap:
         stack = stacks[buffer]
         contiguous = stack.runs[-1]
-        strided = matrix[matrix[0] == contiguous]
+        (strided,) = (run for run in matrix if run != contiguous)
         batch = [run for run in problem.batch if run in stack.runs]
         return TiledTensorMap(
             buffer=buffer,

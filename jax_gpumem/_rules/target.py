@@ -35,15 +35,11 @@ def target_of(ctx: mlir.LoweringRuleContext, on_cuda: bool, requested: Card | No
 
 def _card_of(devices: list[Any]) -> Card | None:
     # An export or an abstract mesh names no devices, or none of the platform it is lowered for.
-    for candidates in (devices, jax.local_devices()):
-        cards = set(map(Card.from_device, candidates)) - {None}
-        if cards:
-            return _common_card(cards)
-    return None
-
-
-def _common_card(cards: set[Any]) -> Card | None:
-    """One cubin cannot serve two architectures."""
-    if len({card.compute_capability for card in cards}) > 1:
-        return None
+    cards = _cards(devices) or _cards(jax.local_devices())
+    if len({card.compute_capability for card in cards}) != 1:
+        return None  # One cubin cannot serve two architectures.
     return min(cards, key=lambda card: card.sm_count)
+
+
+def _cards(devices: list[Any]) -> list[Card]:
+    return [card for card in map(Card.from_device, devices) if card is not None]

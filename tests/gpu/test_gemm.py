@@ -129,6 +129,18 @@ def test_arrays_past_two_to_the_31_elements(m, n, k):
     assert all_equal(left, right, exact)
 
 
+def test_the_longest_dimension():
+    """The last tile of 192 columns reaches past 2^31, where a coordinate would turn negative."""
+    config = gm.GemmConfig(tile_m=64, tile_n=192, cluster_m=1, cluster_n=2)
+
+    @jax.jit
+    def all_equal(scale):
+        row = (jax.lax.iota(np.int32, 2**31 - 8) % 127).astype(BF16)[None]
+        return (matmul(scale, row, config=config) == scale * row).all()
+
+    assert all_equal(np.full((1, 1), -2, BF16))
+
+
 @pytest.mark.parametrize(("dtype", "result"), [(BF16, BF16), (F16, F16), (BF16, F32), (F32, F32)])
 def test_error_on_normal_data_is_no_worse_than_xla_s(dtype, result):
     """The result is large enough that XLA does not split K, which would halve its error."""
