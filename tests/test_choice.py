@@ -80,8 +80,6 @@ OBSTACLES = {
         {"a": spec(*jax.export.symbolic_shape("m - 1, 4096"))},
         "m - 1, which may be 0",
     ),
-    "long rows": ({"a": spec(2**31, 8), "b": spec(8, 8)}, "axis 0 of the left operand"),
-    "long columns": ({"a": spec(8, 8), "b": spec(2**31, 8)}, "axis 1 of the right operand"),
     "merged rows": ({"a": spec(2**16, 2**15, 8), "b": spec(8, 8)}, "merging axes"),
     "padded depth": (dict.fromkeys("ab", spec(1, 2**31 - 1)), "padding rows"),
     "many tiles": (dict.fromkeys("ab", spec(2**30, 8)), "tiles or more"),
@@ -97,13 +95,31 @@ def test_an_obstacle_means_xla_by_default_and_an_error_by_name(keywords, cause):
         explain_one(**keywords, implementation="cuda")
 
 
-def test_a_dimension_of_two_to_the_31_is_refused_while_tracing():
-    named = functools.partial(gm.matmul, implementation="cuda")
-    assert jax.eval_shape(named, spec(2**31 - 1, 8), spec(8, 8)).shape == (2**31 - 1, 8)
-    with pytest.raises(gm.UnsupportedError, match="axis 0 of the left operand has size 2147483648"):
-        jax.eval_shape(named, spec(2**31, 8), spec(8, 8))
-    with pytest.raises(gm.UnsupportedError, match="has size 2147483648"):
-        jax.eval_shape(jax.vmap(named, (0, None)), spec(2**31, 1, 8), spec(8, 8))
+@pytest.mark.parametrize("named", [None, "cuda"])
+def test_a_dimension_of_two_to_the_31_is_refused_while_tracing(named):
+    product = functools.partial(gm.matmul, implementation=named)
+    with gm.options(arch="sm_90a"):
+        assert jax.eval_shape(product, spec(2**31 - 1, 8), spec(8, 8)).shape == (2**31 - 1, 8)
+        for fn, a, b, where in [
+            (product, spec(2**31, 8), spec(8, 8), "axis 0 of the left"),
+            (product, spec(8, 8), spec(8, 2**31), "axis 1 of the right"),
+            (jax.vmap(product, (0, None)), spec(2**31, 1, 8), spec(8, 8), "axis 0 of the left"),
+        ]:
+            with pytest.raises(gm.UnsupportedError, match=f"{where} operand has size 2147483648"):
+                jax.eval_shape(fn, a, b)
+
+
+def test_a_dimension_of_two_to_the_31_is_left_to_xla_by_name_and_on_the_cpu():
+    with gm.options(implementation="xla"):
+        assert explain_one(spec(2**31, 8), spec(8, 8)).implementation == "xla"
+    printed = run_python(
+        """
+        import jax, jax_gpumem as gm
+        print(jax.eval_shape(gm.matmul, *[jax.ShapeDtypeStruct((2**31,), "bfloat16")] * 2).shape)
+        """,
+        JAX_PLATFORMS="cpu",
+    )
+    assert printed == "()\n"
 
 
 @pytest.mark.parametrize(

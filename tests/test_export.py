@@ -57,6 +57,14 @@ def test_exports_for_an_absent_card():
 
 
 @needs_cuda_tools
+@pytest.mark.parametrize(("depth", "padded"), [("k", True), ("8*k", False)])
+def test_a_symbolic_row_is_padded_unless_it_is_known_to_be_aligned(depth, padded):
+    with gm.options(arch="sm_90a", implementation="cuda"):
+        module = exported(None, *symbolic(f"m, {depth}", f"{depth}, 64"), platforms=["cuda"])
+    assert ("stablehlo.dynamic_pad" in module.mlir_module()) == padded
+
+
+@needs_cuda_tools
 def test_safety_check_needs_the_constant():
     mm = jax.jit(functools.partial(gm.matmul, implementation="cuda"))
     with gm.options(arch="sm_90a"), pytest.raises(ValueError, match="jax_gpumem_launch_v1"):

@@ -1,6 +1,7 @@
 """Which products the CUDA kernel can compute with XLA's semantics, on any card."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -47,14 +48,21 @@ def operand_dtype(lhs: np.dtype, rhs: np.dtype, result: np.dtype, precision: Any
     return dtype
 
 
-def check_shape(argument: str, shape: tuple[Size, ...]) -> None:
-    for axis, size in enumerate(shape):
-        if nominal(size) >= SIZE_LIMIT:
-            raise Obstacle(f"axis {axis} of {argument} has size {size}, which is not below 2^31")
-        if not isinstance(size, int) and not _is_provably_positive(size):
-            raise Obstacle(
-                f"axis {axis} of {argument} has the symbolic size {size}, which may be 0"
-            )
+def check_not_too_long(operands: Mapping[str, tuple[Size, ...]]) -> None:
+    for name, shape in operands.items():
+        for axis, size in enumerate(shape):
+            if nominal(size) >= SIZE_LIMIT:
+                raise Obstacle(f"axis {axis} of {name} has size {size}, which is not below 2^31")
+
+
+def check_no_symbolic_zero(operands: Mapping[str, tuple[Size, ...]]) -> None:
+    """An empty product needs no kernel, but that has to be known before the launch."""
+    for name, shape in operands.items():
+        for axis, size in enumerate(shape):
+            if not isinstance(size, int) and not _is_provably_positive(size):
+                raise Obstacle(
+                    f"axis {axis} of {name} has the symbolic size {size}, which may be 0"
+                )
 
 
 def _is_provably_positive(size: Size) -> bool:

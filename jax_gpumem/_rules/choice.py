@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import warnings
 
+import jax
+
 from jax_gpumem._contraction import Contraction
-from jax_gpumem._cuda import hopper_tiling, launcher, nvrtc, planner
+from jax_gpumem._cuda import hopper_tiling, launcher, nvrtc, planner, support
 from jax_gpumem._cuda.arrangement import Arrangement
 from jax_gpumem._cuda.card import HOPPER, Card
 from jax_gpumem._cuda.config import GemmConfig
-from jax_gpumem._errors import MissingComponent, Obstacle
+from jax_gpumem._errors import MissingComponent, Obstacle, UnsupportedError
 from jax_gpumem._options import Implementation
 from jax_gpumem._rules.product import Product
 from jax_gpumem._rules.request import Request
@@ -22,6 +24,23 @@ class Choice:
     reason: str
     problem: Arrangement | None = None
     config: GemmConfig | None = None
+
+
+def check_while_tracing(request: Request, product: Product) -> None:
+    """Refuses what no GPU could run, at the user's own line rather than at lowering."""
+    try:
+        if request.implementation == "cuda":
+            product.arranged(product.contraction)
+        elif request.implementation is None:
+            support.check_not_too_long(product.operand_shapes)
+    except Obstacle as obstacle:
+        request.allow_fallback(obstacle)
+        # XLA's own GPU product overflows too, with an error that names nothing.
+        if request.card or jax.default_backend() == "gpu":
+            raise UnsupportedError(
+                f"{request.op} cannot run on a GPU: {obstacle}. Split that axis, or pass"
+                ' implementation="xla" to leave it to XLA.'
+            ) from None
 
 
 def choose(request: Request, product: Product, stored: Contraction, target: Target) -> Choice:

@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding
 from jax_gpumem._contraction import Contraction, Labels, permutation
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._rules import jax_private
+from jax_gpumem._rules.choice import check_while_tracing
 from jax_gpumem._rules.product import Product
 from jax_gpumem._rules.request import Request
 
@@ -78,13 +79,7 @@ def _abstract_eval(
     lhs: ShapedArray, rhs: ShapedArray, *, request: Request, **params: Any
 ) -> ShapedArray:
     (out,) = jax.make_jaxpr(functools.partial(xla_dot, **params))(lhs, rhs).out_avals
-    if request.implementation == "cuda":
-        # What no card could run is refused here, at the user's own line.
-        contraction = params["contraction"]
-        try:
-            Product(lhs, rhs, out, contraction, params["precision"]).arranged(contraction)
-        except Obstacle as obstacle:
-            request.allow_fallback(obstacle)
+    check_while_tracing(request, Product(lhs, rhs, out, params["contraction"], params["precision"]))
     return out
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.core import ShapedArray
 
-from jax_gpumem._contraction import Contraction
+from jax_gpumem._contraction import Contraction, Size
 from jax_gpumem._cuda import arrangement, support
 
 
@@ -17,6 +17,10 @@ class Product:
     contraction: Contraction
     precision: Any
 
+    @property
+    def operand_shapes(self) -> dict[str, tuple[Size, ...]]:
+        return {"the left operand": self.lhs.shape, "the right operand": self.rhs.shape}
+
     def arranged(self, stored: Contraction) -> arrangement.Arrangement | None:
         """The CUDA kernel's view of it, or None if it is empty and needs no kernel.
 
@@ -25,8 +29,8 @@ class Product:
         dtype = support.operand_dtype(
             self.lhs.dtype, self.rhs.dtype, self.out.dtype, self.precision
         )
-        support.check_shape("the left operand", self.lhs.shape)
-        support.check_shape("the right operand", self.rhs.shape)
+        support.check_not_too_long(self.operand_shapes)
+        support.check_no_symbolic_zero(self.operand_shapes)
         if 0 in self.lhs.shape or 0 in self.rhs.shape:
             return None
         sizes = self.contraction.sizes(self.lhs.shape, self.rhs.shape)

@@ -37,5 +37,5 @@ class Request:
         if self.implementation not in (None, "xla"):
             raise UnsupportedError(
                 f'{self.op} cannot run with implementation="{self.implementation}": {obstacle}.'
-                " With implementation=None it runs on whatever can take it."
+                " Pass implementation=None to let jax_gpumem choose."
             ) from None
