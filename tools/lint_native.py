@@ -24,9 +24,7 @@ def kernel_source() -> str:
     dtype = jnp.dtype(jnp.bfloat16)
     problem = arrange(batched, dict.fromkeys(range(4), 64), dtype, dtype)
     source = hopper_gemm.source(problem, hopper_tiling.with_stages(GemmConfig()))
-    headers = sorted((ROOT / "ffi/include/gpumem").glob("*.cuh"))
-    includes = "".join(f'#include "gpumem/{header.name}"\n' for header in headers)
-    return f"// NOLINTBEGIN\n{includes}{source}// NOLINTEND\n"
+    return f"// NOLINTBEGIN\n{source}// NOLINTEND\n"
 
 
 def main() -> int:
@@ -38,8 +36,7 @@ def main() -> int:
     ]
     xla, cuda = header_dirs()
     tidy = [TOOLS / "clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
-    folders = [f"-I{ROOT / 'ffi' / folder}" for folder in ("include", "kernels", "launcher")]
-    host = ["-std=c++20", *folders, f"-isystem{xla}", f"-isystem{cuda}"]
+    host = ["-std=c++20", f"-I{ROOT / 'ffi/launcher'}", f"-isystem{xla}", f"-isystem{cuda}"]
     with tempfile.TemporaryDirectory() as scratch:
         # clang's CUDA wrapper includes this header, which is in a wheel that we do not need.
         Path(scratch, "curand_mtgp32_kernel.h").touch()
@@ -48,7 +45,7 @@ def main() -> int:
         device = [
             *("-std=c++20", "-xcuda", "--cuda-device-only", "--cuda-gpu-arch=sm_90a", "-nocudalib"),
             *(f"--cuda-path={cuda.parent}", f"-isystem{scratch}", "-Wno-unknown-cuda-version"),
-            *folders,
+            *(f"-I{ROOT / 'ffi' / folder}" for folder in ("include", "kernels")),
         ]
         commands = [
             [TOOLS / "clang-format", "--dry-run", "--Werror", *sources],
