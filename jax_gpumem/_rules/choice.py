@@ -28,19 +28,21 @@ class Choice:
 
 def check_while_tracing(request: Request, product: Product) -> None:
     """Refuses what no GPU could run, at the user's own line rather than at lowering."""
-    try:
-        if request.implementation == "cuda":
+    if request.implementation == "cuda":
+        try:
             product.arranged(product.contraction)
-        elif request.implementation is None:
+        except Obstacle as obstacle:
+            request.allow_fallback(obstacle)
+    elif request.implementation is None:
+        try:
             support.check_not_too_long(product.operand_shapes)
-    except Obstacle as obstacle:
-        request.allow_fallback(obstacle)
-        # XLA's own GPU product overflows too, with an error that names nothing.
-        if request.card or jax.default_backend() == "gpu":
-            raise UnsupportedError(
-                f"{request.op} cannot run on a GPU: {obstacle}. Split that axis, or pass"
-                ' implementation="xla" to leave it to XLA.'
-            ) from None
+        except Obstacle as obstacle:
+            # XLA's own GPU product overflows too, with an error that names nothing.
+            if request.card or jax.default_backend() == "gpu":
+                raise UnsupportedError(
+                    f"{request.op} cannot run on a GPU: {obstacle}. Split that axis, or pass"
+                    ' implementation="xla" to leave it to XLA.'
+                ) from None
 
 
 def choose(request: Request, product: Product, stored: Contraction, target: Target) -> Choice:
