@@ -44,6 +44,7 @@ cc_binary(
         args = paths,
         data = [
             "pyproject.toml",
+            "tests/library/tile_copier_on_host.cc",
             ":fake_driver.so",
         ],
         env = {"FAKE_DRIVER_LIBRARY": "./fake_driver.so"},
@@ -58,6 +59,7 @@ cc_binary(
         ],
         "kernel_test": [
             "tests/gpu",
+            "tests/library",
             "tests/test_compiled_kernel.py",
             "tests/test_compiled_programs.py",
         ],

@@ -1,29 +1,19 @@
 """The kernel's machine code, read without a GPU."""
 
-import functools
 import re
-import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import jax_gpumem as gm
 from jax_gpumem._contraction import Contraction
-from jax_gpumem._cuda import compiler, hopper_gemm, hopper_tiling, nvrtc, resources
+from jax_gpumem._cuda import compiler, hopper_gemm, hopper_tiling, nvrtc
 from jax_gpumem._cuda.arrangement import arrange
+from tests.cuda_tools import compile_with_nvcc, cuda_tool
 from tests.helpers import BF16, F16, F32, ORDERS, TILES, needs_cuda_tools, subscripts
 
 pytestmark = needs_cuda_tools
-
-
-@functools.cache
-def cuda_tool(name):
-    import nvidia
-
-    wheels = [str(Path(folder, "cu13/bin")) for folder in nvidia.__path__]
-    return shutil.which(name, path=":".join(wheels)) or name
 
 
 def source_for(text, dtype=BF16, result=BF16, **fields):
@@ -39,7 +29,7 @@ def disassemble(tmp_path):
     """Returns the SASS, having checked what every variant of the kernel must satisfy."""
 
     def run(source):
-        cubin, log = compiler.compile_uncached("gemm", source, "sm_90a")
+        cubin, _, log = compiler.compile_uncached("gemm", source, "sm_90a")
         # ptxas reports serialised wgmma, and an ignored setmaxnreg, only here.
         assert log == ""
         path = tmp_path / "gemm.cubin"
@@ -114,22 +104,6 @@ def test_the_kernel_refuses_a_launch_that_disagrees_with_it(constant):
         compiler.compile_uncached("gemm", source, "sm_90a")
 
 
-HEADERS = sorted(path.name for path in (resources.source_dirs()[0] / "gpumem").iterdir())
-
-
-@pytest.mark.parametrize("header", HEADERS)
-def test_each_header_compiles_alone(header):
-    assert compiler.compile_uncached("alone", f'#include "gpumem/{header}"', "sm_90a").log == ""
-
-
 def test_nvcc_compiles_the_kernel_too(tmp_path):
-    (tmp_path / "gemm.cu").write_text(source_for("mk,kn->mn"))
-    includes = [f"-I{folder}" for folder in resources.source_dirs()]
-    flags = [
-        "-std=c++20",
-        "-gencode=arch=compute_90a,code=sm_90a",
-        "-Werror=all-warnings",
-        "-cubin",
-    ]
-    subprocess.run([cuda_tool("nvcc"), *flags, *includes, "gemm.cu"], cwd=tmp_path, check=True)
-    assert b"gpumem_gemm_bf16_bf16_nn_128x256_2x1" in (tmp_path / "gemm.cubin").read_bytes()
+    cubin = compile_with_nvcc(source_for("mk,kn->mn"), "sm_90a", tmp_path)
+    assert b"gpumem_gemm_bf16_bf16_nn_128x256_2x1" in cubin

@@ -24,7 +24,9 @@ def kernel_source() -> str:
     dtype = jnp.dtype(jnp.bfloat16)
     problem = arrange(batched, dict.fromkeys(range(4), 64), dtype, dtype)
     source = hopper_gemm.source(problem, hopper_tiling.with_stages(GemmConfig()))
-    return f"// NOLINTBEGIN\n{source}// NOLINTEND\n"
+    headers = sorted((ROOT / "ffi/include/gpumem").glob("*.cuh"))
+    includes = "".join(f'#include "gpumem/{header.name}"\n' for header in headers)
+    return f"// NOLINTBEGIN\n{includes}{source}// NOLINTEND\n"
 
 
 def main() -> int:
@@ -36,7 +38,8 @@ def main() -> int:
     ]
     xla, cuda = header_dirs()
     tidy = [TOOLS / "clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
-    host = ["-std=c++20", f"-I{ROOT / 'ffi/launcher'}", f"-isystem{xla}", f"-isystem{cuda}"]
+    folders = [f"-I{ROOT / 'ffi' / folder}" for folder in ("include", "kernels", "launcher")]
+    host = ["-std=c++20", *folders, f"-isystem{xla}", f"-isystem{cuda}"]
     with tempfile.TemporaryDirectory() as scratch:
         # clang's CUDA wrapper includes this header, which is in a wheel that we do not need.
         Path(scratch, "curand_mtgp32_kernel.h").touch()
@@ -45,7 +48,7 @@ def main() -> int:
         device = [
             *("-std=c++20", "-xcuda", "--cuda-device-only", "--cuda-gpu-arch=sm_90a", "-nocudalib"),
             *(f"--cuda-path={cuda.parent}", f"-isystem{scratch}", "-Wno-unknown-cuda-version"),
-            *(f"-I{ROOT / 'ffi' / folder}" for folder in ("include", "kernels")),
+            *folders,
         ]
         commands = [
             [TOOLS / "clang-format", "--dry-run", "--Werror", *sources],

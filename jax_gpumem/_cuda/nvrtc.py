@@ -15,6 +15,7 @@ class CompileError(RuntimeError):
 
 class Compiled(NamedTuple):
     cubin: bytes
+    ptx: str
     log: str
 
 
@@ -51,6 +52,10 @@ def _checked(status: Any, *values: Any) -> tuple[Any, ...]:
     return values
 
 
+def _text(c_string: bytes) -> str:
+    return c_string.rstrip(b"\0").decode(errors="replace")
+
+
 def version() -> tuple[int, ...]:
     """NVRTC's major and minor version. Raises `MissingComponent` if there is no NVRTC."""
     return _checked(*_bindings().nvrtcVersion())
@@ -69,10 +74,10 @@ def compile_cubin(source: str, file_name: str, flags: Sequence[str]) -> Compiled
 
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [x.encode() for x in flags])
-        log = read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-        text = log.rstrip(b"\0").decode(errors="replace")
+        log = _text(read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise CompileError(f"NVRTC could not compile {file_name} ({status.name}):\n{text}")
-        return Compiled(read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), text)
+            raise CompileError(f"NVRTC could not compile {file_name} ({status.name}):\n{log}")
+        ptx = _text(read(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX))
+        return Compiled(read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), ptx, log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

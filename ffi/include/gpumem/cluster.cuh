@@ -2,48 +2,85 @@
 #pragma once
 
 #include "gpumem/common.cuh"
+#include "gpumem/detail/require.cuh"
 
 namespace gpumem {
 
+template <class Target = detail::Target>
 GPUMEM_DEVICE u32 block_rank_in_cluster() {
+  detail::require_sm90<Target>();
   u32 rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
   return rank;
 }
 
 // Whole warps arrive and wait, and every live thread of the cluster counts.
+template <class Target = detail::Target>
 GPUMEM_DEVICE void cluster_arrive() {
+  detail::require_sm90<Target>();
   asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
 }
 
 // Arrives without releasing this thread's earlier writes.
+template <class Target = detail::Target>
 GPUMEM_DEVICE void cluster_arrive_relaxed() {
+  detail::require_sm90<Target>();
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
 
-GPUMEM_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+template <class Target = detail::Target>
+GPUMEM_DEVICE void cluster_wait() {
+  detail::require_sm90<Target>();
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
 
+template <class Target = detail::Target>
 GPUMEM_DEVICE void cluster_sync() {
-  cluster_arrive();
-  cluster_wait();
+  cluster_arrive<Target>();
+  cluster_wait<Target>();
 }
 
+template <class Target = detail::Target>
 GPUMEM_DEVICE void cluster_sync_relaxed() {
-  cluster_arrive_relaxed();
-  cluster_wait();
+  cluster_arrive_relaxed<Target>();
+  cluster_wait<Target>();
 }
 
-// True in one lane, the same one on every call. The whole warp calls it.
-GPUMEM_DEVICE bool elect_one_sync() {
+// Not barriers: the two halves of a fence between ordinary and asynchronous accesses to the
+// cluster's shared memory, for use round a relaxed barrier.
+template <class Target = detail::Target>
+GPUMEM_DEVICE void cluster_sync_release() {
+  detail::require_sm90<Target>();
+  asm volatile("fence.proxy.async::generic.release.sync_restrict::shared::cta.cluster;" ::
+                   : "memory");
+}
+
+template <class Target = detail::Target>
+GPUMEM_DEVICE void cluster_sync_acquire() {
+  detail::require_sm90<Target>();
+  asm volatile("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::
+                   : "memory");
+}
+
+// True in one lane of `mask`, the same one on every call. All those lanes call it.
+template <class Target = detail::Target>
+GPUMEM_DEVICE bool elect_one_sync_with_mask(u32 mask) {
+  detail::require_sm90<Target>();
   u32 elected;
   asm volatile(
       "{\n"
       ".reg .pred elected;\n"
-      "elect.sync _|elected, 0xffffffff;\n"
+      "elect.sync _|elected, %1;\n"
       "selp.u32 %0, 1, 0, elected;\n"
       "}"
-      : "=r"(elected));
+      : "=r"(elected)
+      : "r"(mask));
   return elected != 0;
+}
+
+template <class Target = detail::Target>
+GPUMEM_DEVICE bool elect_one_sync() {
+  return elect_one_sync_with_mask<Target>(~0U);
 }
 
 // The ranks along `Axis` through CTA (0, 0) of an X by Y cluster, as a multicast mask.

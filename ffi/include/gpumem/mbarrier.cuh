@@ -4,6 +4,7 @@
 #pragma once
 
 #include "gpumem/common.cuh"
+#include "gpumem/detail/require.cuh"
 #include "gpumem/shared_memory.cuh"
 
 namespace gpumem {
@@ -22,13 +23,17 @@ class alignas(8) Mbarrier {
 
   // Arrives on this barrier's twin in CTA `rank`, which must not have exited. It says "I have
   // finished reading": it does not publish this thread's writes to that CTA.
+  template <class Target = detail::Target>
   GPUMEM_DEVICE void arrive_in_cta(u32 rank) {
+    detail::require_sm90<Target>();
     u32 twin;
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(twin) : "r"(address()), "r"(rank));
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(twin) : "memory");
   }
 
+  template <class Target = detail::Target>
   GPUMEM_DEVICE void arrive_and_expect_bytes(u32 bytes) {
+    detail::require_sm90<Target>();
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                  :
                  : "r"(address()), "r"(bytes)
@@ -36,7 +41,9 @@ class alignas(8) Mbarrier {
   }
 
   // Whether the latest phase with this parity is complete. On a new barrier, parity 1 is.
+  template <class Target = detail::Target>
   GPUMEM_DEVICE bool try_wait(u32 parity) {
+    detail::require_sm90<Target>();
     u32 complete;
     asm volatile(
         "{\n"
@@ -50,15 +57,16 @@ class alignas(8) Mbarrier {
     return complete != 0;
   }
 
+  template <class Target = detail::Target>
   GPUMEM_DEVICE void wait(u32 parity) {
 #ifdef GPUMEM_BARRIER_TIMEOUT_MS
     const u64 deadline = nanoseconds() + (GPUMEM_BARRIER_TIMEOUT_MS * 1'000'000ULL);
-    while (!try_wait(parity)) {
+    while (!try_wait<Target>(parity)) {
       // With no debugger attached this is a trap. `trap` itself makes ptxas ignore setmaxnreg.
       if (nanoseconds() > deadline) asm volatile("brkpt;");
     }
 #else
-    while (!try_wait(parity)) {
+    while (!try_wait<Target>(parity)) {
     }
 #endif
   }
