@@ -91,8 +91,8 @@ def test_tensor_maps_take_axes_in_any_order_with_large_shared_memory():
     ("fault", "message"),
     [
         ({"kernel": "absent"}, "cuLibraryGetKernel failed with CUDA_ERROR_NOT_FOUND"),
-        ({"shared_bytes": 300_000}, "cuKernelSetAttribute failed with CUDA_ERROR_INVALID_VALUE"),
-        ({"block": (2048, 1, 1)}, "cuLaunchKernelEx failed with CUDA_ERROR_INVALID_VALUE"),
+        ({"shared_bytes": 300_000}, "300000 bytes of dynamic shared memory .* can have 232448"),
+        ({"block": (2048, 1, 1)}, "2048 threads, but its registers and .* allow 1024"),
         ({"cubin": b"not a cubin" * 10}, "cuLibrary(LoadData|GetKernel) failed with CUDA_ERROR"),
         ({"parameters": ()}, "cuLaunchKernelEx failed with CUDA_ERROR_INVALID_VALUE"),
         ({"parameters": (Pointer(0),) * 2}, "takes 1 parameters, but was given 2"),
