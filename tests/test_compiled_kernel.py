@@ -29,7 +29,7 @@ def disassemble(tmp_path):
     """Returns the SASS, having checked what every variant of the kernel must satisfy."""
 
     def run(source):
-        cubin, _, log = compiler.compile_uncached("gemm", source, "sm_90a")
+        cubin, _, log, _ = compiler.compile_uncached("gemm", source, "sm_90a")
         # ptxas reports serialised wgmma, and an ignored setmaxnreg, only here.
         assert log == ""
         path = tmp_path / "gemm.cubin"
@@ -91,10 +91,15 @@ def test_every_staged_chunk_is_fenced_before_its_store(disassemble):
     assert all(steps[i - 2 : i] == ["STSM", "FENCE.VIEW.ASYNC"] for i in stores)
 
 
-def test_barrier_timeout_keeps_the_kernel_s_shape(disassemble, monkeypatch):
-    assert "BPT.TRAP" not in disassemble(source_for("mk,kn->mn"))
+def test_the_barrier_timeout_is_compiled_in_only_on_request(monkeypatch, tmp_path):
+    source, report = source_for("mk,kn->mn"), b"timed out waiting for parity"
+    assert report not in compiler.compile_uncached("gemm", source, "sm_90a").cubin
+    compile_with_nvcc(f"#define GPUMEM_BARRIER_TIMEOUT_MS 100\n{source}", "sm_90a", tmp_path)
     monkeypatch.setenv("JAX_GPUMEM_BARRIER_TIMEOUT_MS", "100")
-    assert "BPT.TRAP" in disassemble(source_for("mk,kn->mn"))
+    compiled = compiler.compile_uncached("gemm", source, "sm_90a")
+    assert report in compiled.cubin
+    assert b"gpumem/pipeline.cuh" in compiled.cubin
+    assert "setmaxnreg" not in compiled.log
 
 
 @pytest.mark.parametrize("constant", ["kSharedBytes", "kThreads", "kBoxRowsA", "kBoxRowsB"])

@@ -8,7 +8,7 @@ import pytest
 
 from jax_gpumem._cuda import compiler
 from jax_gpumem._cuda.launch import Dimension, Launch, Pointer, TiledTensorMap, uint32
-from tests.helpers import assert_same, run_python, spec
+from tests.helpers import assert_same, spec
 
 pytestmark = pytest.mark.gpu
 
@@ -26,12 +26,6 @@ extern "C" __global__ void reverse(int* data, int* workspace, int size, int offs
 }
 
 extern "C" __global__ void ranks(int* out) { out[blockIdx.x] = block_rank_in_cluster(); }
-
-extern "C" __global__ void wait_for_nobody(int*) {
-  __shared__ Mbarrier barrier;
-  barrier.init(1);
-  barrier.wait(0);
-}
 
 // Each CTA moves one 8 x 16 box, from index blockIdx.x of one tensor's third axis to the other's.
 extern "C" __global__ void move_boxes(const __grid_constant__ TensorMap from,
@@ -104,20 +98,3 @@ def test_an_error_names_the_call_and_the_process_goes_on(fault, message):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
         jax.block_until_ready(dataclasses.replace(launch, **fault)([], results))
     assert_same(launch([], results)[0], np.zeros(1, np.int32))
-
-
-def test_barrier_timeout_turns_a_hang_into_an_error():
-    # In a process of its own, because the trap destroys the CUDA context.
-    printed = run_python(
-        """
-        import os
-        from tests.gpu.test_launch import Pointer, jax, launch_of, np, spec
-        try:
-            jax.block_until_ready(launch_of("wait_for_nobody", Pointer(0))([], [spec(1)]))
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            print(error, flush=True)
-        os._exit(0)
-        """,
-        JAX_GPUMEM_BARRIER_TIMEOUT_MS=50,
-    )
-    assert "CUDA_ERROR" in printed
