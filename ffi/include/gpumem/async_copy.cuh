@@ -17,6 +17,20 @@ struct AsyncCopyOptions {
   CacheEviction eviction_policy = CacheEviction::EVICT_NORMAL;
 };
 
+namespace detail {
+
+// With an L2 policy, ptxas 13.0 emits an illegal instruction from sm_90 on if it can split the
+// shared address into a uniform part and a thread's own. It cannot tell that this XOR is with zero.
+GPUMEM_DEVICE u32 indivisible(u32 address) {
+  u32 this_lane;
+  u32 lower_lanes;
+  asm("mov.u32 %0, %%lanemask_eq;" : "=r"(this_lane));
+  asm("mov.u32 %0, %%lanemask_lt;" : "=r"(lower_lanes));
+  return address ^ (this_lane & lower_lanes);
+}
+
+}  // namespace detail
+
 // Copies the first `src_size` of `Bytes` bytes, and zeroes the rest. Both addresses are aligned to
 // `Bytes`.
 template <u32 Bytes, AsyncCopyOptions Options = AsyncCopyOptions{}>
@@ -24,10 +38,13 @@ GPUMEM_DEVICE void async_copy(void* destination, const void* source, u32 src_siz
   static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16, "async_copy moves 4, 8 or 16 bytes");
   static_assert(detail::is_l2_prefetch(Options.l2_prefetch), "l2_prefetch is 0, 64, 128 or 256");
   constexpr detail::PtxText kLevel = Bytes == 16 && Options.bypass_L1_16B ? ".cg" : ".ca";
-  GPUMEM_HINTED_ASM(
-      Options.eviction_policy, "cp.async%1.shared.global", "%2", "[%3], [%4], %5, %6",
-      GPUMEM_TEXT(kLevel), GPUMEM_TEXT(detail::spell_l2_prefetch(Options.l2_prefetch)),
-      "r"(shared_address(destination)), "l"(global_address(source)), "n"(Bytes), "r"(src_size));
+  u32 to = shared_address(destination);
+  if constexpr (Options.eviction_policy != CacheEviction::EVICT_NORMAL)
+    to = detail::indivisible(to);
+  GPUMEM_HINTED_ASM(Options.eviction_policy, "cp.async%1.shared.global", "%2", "[%3], [%4], %5, %6",
+                    GPUMEM_TEXT(kLevel),
+                    GPUMEM_TEXT(detail::spell_l2_prefetch(Options.l2_prefetch)), "r"(to),
+                    "l"(global_address(source)), "n"(Bytes), "r"(src_size));
 }
 
 // Copies 16 bytes if `predicate` holds, and otherwise stores `fill` in each element.
