@@ -6,9 +6,14 @@ from jax_gpumem._cuda.nvrtc import CompileError
 from jax_gpumem._cuda.resources import include_dir
 from jax_gpumem._errors import UnsupportedError
 from jax_gpumem._explain import explain
+from jax_gpumem._ops.copy import copy
 from jax_gpumem._ops.dot_general import dot_general
 from jax_gpumem._ops.einsum import einsum
 from jax_gpumem._ops.matmul import matmul
+from jax_gpumem._ops.scatter_reduce import scatter_reduce
+from jax_gpumem._ops.segment_sum import segment_sum
+from jax_gpumem._ops.take import take
+from jax_gpumem._ops.transpose import transpose
 from jax_gpumem._options import options
 from jax_gpumem._user_kernel.cuda_kernel import cuda_kernel
 from jax_gpumem._user_kernel.tensor_map import TensorMap
@@ -21,6 +26,7 @@ __all__ = [
     "GemmConfig",
     "TensorMap",
     "UnsupportedError",
+    "copy",
     "cuda_kernel",
     "dot_general",
     "einsum",
@@ -28,6 +34,10 @@ __all__ = [
     "include_dir",
     "matmul",
     "options",
+    "scatter_reduce",
+    "segment_sum",
+    "take",
+    "transpose",
 ]
 
 EXPORT_DISABLED_CHECKS = _launcher.EXPORT_DISABLED_CHECKS

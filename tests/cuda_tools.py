@@ -1,7 +1,9 @@
 import functools
+import re
 import shutil
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 from jax_gpumem._cuda import resources
 
@@ -22,3 +24,19 @@ def compile_with_nvcc(source, arch, folder):
     flags = ["-std=c++20", target, "-Werror=all-warnings", "-c"]
     subprocess.run([cuda_tool("nvcc"), *flags, *includes, "source.cu"], cwd=folder, check=True)
     return (folder / "source.o").read_bytes()
+
+
+class Disassembly(NamedTuple):
+    sass: str
+    usage: str
+
+
+def disassembled(cubin, folder):
+    """Fails if the kernel spills."""
+    path = folder / "kernel.cubin"
+    path.write_bytes(cubin)
+    usage = subprocess.check_output([cuda_tool("cuobjdump"), "-res-usage", path], text=True)
+    sass = subprocess.check_output([cuda_tool("nvdisasm"), "-c", path], text=True)
+    assert "STACK:0 " in usage
+    assert not re.search(r"\b(STL|LDL)\b", sass)
+    return Disassembly(sass, usage)

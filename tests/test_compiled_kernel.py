@@ -1,7 +1,6 @@
 """The kernel's machine code, read without a GPU."""
 
 import re
-import subprocess
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ import jax_gpumem as gm
 from jax_gpumem._contraction import Contraction
 from jax_gpumem._cuda import compiler, hopper_gemm, hopper_tiling, nvrtc
 from jax_gpumem._cuda.arrangement import arrange
-from tests.cuda_tools import compile_with_nvcc, cuda_tool
+from tests.cuda_tools import compile_with_nvcc, disassembled
 from tests.helpers import BF16, F16, F32, ORDERS, TILES, needs_cuda_tools, subscripts
 
 pytestmark = needs_cuda_tools
@@ -32,12 +31,7 @@ def disassemble(tmp_path):
         cubin, _, log, _ = compiler.compile_uncached("gemm", source, "sm_90a")
         # ptxas reports serialised wgmma, and an ignored setmaxnreg, only here.
         assert log == ""
-        path = tmp_path / "gemm.cubin"
-        path.write_bytes(cubin)
-        usage = subprocess.check_output([cuda_tool("cuobjdump"), "-res-usage", path], text=True)
-        sass = subprocess.check_output([cuda_tool("nvdisasm"), "-c", path], text=True)
-        assert "STACK:0 " in usage
-        assert not re.search(r"\b(STL|LDL)\b", sass)
+        sass, usage = disassembled(cubin, tmp_path)
         # Serialised, each HGMMA would close a group of its own; ours close one per stage.
         assert len(re.findall(r"HGMMA.*gsb0", sass)) == 1 < sass.count("HGMMA")
         assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in sass
