@@ -44,9 +44,11 @@ cc_binary(
         args = paths,
         data = [
             "pyproject.toml",
-            "tests/library/tile_copier_on_host.cc",
             ":fake_driver.so",
-        ],
+        ] + glob([
+            "tests/library/**/*.cc",
+            "tests/library/**/*.cu*",
+        ]),
         env = {"FAKE_DRIVER_LIBRARY": "./fake_driver.so"},
         legacy_create_init = False,
         main = "tools/run_pytest.py",

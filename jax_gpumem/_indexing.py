@@ -12,8 +12,18 @@ import dataclasses
 import math
 from typing import Literal, NamedTuple
 
+import jax
+import numpy as np
+
 ReduceOp = Literal["add", "min", "max", "and", "or", "xor"]
 BITWISE = ("and", "or", "xor")
+
+
+def widened(indices: jax.Array, size: int) -> jax.Array:
+    """In a dtype that also holds the size of the axis that they index."""
+    if isinstance(size, int) and size >= 2**31 and indices.dtype.itemsize < 8:
+        return indices.astype(np.int64)
+    return indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
 
 
 class RowSizes(NamedTuple):

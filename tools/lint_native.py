@@ -16,6 +16,19 @@ from jax_gpumem._cuda.arrangement import arrange
 
 ROOT = Path(__file__).resolve().parents[1]
 TOOLS = Path(sys.executable).parent
+INSTANCES = """
+namespace gpumem::kernels {
+using Rows = SortedRows<ReduceOp::MIN, BFloat16, float, 8, 32, 128>;
+template struct Copy<Mover<16, 256, 4>>;
+template struct Permute<Mover<2, 256, 8>, 3>;
+template struct Take<Mover<16, 256, 4>, int>;
+template class Transpose<u16, 128, 8, 8, 2, 256>;
+template struct FindSegments<u16, 128>;
+template struct FoldNodes<Rows, u32>;
+template struct FoldSegments<Rows, true>;
+template class BulkScatter<ReduceOp::ADD, Dtype::F32, float, int, 16400>;
+}
+"""
 
 
 def kernel_source() -> str:
@@ -26,7 +39,8 @@ def kernel_source() -> str:
     source = hopper_gemm.source(problem, hopper_tiling.with_stages(GemmConfig()))
     headers = sorted((ROOT / "ffi/include/gpumem").glob("*.cuh"))
     includes = "".join(f'#include "gpumem/{header.name}"\n' for header in headers)
-    return f"// NOLINTBEGIN\n{includes}{source}// NOLINTEND\n"
+    includes += "".join(f'#include "{path.name}"\n' for path in (ROOT / "ffi/kernels").iterdir())
+    return f"// NOLINTBEGIN\n{includes}{source}{INSTANCES}// NOLINTEND\n"
 
 
 def main() -> int:

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_gpumem._indexing import widened
+
 
 def integers(op: str, name: str, indices: jax.Array) -> jax.Array:
     if indices.size == 0:  # An empty list comes as floats.
@@ -14,13 +16,8 @@ def integers(op: str, name: str, indices: jax.Array) -> jax.Array:
 
 
 def clipped(indices: jax.Array, size: int) -> jax.Array:
-    return jnp.clip(_wide(indices), 0, jax.core.max_dim(size - 1, 0))
+    return jnp.clip(widened(indices, size), 0, jax.core.max_dim(size - 1, 0))
 
 
 def wrapped(indices: jax.Array, size: int) -> jax.Array:
-    return _wide(indices) % jax.core.max_dim(size, 1)
-
-
-def _wide(indices: jax.Array) -> jax.Array:
-    """So that the axis's size fits in their dtype."""
-    return indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
+    return widened(indices, size) % jax.core.max_dim(size, 1)

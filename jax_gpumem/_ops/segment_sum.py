@@ -50,7 +50,7 @@ def _segment_sum(
     jax.eval_shape(lambda data, ids: jax.ops.segment_sum(data, ids, *options), data, ids)
     if out_sharding is not None:
         request.allow_fallback(Obstacle("only XLA implements out_sharding"))
-        return jax.ops.segment_sum(_widened(data), ids, *options).astype(data.dtype)
+        return jax.ops.segment_sum(_in_float32(data), ids, *options).astype(data.dtype)
 
     if mode is not None and lax.GatherScatterMode.from_any(mode) == lax.GatherScatterMode.CLIP:
         ids = clipped(ids, size)
@@ -67,10 +67,10 @@ def _segment_sum(
         return padded.reshape(len(padded) // bucket_size, bucket_size, *x.shape[1:])
 
     indexing = Indexing(1, from_end=False, batch_rank=1)
-    rows, ids = in_buckets(_widened(rows)), in_buckets(ids)
+    rows, ids = in_buckets(_in_float32(rows)), in_buckets(ids)
     sums = indexed.segment_sum(rows, ids, indexing=indexing, size=size, request=request)
     return sums.sum(0).astype(data.dtype)
 
 
-def _widened(x: jax.Array) -> jax.Array:
+def _in_float32(x: jax.Array) -> jax.Array:
     return x.astype(np.float32) if is_narrow_float(x.dtype) else x

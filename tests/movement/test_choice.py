@@ -10,7 +10,16 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_gpumem as gm
-from tests.helpers import BF16, F32, assert_same, launches_in, needs_cuda_tools, on_cpu, spec
+from tests.helpers import (
+    BF16,
+    F32,
+    assert_same,
+    launches_in,
+    lower_for_hopper,
+    needs_cuda_tools,
+    on_cpu,
+    spec,
+)
 
 X, IDS = np.ones((4, 8), F32), np.arange(4, dtype=np.int32)
 CALLS = {
@@ -164,3 +173,9 @@ def test_weak_types_are_jax_s():
     theirs = jnp.copy(weak), weak.T, jnp.take(weak, IDS, 0), jax.ops.segment_sum(weak, IDS, 3)
     for op, expected in zip(CALLS, (*theirs, weak.at[IDS].add(weak)), strict=True):
         assert jax.typeof(CALLS[op](weak, IDS)) == jax.typeof(expected)
+
+
+@needs_cuda_tools
+def test_narrow_indices_can_be_clipped_to_an_axis_past_2_to_the_31(x64):
+    take = functools.partial(gm.take, mode="clip", implementation="cuda")
+    assert launches_in(lower_for_hopper(take, spec(2**32), IDS)) == 1

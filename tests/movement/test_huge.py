@@ -59,3 +59,13 @@ def test_every_element(name):
     with gm.options(implementation="cuda"):
         result = jax.jit(lambda: op(rows_at(every_row())))()
     assert jax.jit(lambda result: jnp.array_equal(result, expected()))(result)
+
+
+@pytest.mark.parametrize("mode", ["fill", "clip", "wrap"])
+def test_take_along_an_axis_past_2_to_the_32(x64, mode):
+    picks = np.array([0, 2**31 + 5, 2**32 + 7, ROWS * WIDTH - 1, -1])
+    take = functools.partial(gm.take, mode=mode, implementation="cuda")
+    taken = jax.jit(lambda: take(rows_at(every_row()), picks))()
+    picks[-1] = 0 if mode == "clip" else ROWS * WIDTH - 1
+    expected = pattern((picks // WIDTH).astype(np.uint32), picks % WIDTH)
+    assert taken.tolist() == expected.tolist()

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_gpumem as gm
-from tests.helpers import F32, needs_cuda_tools, spec
+from tests.helpers import F32, ROOT, launches_in, lower_for_hopper, needs_cuda_tools, spec
 
 pytestmark = needs_cuda_tools
 
@@ -178,3 +178,11 @@ def test_bad_input(launch_of, source, keywords, error, message):
 
 def test_include_dir_holds_the_library():
     assert (gm.include_dir() / "gpumem/tensor_copy.cuh").is_file()
+
+
+def test_the_manual_s_example_compiles():
+    page = (ROOT / "docs/cuda_kernel.md").read_text()
+    (code,) = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    names = {}
+    exec(code, names)
+    assert launches_in(lower_for_hopper(lambda x: names["scale"](x, 2), OUT)) == 1

@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend import core
 from jax.extend.core import primitives
 
-from jax_gpumem._indexing import Indexing, ReduceOp
+from jax_gpumem._indexing import Indexing, ReduceOp, widened
 
 _BITWISE = {"and": lax.bitwise_and, "or": lax.bitwise_or, "xor": lax.bitwise_xor}
 
@@ -71,8 +71,7 @@ def _at(indexing: Indexing, access: Callable[..., jax.Array]) -> Callable[..., j
 
 def _safe_to_narrow(indices: jax.Array, size: int) -> jax.Array:
     """JAX works in 32 bits or in the indices' own dtype, where an index can wrap into range."""
-    if indices.dtype.itemsize < 4:
-        return indices.astype(np.int32)
+    indices = widened(indices, size)
     if indices.dtype.itemsize > 4:
         return jnp.clip(indices, -size - 1 if indices.dtype.kind == "i" else 0, size)
     return indices
