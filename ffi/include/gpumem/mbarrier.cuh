@@ -81,7 +81,7 @@ class alignas(8) Mbarrier {
 #ifdef GPUMEM_BARRIER_TIMEOUT_MS
     const u64 deadline = nanoseconds() + (GPUMEM_BARRIER_TIMEOUT_MS * 1'000'000ULL);
     while (!try_wait<Target>(parity)) {
-      if (nanoseconds() > deadline) report_timeout(parity, caller);
+      if (nanoseconds() > deadline) report_timeout<Target>(parity, caller);
     }
 #else
     while (!try_wait<Target>(parity)) {
@@ -100,8 +100,9 @@ class alignas(8) Mbarrier {
 
 #ifdef GPUMEM_BARRIER_TIMEOUT_MS
   // A failed assertion, unlike a plain trap, has the driver print what the kernel had to say.
+  template <class Target>
   GPUMEM_DEVICE void report_timeout(u32 parity, SourceLocation caller) const {
-    if (elect_one_sync_with_mask(__activemask())) {
+    if (elect_one_sync_with_mask<Target>(__activemask())) {
       printf(
           "gpumem: %s:%u: block (%u, %u, %u), thread (%u, %u, %u) timed out waiting for parity"
           " %u of the barrier at shared address %u\n",
