@@ -1,8 +1,8 @@
 // TMA: one thread moves a whole box between a global tensor and shared memory (sm_90).
 //
-// Coordinates go innermost first. Elements outside the tensor load as zero and are not stored; a
-// barrier is credited with the whole box all the same. The shared tile is aligned to 128 bytes, or
-// to 1024 with a 128-byte swizzle.
+// Coordinates go innermost first, and the innermost is a multiple of 16 bytes. Elements outside the
+// tensor load as zero and are not stored; a barrier is credited with the whole box all the same.
+// The shared tile is aligned to 128 bytes, or with a swizzle to 8 times its width.
 //
 // A multicast load reads the box once and delivers it, and the credit, to the same offsets in every
 // CTA whose rank is a set bit of `cta_mask`. With `CtaGroup` 2 (sm_100a), the credit goes to the

@@ -122,4 +122,18 @@ struct TmemAddress {
 #undef GPUMEM_LOAD
 #undef GPUMEM_FOR_EACH_WIDTH
 
+// An ordinary barrier does not order accesses to tensor memory. The thread that hands it over
+// calls the first of these before the barrier, and the thread that takes it the second after.
+template <class Target = detail::Target>
+GPUMEM_DEVICE void tcgen05_fence_before_thread_sync() {
+  detail::require_tcgen05<Target>();
+  asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory");
+}
+
+template <class Target = detail::Target>
+GPUMEM_DEVICE void tcgen05_fence_after_thread_sync() {
+  detail::require_tcgen05<Target>();
+  asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory");
+}
+
 }  // namespace gpumem

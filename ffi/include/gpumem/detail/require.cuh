@@ -32,6 +32,12 @@ GPUMEM_CONSTEXPR void require_sm90() {
 }
 
 template <class T>
+GPUMEM_CONSTEXPR void require_sm90a() {
+  static_assert(T::kSm == 0 || (T::kSm >= 90 && T::kSpecific),
+                "this primitive needs sm_90a or a later `a` target");
+}
+
+template <class T>
 GPUMEM_CONSTEXPR void require_wgmma() {
   static_assert(T::kSm == 0 || (T::kSm == 90 && T::kSpecific), "wgmma needs exactly sm_90a");
 }
