@@ -21,6 +21,20 @@ struct Shared {
 
 template <class T>
 GPUMEM_DEVICE void keep(void* out, const T& value) { *static_cast<T*>(out) = value; }
+
+// A buffer is 16 KiB.
+template <class Cluster, u32 KGroupSize = 1, u32 Buffers = 4, u32 Stages = Buffers / KGroupSize,
+          class ClusterB = Cluster, Operand SideB = Operand::B>
+GPUMEM_DEVICE void fill_stage(const TensorMap& map, u32 k_block) {
+  using Tile = OperandTile<BF16, Major::K, 64>;
+  struct Ring {
+    OperandStage<Tile, Tile> buffers[Buffers];
+    Pipeline<Stages, 1, Cluster> pipeline;
+  }& ring = *external_memory<Ring>();
+  typename decltype(ring.pipeline)::Producer producer(ring.pipeline);
+  load_AB<KGroupSize>(producer, ring.buffers, TmaTileLoader<Operand::A, Tile, Cluster, 0>(map),
+                      TmaTileLoader<SideB, Tile, ClusterB, 0>(map), WorkTile{}, k_block);
+}
 """
 )
 

@@ -161,6 +161,14 @@ SM_90A = {
     "cluster_sync_release()": "async::generic.release.sync_restrict::shared::cta.cluster;",
     "*g = elect_one_sync()": "elect.sync",
     "*g = elect_one_sync_with_mask(n)": "elect.sync",
+    "tensormap_replace_global_address(*(TensorMap*)g, g + n)": (
+        "tensormap.replace.tile.global_address.global.b1024.b64 [_], _;"
+    ),
+    "tensormap_replace_global_dim<4>(*(TensorMap*)g, n)": (
+        "tensormap.replace.tile.global_dim.global.b1024.b32 [_], 4, _;"
+    ),
+    "fill_stage<ClusterGrid<1, 1>, 2>(map, n)": f"tile.{CREDIT} [_]",
+    "fill_stage<ClusterGrid<2, 2>, 2>(map, n)": f"tile.{CREDIT}.multicast::cluster [_]",
 }
 
 SM_100 = {
@@ -203,6 +211,15 @@ def tmem_accesses():
 
 SM_100A = {
     **dict(tmem_accesses()),
+    "tcgen05_alloc<64>(*(TmemAddress*)s)": (
+        "tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [_], 64;"
+    ),
+    "tcgen05_dealloc<512, 2>(TmemAddress{n})": "dealloc.cta_group::2.sync.aligned.b32 _, 512;",
+    "tcgen05_relinquish_alloc_permit()": "relinquish_alloc_permit.cta_group::1.sync.aligned;",
+    "tcgen05_fence_before_thread_sync()": "tcgen05.fence::before_thread_sync;",
+    "tcgen05_fence_after_thread_sync()": "tcgen05.fence::after_thread_sync;",
+    "fill_stage<ClusterGrid<2, 1, 2>>(map, n)": f"tile.{CREDIT}.cta_group::2 [_]",
+    "fill_stage<ClusterGrid<4, 4, 2>, 2>(map, n)": f"{CREDIT}.multicast::cluster.cta_group::2 [_]",
     f"{LOAD}<EVICT_NORMAL, 2>(s, map, bar, {{i, i}})": f"tile.{CREDIT}.cta_group::2 [_]",
     f"{LOAD}_im2col_multicast<EVICT_LAST, 2>(s, map, bar, {{i, i, i}}, {{h}}, h)": (
         f"im2col.{CREDIT}.multicast::cluster.cta_group::2.L2::cache_hint [_]"
@@ -235,6 +252,22 @@ def test_instruction(arch, code):
     assert re.search(pattern, ptx_by_case(arch)[code])
 
 
+@pytest.mark.parametrize(
+    ("arch", "arguments", "loads", "buffers_expected"),
+    [
+        ("sm_90a", "ClusterGrid<1, 1>, 2", 4, 2),
+        ("sm_90a", "ClusterGrid<2, 2>, 2", 4, 2),
+        ("sm_100a", "ClusterGrid<2, 1, 2>", 2, 2),
+        ("sm_100a", "ClusterGrid<4, 4, 2>, 2", 4, 4),
+    ],
+)
+def test_load_ab_arms_once_for_the_whole_group(arch, arguments, loads, buffers_expected):
+    ptx = ptx_by_case(arch)[f"fill_stage<{arguments}>(map, n)"]
+    assert ptx.count(f"{BULK}.tensor") == loads
+    (register,) = re.findall(r"arrive.expect_tx\S* _, \S+, (\S+);", ptx)
+    assert re.search(rf"mov\.\w+ {register}, {buffers_expected * 16384};", ptx)
+
+
 @pytest.mark.parametrize("arch", CASES)
 def test_nvcc_takes_them_all(arch, tmp_path):
     assert b"case_0" in compile_with_nvcc(source_for(arch), arch, tmp_path)
@@ -245,8 +278,21 @@ def test_each_header_compiles_alone_for_the_oldest_card(header):
     assert compiler.compile_uncached("alone", f'#include "gpumem/{header}"', "sm_80").log == ""
 
 
+def test_the_barrier_timeout_does_not_raise_the_oldest_card(monkeypatch):
+    monkeypatch.setenv("JAX_GPUMEM_BARRIER_TIMEOUT_MS", "100")
+    assert compiler.compile_uncached("timeout", PRELUDE, "sm_80").log == ""
+
+
 def test_constants():
+    pairs = "ClusterGrid<4, 4, 2>"
     checks = [
+        *(f"{pairs}::peer_cta_coord(3, 1).{field} == 1" for field in "vuy"),
+        f"{pairs}::same_x_mask(3) == 0x8888 && {pairs}::same_y_mask(3, 1) == 0x00A0",
+        f"{pairs}::peer_cta_coord(2, 3).v == 0 && {pairs}::peer_cta_coord(2, 3).u == 1",
+        f"{pairs}::kPeers == 5 && {pairs}::peer_mask(3, 1) == 0xCCFC",
+        "ClusterGrid<4, 4>::same_x_mask(2) == 0x4444",
+        "ClusterGrid<4, 4>::same_y_mask(2, 1) == 0x00F0",
+        "ClusterGrid<4, 4>::kPeers == 7 && ClusterGrid<4, 4>::peer_mask(2, 1) == 0x44F4",
         "cluster_mask_base<4, 4, 0>() == 0x000F && cluster_mask_base<4, 4, 1>() == 0x1111",
         "(TmemAddress{5} + 8).upper_addr() == 13 && TmemAddress{5}.lower_addr() == 0x100005",
         "TmemShape{}.width() == 4",
