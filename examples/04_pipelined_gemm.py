@@ -12,7 +12,6 @@ import numpy as np
 import jax_gpumem as gm
 
 TILE = 128
-SHARED_BYTES = 145 * 1024
 
 SOURCE = """
 #include "gpumem/load_ab.cuh"
@@ -34,7 +33,6 @@ struct Shared {
   Store::Staging staging[kWarpsPerWarpgroup];
   Ring ring;
 };
-static_assert(sizeof(Shared) <= kSharedBytes);
 
 __global__ void gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
                      u32 m, u32 n, u32 k, const __grid_constant__ TensorMap c) {
@@ -75,8 +73,8 @@ def gemm(a: jax.Array, b: jax.Array) -> jax.Array:
         out_shape=gm.TensorMap(jax.ShapeDtypeStruct((m, n), jnp.float32), (16, 32), swizzle=128),
         grid=(math.ceil(n / TILE), math.ceil(m / TILE)),
         block=128 + 32,
-        shared_bytes=SHARED_BYTES,
-        constants={"kTile": TILE, "kSharedBytes": SHARED_BYTES},
+        shared_bytes="sizeof(Shared)",
+        constants={"kTile": TILE},
     )
     maps = gm.TensorMap(a, (TILE, 64), swizzle=128), gm.TensorMap(b, (64, 64), swizzle=128)
     return kernel(*maps, m, n, k)

@@ -51,7 +51,7 @@ class BulkScatter {
     const u64 target = row < shape.rows ? shape.pairing.table_row(row, indices) : kNowhere;
     const bool kept = target != kNowhere;
 
-    const u32 kept_count = __popc(__ballot_sync(kAllLanes, kept));
+    const u32 kept_count = __popc(lanes_where(kept));
     if (lane == 0) {
       shared.landed.init(1);
       fence_async_view_proxy();
@@ -62,14 +62,14 @@ class BulkScatter {
       cp_async_bulk_shared_cluster_global(shared.pieces[lane], rows + row * shape.row_bytes + start,
                                           bytes, shared.landed);
     }
-    const u32 leader = __ffs(static_cast<i32>(__match_any_sync(kAllLanes, target))) - 1;
-    const u32 followers = __ballot_sync(kAllLanes, kept && leader != lane);
+    const u32 leader = first_of(__match_any_sync(kAllLanes, target));
+    const u32 followers = lanes_where(kept && leader != lane);
     shared.landed.wait(0);
 
     if (followers != 0) {
       // Here a lane owns a column, not a row.
       for (u32 left = followers; left != 0; left &= left - 1) {
-        const u32 follower = __ffs(static_cast<i32>(left)) - 1;
+        const i32 follower = first_of(left);
         Unit& sums = shared.pieces[__shfl_sync(kAllLanes, leader, follower)][lane];
         if (lane * sizeof(Unit) < bytes) fold_into<Op>(sums, Unit(shared.pieces[follower][lane]));
       }
@@ -83,6 +83,10 @@ class BulkScatter {
       cp_async_bulk_wait_group_read<0>();
     }
   }
+
+ private:
+  static GPUMEM_DEVICE u32 lanes_where(bool holds) { return __ballot_sync(kAllLanes, i32{holds}); }
+  static GPUMEM_DEVICE i32 first_of(u32 lanes) { return __ffs(static_cast<i32>(lanes)) - 1; }
 };
 
 }  // namespace gpumem::kernels

@@ -30,11 +30,11 @@ struct Element {
     if constexpr (__is_enum(T)) {
       return Element<__underlying_type(T)>::describe(passing);
     } else if constexpr (kOneOf<T, __half, __nv_bfloat16>) {
-      return {passing, kSame<T, __half> ? 'f' : 'B', 2};
+      return {.passing = passing, .kind = kSame<T, __half> ? 'f' : 'B', .bytes = 2};
     } else if constexpr (!requires { sizeof(T); }) {
-      return {passing, 's', 0};
+      return {.passing = passing, .kind = 's', .bytes = 0};
     } else {
-      return {passing, kind(), sizeof(T)};
+      return {.passing = passing, .kind = kind(), .bytes = sizeof(T)};
     }
   }
 
@@ -66,13 +66,14 @@ inline constexpr Parameter kParameter<const T*> = Element<T>::describe(Passing::
 template <unsigned Count>
 struct Signature {
   char marker[20];
+  int shared_bytes;
   unsigned count;
   Parameter parameters[Count + 1];  // An array cannot be empty.
 };
 
 template <class... Types>
-constexpr Signature<sizeof...(Types)> describe(void (* /*kernel*/)(Types...)) {
-  return {"gpumem\1signature\2v1", sizeof...(Types), {kParameter<Types>...}};
+constexpr Signature<sizeof...(Types)> describe(void (* /*kernel*/)(Types...), int shared_bytes) {
+  return {"gpumem\1signature\2v1", shared_bytes, sizeof...(Types), {kParameter<Types>...}};
 }
 
 }  // namespace gpumem_signature

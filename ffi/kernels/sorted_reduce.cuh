@@ -44,8 +44,9 @@ struct FindSegments {
     // Two binary searches in step, so that their loads overlap.
     u32 begin = 0;
     u32 end = 0;
-    for (u32 step = 1U << (31 - __clz(static_cast<i32>(shape.positions))); step > 0; step /= 2) {
-      const u32 last = shape.positions - 1;
+    const u32 last = shape.positions - 1;
+    const u32 leading_zeros = __clz(static_cast<i32>(shape.positions));
+    for (u32 step = 1U << (31 - leading_zeros); step > 0; step /= 2) {
       const u32 at_begin = keys[min(begin + step - 1, last)];
       const u32 at_end = keys[min(end + step - 1, last)];
       if (begin + step - 1 <= last && at_begin < key) begin += step;

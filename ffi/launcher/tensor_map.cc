@@ -171,7 +171,7 @@ std::array<int, kMaxRank> corner(std::span<const int64_t> offsets, size_t spatia
   if (offsets.size() != spatial_rank) {
     fail("an im2col map of ", spatial_rank, " spatial axes has a corner of rank ", offsets.size());
   }
-  const int64_t limit = int64_t{1} << (16 / spatial_rank - 1);
+  const int64_t limit = 1U << (16 / spatial_rank - 1);
   std::array<int, kMaxRank> narrow{};
   for (size_t i = 0; i < spatial_rank; ++i) {
     if (offsets[i] < -limit || offsets[i] >= limit) {

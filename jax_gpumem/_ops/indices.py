@@ -7,12 +7,20 @@ import numpy as np
 from jax_gpumem._indexing import widened
 
 
+def at_least_32_bits(indices: jax.Array) -> jax.Array:
+    """JAX 0.11 cannot index a long axis with narrower integers. Anything else passes unchanged."""
+    is_integer = isinstance(indices, jax.Array) and jnp.issubdtype(indices.dtype, jnp.integer)
+    return indices.astype(np.int32) if is_integer and indices.dtype.itemsize < 4 else indices
+
+
 def integers(op: str, name: str, indices: jax.Array) -> jax.Array:
+    if not isinstance(indices, jax.Array):
+        raise TypeError(f"{op} needs an array for {name}; got {type(indices).__name__}")
     if indices.size == 0:  # An empty list comes as floats.
         return indices.astype(np.int32)
     if not jnp.issubdtype(indices.dtype, jnp.integer):
         raise TypeError(f"{op} needs integers for {name}; got {indices.dtype}")
-    return indices.astype(np.int32) if jax.dtypes.itemsize_bits(indices.dtype) < 8 else indices
+    return at_least_32_bits(indices)
 
 
 def clipped(indices: jax.Array, size: int) -> jax.Array:

@@ -39,7 +39,7 @@ def scatter_reduce(
 def _scatter_reduce(
     request: Request, op: ReduceOp, operand: jax.Array, indices: jax.Array, updates: jax.Array
 ) -> jax.Array:
-    for name, value in (("operand", operand), ("indices", indices), ("updates", updates)):
+    for name, value in (("operand", operand), ("updates", updates)):
         if not isinstance(value, jax.Array):
             raise TypeError(f"scatter_reduce needs an array for {name}; got {type(value).__name__}")
     indices = integers("scatter_reduce", "indices", indices)

@@ -45,8 +45,7 @@ def _segment_sum(
     request: Request, options: tuple[Any, ...], data: jax.Array, ids: jax.Array
 ) -> jax.Array:
     size, indices_are_sorted, unique_indices, bucket_size, mode, out_sharding = options
-    if isinstance(ids, jax.Array):
-        ids = integers("segment_sum", "segment_ids", ids)
+    ids = integers("segment_sum", "segment_ids", ids)
     jax.eval_shape(lambda data, ids: jax.ops.segment_sum(data, ids, *options), data, ids)
     if out_sharding is not None:
         request.allow_fallback(Obstacle("only XLA implements out_sharding"))

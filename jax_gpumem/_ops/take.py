@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._indexing import Indexing
-from jax_gpumem._ops.indices import clipped, integers, wrapped
+from jax_gpumem._ops.indices import at_least_32_bits, clipped, integers, wrapped
 from jax_gpumem._options import Implementation
 from jax_gpumem._rules import indexed
 from jax_gpumem._rules.request import Request
@@ -46,6 +46,7 @@ def take(
 def _take(
     request: Request, options: tuple[Any, ...], _: str, a: jax.Array, indices: jax.Array
 ) -> jax.Array:
+    indices = at_least_32_bits(indices)
     jax.eval_shape(lambda a, indices: jnp.take(a, indices, *options), a, indices)
     if jax.dtypes.issubdtype(a.dtype, jax.dtypes.extended):
         request.allow_fallback(Obstacle(f"the elements of {a.dtype} are not plain whole bytes"))

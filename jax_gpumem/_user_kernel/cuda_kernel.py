@@ -23,7 +23,7 @@ def cuda_kernel(
     grid: Sizes,
     block: Sizes,
     cluster: Sizes = 1,
-    shared_bytes: int = 0,
+    shared_bytes: int | str = 0,
     constants: Mapping[str, Any] | None = None,
     aliases: Mapping[int, int] | None = None,
     include_dirs: Sequence[str | os.PathLike[str]] = (),
@@ -43,9 +43,9 @@ def cuda_kernel(
       grid: blocks along x, or along (x, y) or (x, y, z). An empty grid launches nothing.
       block: threads in each block; likewise.
       cluster: blocks in each cluster; likewise.
-      shared_bytes: dynamic shared memory for each block.
-      constants: names that the source can use at compile time. A number, or a C++ expression in a
-        string, becomes a `constexpr` value, and a dtype becomes a type.
+      shared_bytes: dynamic shared memory for each block: a number, or C++ like `"sizeof(Shared)"`.
+      constants: names that the source can use at compile time. A number becomes a `constexpr`
+        value, a dtype a type, and a string a macro.
       aliases: for an argument's position, the index of the result that it becomes. The kernel
         updates that argument, and the result has no parameter of its own.
       include_dirs: where to look for headers, after the source file's own folder.
@@ -53,8 +53,12 @@ def cuda_kernel(
     Returns:
       A function that returns arrays in the structure of `out_shape`.
     """
-    assembled = program.assemble(files.read(source, include_dirs), name, constants or {})
-    shape = LaunchShape.of(grid, block, cluster, shared_bytes)
+    assembled = program.assemble(
+        files.read(source, include_dirs), name, constants or {}, shared_bytes
+    )
+    shape = LaunchShape.of(
+        grid, block, cluster, 0 if isinstance(shared_bytes, str) else shared_bytes
+    )
     outs, structure = jax.tree.flatten(out_shape, is_leaf=lambda x: isinstance(x, TensorMap))
     if not outs:
         raise ValueError("out_shape has no result, so XLA would drop the kernel")

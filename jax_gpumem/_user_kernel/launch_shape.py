@@ -39,14 +39,14 @@ class LaunchShape:
                 f"the grid counts blocks, and must be a multiple of the cluster {shape.cluster};"
                 f" got {shape.grid}"
             )
-        if shape.shared_bytes < 0:
-            raise ValueError(f"shared_bytes cannot be negative; got {shared_bytes}")
         return shape
 
     def check_for(self, card: Card) -> None:
-        """The launcher checks the limits that also depend on the compiled kernel."""
+        """The launcher checks the limits that also depend on registers and static memory."""
         if math.prod(self.cluster) > 1 and card.compute_capability < HOPPER:
             raise ValueError(f"clusters need sm_90 or later, and the card is {card.arch}")
+        if self.shared_bytes < 0:
+            raise ValueError(f"shared_bytes cannot be negative; got {self.shared_bytes}")
         if self.shared_bytes > card.shared_bytes:
             raise ValueError(
                 f"a block on {card.arch} has at most {card.shared_bytes} bytes of shared memory;"

@@ -87,7 +87,6 @@ def _choose(site: lowering.Site) -> Choice:
         require_components()
     except Obstacle as obstacle:
         raise UnsupportedError(f"{call.program.entry} cannot run: {obstacle}.") from None
-    call.shape.check_for(card)
     for buffer in (*call.arguments, *call.results):
         if getattr(buffer, "recipe", None) and card.compute_capability < HOPPER:
             raise ValueError(
@@ -98,13 +97,14 @@ def _choose(site: lowering.Site) -> Choice:
 
 def _launch(call: Call, card: Card, *operands: jax.Array) -> list[jax.Array]:
     cubin, symbol = compiler.build(call.program, card.arch)
-    parameters, constants = binding.bind(
-        call.program.name, signature.read(cubin), call.arguments, call.results
-    )
+    types, shared_bytes = signature.read(cubin)
+    shape = dataclasses.replace(call.shape, shared_bytes=shared_bytes or call.shape.shared_bytes)
+    shape.check_for(card)
+    parameters, constants = binding.bind(call.program.name, types, call.arguments, call.results)
     if 0 in call.shape.grid:
         kept = {result: operands[operand] for operand, result in call.aliases}
         return [kept.get(i, jnp.zeros(x.shape, x.dtype)) for i, x in enumerate(call.out_shapes)]
-    launch = Launch(cubin=cubin, kernel=symbol, parameters=tuple(parameters), **vars(call.shape))
+    launch = Launch(cubin=cubin, kernel=symbol, parameters=tuple(parameters), **vars(shape))
     return launch(
         [*operands, *map(jnp.asarray, constants)], call.out_shapes, aliases=dict(call.aliases)
     )

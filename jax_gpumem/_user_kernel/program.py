@@ -33,7 +33,9 @@ _STANDARD_HEADERS = {
 }
 
 
-def assemble(files: Files, name: str | None, constants: Mapping[str, Any]) -> Program:
+def assemble(
+    files: Files, name: str | None, constants: Mapping[str, Any], shared_bytes: int | str
+) -> Program:
     code = _COMMENT_OR_STRING.sub(" ", "".join((files.main, *files.headers.values())))
     kernels = {match["name"]: match["parameters"] for match in _KERNEL.finditer(code)}
     entry = _only_kernel(kernels) if name is None else name
@@ -45,7 +47,9 @@ def assemble(files: Files, name: str | None, constants: Mapping[str, Any]) -> Pr
     # Conditions see only macros. Otherwise a macro would also replace the library's own names.
     tested = set(re.findall(r"\w+", " ".join(re.findall(r"^\s*#\s*(?:el)?if.*", code, re.M))))
     definitions = [_definition(key, value, key in tested) for key, value in constants.items()]
-    source = "".join((signature.PRELUDE, *definitions, files.main, signature.probe(entry)))
+    # A number stays out of the source, so that it can change without a compilation.
+    probe = signature.probe(entry, shared_bytes if isinstance(shared_bytes, str) else "0")
+    source = "".join((signature.PRELUDE, *definitions, files.main, probe))
     return Program(
         name=re.sub(r"\W", "_", plain_name),
         source=source,
@@ -82,6 +86,8 @@ def _definition(name: str, value: Any, as_macro: bool) -> str:
         # A header's types have to be declared, not defined, for an alias of one.
         declaration = f"struct {TYPE_NAMES[dtype]};" if TYPE_NAMES[dtype][0] == "_" else ""
         return f"{where}{declaration} using {name} = {TYPE_NAMES[dtype]};\n"
+    if isinstance(value, str):  # It may use names that the headers have yet to declare.
+        return f"{where}#define {name} {' '.join(value.splitlines())}\n"
     text = _literal(name, value)
     return where + (
         f"#define {name} ({text})\n" if as_macro else f"constexpr auto {name} = {text};\n"
@@ -89,8 +95,6 @@ def _definition(name: str, value: Any, as_macro: bool) -> str:
 
 
 def _literal(name: str, value: Any) -> str:
-    if isinstance(value, str):
-        return value
     if isinstance(value, bool | np.bool_):
         return str(value).lower()
     if isinstance(value, int | np.integer) and -(2**63) < value < 2**64:
@@ -103,5 +107,5 @@ def _literal(name: str, value: Any) -> str:
         return f"__builtin_bit_cast({type_name}, ({unsigned}){bits})"
     raise TypeError(
         f"the constant {name} must be a number of at most 64 bits that is known while tracing, a"
-        f" dtype, or a C++ expression in a string; got {value!r}"
+        f" dtype, or a macro's text; got {value!r}"
     )

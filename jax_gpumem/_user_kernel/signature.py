@@ -2,19 +2,23 @@
 
 import dataclasses
 import struct
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 PRELUDE = '#include "kernel_signature.cuh"\n'
 _MARKER = b"gpumem\1signature\2v1\0"
-_COUNT, _PARAMETER = struct.Struct("<I"), struct.Struct("<ccxxI")
+_HEAD, _PARAMETER = struct.Struct("<iI"), struct.Struct("<ccxxI")
 
 
-def probe(kernel: str) -> str:
+def probe(kernel: str, shared_bytes: str) -> str:
     return (
+        '#line 1 "<shared_bytes>"\n'
+        f"constexpr int gpumem_shared_bytes{{{shared_bytes}}};\n"
         '#line 1 "<the name of the kernel>"\n'
-        f"__device__ auto gpumem_kernel_signature = gpumem_signature::describe(&{kernel});\n"
+        "__device__ auto gpumem_kernel_signature ="
+        f" gpumem_signature::describe(&{kernel}, gpumem_shared_bytes);\n"
     )
 
 
@@ -45,11 +49,17 @@ class ParameterType:
         return f"{'const ' * self.is_const}{name}{'*' * self.is_pointer}"
 
 
-def read(cubin: bytes) -> list[ParameterType]:
+class Signature(NamedTuple):
+    parameters: list[ParameterType]
+    shared_bytes: int
+
+
+def read(cubin: bytes) -> Signature:
     start = cubin.index(_MARKER) + len(_MARKER)
-    (count,) = _COUNT.unpack_from(cubin, start)
-    records = cubin[start + _COUNT.size :][: count * _PARAMETER.size]
-    return [
+    shared_bytes, count = _HEAD.unpack_from(cubin, start)
+    records = cubin[start + _HEAD.size :][: count * _PARAMETER.size]
+    parameters = [
         ParameterType(passing != b"v", passing == b"c", kind.decode(), size)
         for passing, kind, size in _PARAMETER.iter_unpack(records)
     ]
+    return Signature(parameters, shared_bytes)

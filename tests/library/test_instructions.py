@@ -31,6 +31,8 @@ SM_80 = {
     "async_copy_commit_group()": "cp.async.commit_group",
     "async_copy_wait_group<2>()": "cp.async.wait_group 2",
     "async_copy_wait_all()": "cp.async.wait_all",
+    "store((u8*)g, u8(n))": "st.global.u8",
+    "store((Vector<u16, 8>*)g, Vector<u16, 8>{h, 1, h})": "st.global.v4.u32",
     "keep(g, load((u8*)g))": "ld.global.u8",
     "keep(g, load((u16*)g))": "ld.global.u16",
     "keep(g, load<LoadOptions{.width = 4}>((u16*)g))": "ld.global.v2.u32",

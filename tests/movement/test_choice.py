@@ -46,15 +46,15 @@ def named(op, implementation="cuda"):
         (gm.transpose, jnp.transpose, (X, (0,))),
         (gm.take, jnp.take, (X, IDS, 2)),
         (gm.take, jnp.take, (X, [0, 1])),
+        (gm.take, jnp.take, (X, X)),
         (gm.take, jnp.take, (X, IDS, 0, None, "raise")),
         (gm.take, jnp.take, (X, IDS, 0, None, "nearest")),
         (gm.take, jnp.take, (X, IDS, 0, 1)),
         (gm.take, jnp.take, (X[:0], IDS, 0)),
-        (gm.take, jnp.take, (X, X)),
         (gm.segment_sum, jax.ops.segment_sum, (X, IDS[:3], 3)),
         (gm.segment_sum, jax.ops.segment_sum, (X, IDS, -1)),
         (gm.segment_sum, jax.ops.segment_sum, (X > 0, IDS, 3)),
-        (gm.segment_sum, jax.ops.segment_sum, (X, [0, 1, 2, 3], 3)),
+        (gm.segment_sum, jax.ops.segment_sum, ([0, 1, 2, 3], IDS, 3)),
     ],
 )
 def test_errors_are_jax_s(ours, theirs, args):

@@ -35,6 +35,7 @@ def test_the_launch_s_shape(launch_of):
     launch = launch_of(f)
     assert (launch.grid, launch.block, launch.cluster) == ((4, 6, 1), (32, 2, 3), (2, 3, 1))
     assert launch.shared_bytes == 9
+    assert launch_of(kernel("float*", shared_bytes="5 * sizeof(Pair)")).shared_bytes == 40
 
 
 def test_results_take_the_last_pointers_and_arguments_the_rest(launch_of):
@@ -197,6 +198,8 @@ def test_a_map_that_breaks_a_rule_is_refused_while_tracing(make, rule):
         ({"grid": 3, "cluster": 2}, ValueError, "multiple of the cluster"),
         ({"shared_bytes": -1}, ValueError, "cannot be negative"),
         ({"shared_bytes": 232449}, ValueError, "sm_90a has at most 232448 bytes"),
+        ({"shared_bytes": "sizeof(Pair) << 15"}, ValueError, "got shared_bytes=262144"),
+        ({"shared_bytes": "sizeof(Absent)"}, gm.CompileError, '<shared_bytes>.*"Absent"'),
         ({"out_shape": (8, 64)}, TypeError, "a shape and a dtype for each result"),
         ({"out_shape": ()}, ValueError, "no result"),
         ({"aliases": {0: 1}}, ValueError, "names result 1, but out_shape has 1"),

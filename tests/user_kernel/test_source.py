@@ -129,16 +129,17 @@ def test_finding_the_kernel(launch_of, source, name, symbol):
 def test_constants(launch_of):
     source = """
     #include "gpumem/tile_copier.cuh"
+    #include "gpumem/options.cuh"
     #include <cuda_bf16.h>
     #ifndef DEFAULTED
     #define DEFAULTED 1
     #endif
     static_assert(P == -3 && FLAG && HUGE_ == ~0ULL && DEFAULTED == 7 && WIDE == 0.1 && F == 0.1f);
-    static_assert(sizeof(T) == 2 && sizeof(I) == 8 && SUM == 4 && LOW < -1e38f);
+    static_assert(sizeof(T) == 2 && sizeof(I) == 8 && int(OP) == 5 && LOW < -1e38f);
     __global__ void f(float* y) { *y = float(T(NOT)) + LOW; }"""
     constants = {"P": -3, "FLAG": True, "HUGE_": 2**64 - 1, "DEFAULTED": np.int64(7), "F": 0.1}
     constants |= {"WIDE": np.float64(0.1), "T": jnp.bfloat16, "I": np.dtype("int64")}
-    constants |= {"SUM": "P + 7", "LOW": -np.inf, "NOT": np.nan}
+    constants |= {"OP": "gpumem::ReduceOp::XOR", "LOW": -np.inf, "NOT": np.nan}
     launch_of(kernel(source, constants=constants))
     with pytest.raises(gm.CompileError, match="static assertion failed"):
         launch_of(kernel(source, constants=constants | {"DEFAULTED": 8}))
@@ -162,7 +163,7 @@ ONE = "__global__ void f(float*) {}"
         (ONE, {"constants": {"N": [1]}}, TypeError, r"constant N must be .* got \[1\]"),
         (ONE, {"constants": {"N": 2**64}}, TypeError, "at most 64 bits"),
         (ONE, {"constants": {"T": np.complex64}}, TypeError, "complex64, which has no C.. type"),
-        (ONE, {"constants": {"N": "1 +"}}, gm.CompileError, "<constant N>"),
+        (ONE, {"constants": {"int": 1}}, gm.CompileError, "<constant int>"),
         (
             "__global__ void f(const gpumem::TensorMap map, float*) {}",
             {},

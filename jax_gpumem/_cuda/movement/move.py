@@ -20,12 +20,14 @@ from jax_gpumem._cuda.type_names import TYPE_NAMES
 from jax_gpumem._indexing import Indexing
 
 _THREADS = 256
+# Narrow units need more loads in flight to cover the same latency.
+_WIDE_UNITS_PER_THREAD, _NARROW_UNITS_PER_THREAD = 4, 8
 
 
 def _mover(type_: str, unit_bytes: int, units: int, shape: Sequence[int]) -> Kernel:
     """`type_` has a gap for the mover."""
-    # Narrow units need more loads in flight to cover the same latency.
-    per_thread = 4 if unit_bytes == MAX_VECTOR_BYTES else 8
+    wide = unit_bytes == MAX_VECTOR_BYTES
+    per_thread = _WIDE_UNITS_PER_THREAD if wide else _NARROW_UNITS_PER_THREAD
     return Kernel(
         header="move.cuh",
         type=type_.format(f"Mover<{unit_bytes}, {_THREADS}, {per_thread}>"),

@@ -9,7 +9,7 @@ from jax_gpumem._cuda.movement.arithmetic import Arithmetic
 from jax_gpumem._cuda.movement.launch import Kernel, ceil_div, divisor, widest_vector
 from jax_gpumem._cuda.type_names import TYPE_NAMES
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._indexing import Indexing, RowSizes, widened
+from jax_gpumem._indexing import Indexing, RowSizes
 
 _HEADER = "sorted_reduce.cuh"
 _THREADS = 128
@@ -89,7 +89,7 @@ def reduce(
 def _keys(indices: jax.Array, sizes: RowSizes, from_end: bool) -> jax.Array:
     """`batch * size + index`, or one past the largest of those for a row that is dropped."""
     dropped = sizes.batch * sizes.size
-    index = widened(indices, sizes.size).reshape(sizes.batch, sizes.picks)
+    index = indices.reshape(sizes.batch, sizes.picks)
     if from_end:
         index = jnp.where(index < 0, index + sizes.size, index)
     keys = index.astype(np.int32) + lax.iota(np.int32, sizes.batch)[:, None] * sizes.size

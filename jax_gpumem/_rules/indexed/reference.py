@@ -70,7 +70,7 @@ def _at(indexing: Indexing, access: Callable[..., jax.Array]) -> Callable[..., j
 
 
 def _safe_to_narrow(indices: jax.Array, size: int) -> jax.Array:
-    """JAX works in 32 bits or in the indices' own dtype, where an index can wrap into range."""
+    """JAX works in 32 bits where it can, and there a wider index can wrap into range."""
     indices = widened(indices, size)
     if indices.dtype.itemsize > 4:
         return jnp.clip(indices, -size - 1 if indices.dtype.kind == "i" else 0, size)

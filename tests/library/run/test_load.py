@@ -1,4 +1,4 @@
-"""`load`, and dynamic shared memory."""
+"""`load`, `store`, and dynamic shared memory."""
 
 import numpy as np
 import pytest
@@ -30,6 +30,7 @@ def copier(name, width, options, skipped):
 
 SOURCE = f"""
 #include "gpumem/load.cuh"
+#include "gpumem/store.cuh"
 #include "harness.cuh"
 
 using enum CacheOperation;
@@ -38,9 +39,9 @@ template <class T, LoadOptions Options>
 GPUMEM_DEVICE void reverse(const void* x, u32 skipped, void* out) {{
   const u32 at = threadIdx.x * Options.width;
   const auto vector = load<Options>(static_cast<const T*>(x) + skipped + at);
-  for (u32 i = 0; i < Options.width; ++i) {{
-    static_cast<T*>(out)[at + i] = vector[Options.width - 1 - i];
-  }}
+  Vector<T, Options.width> reversed;
+  for (u32 i = 0; i < Options.width; ++i) reversed[i] = vector[Options.width - 1 - i];
+  store(static_cast<decltype(reversed)*>(out) + threadIdx.x, reversed);
 }}
 
 __global__ void reverse_vectors(u32 variant, const void* x, void* out) {{
