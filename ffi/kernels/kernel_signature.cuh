@@ -4,8 +4,15 @@
 
 // NOLINTBEGIN(bugprone-reserved-identifier): these are CUDA's own types.
 struct __half;
+struct __half2;
 struct __nv_bfloat16;
+struct __nv_bfloat162;
 // NOLINTEND(bugprone-reserved-identifier)
+
+namespace gpumem {
+struct BFloat16;
+struct Float16;
+}  // namespace gpumem
 
 namespace gpumem_signature {
 
@@ -29,8 +36,13 @@ struct Element {
   static constexpr Parameter describe(Passing passing) {
     if constexpr (__is_enum(T)) {
       return Element<__underlying_type(T)>::describe(passing);
-    } else if constexpr (kOneOf<T, __half, __nv_bfloat16>) {
-      return {.passing = passing, .kind = kSame<T, __half> ? 'f' : 'B', .bytes = 2};
+    } else if constexpr (kOneOf<T, __half, gpumem::Float16>) {
+      return {.passing = passing, .kind = 'f', .bytes = 2};
+    } else if constexpr (kOneOf<T, __nv_bfloat16, gpumem::BFloat16>) {
+      return {.passing = passing, .kind = 'B', .bytes = 2};
+    } else if constexpr (kOneOf<T, __half2, __nv_bfloat162>) {
+      if (passing == Passing::VALUE) return {.passing = passing, .kind = 's', .bytes = 4};
+      return {.passing = passing, .kind = kSame<T, __half2> ? 'f' : 'B', .bytes = 2};
     } else if constexpr (!requires { sizeof(T); }) {
       return {.passing = passing, .kind = 's', .bytes = 0};
     } else {

@@ -40,7 +40,8 @@ def compile_uncached(name: str, source: str, arch: str) -> nvrtc.Compiled:
 
 
 def _flags(arch: str) -> tuple[str, ...]:
-    flags = (f"--gpu-architecture={arch}", "--std=c++20")
+    # NVRTC would otherwise find headers in the working directory, unknown to the cache's key.
+    flags = (f"--gpu-architecture={arch}", "--std=c++20", "--no-source-include")
     timeout = os.environ.get("JAX_GPUMEM_BARRIER_TIMEOUT_MS")
     if not timeout:
         return flags

@@ -19,4 +19,4 @@ def copy(
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=jax.Inline.JAX_EARLY)
 def _copy(request: Request, order: str | None, a: jax.Array) -> jax.Array:
     rank = jax.eval_shape(lambda a: jnp.copy(a, order), a).ndim
-    return permute_p.bind(a, axes=tuple(range(rank)), request=request)
+    return permute_p.bind(jnp.asarray(a), axes=tuple(range(rank)), request=request)

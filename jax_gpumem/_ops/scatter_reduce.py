@@ -3,10 +3,11 @@ from typing import get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jax_gpumem._indexing import BITWISE, Indexing, ReduceOp
-from jax_gpumem._ops.indices import integers
+from jax_gpumem._ops.indices import array, integers
 from jax_gpumem._options import Implementation
 from jax_gpumem._rules import indexed
 from jax_gpumem._rules.request import Request
@@ -26,12 +27,14 @@ def scatter_reduce(
     accumulate in float32. Sums of wider floats can differ in their last bits from run to run.
 
     Args:
-      updates: broadcasts to `indices.shape + operand.shape[1:]`, and takes `operand`'s dtype.
+      updates: broadcasts to `indices.shape + operand.shape[1:]`.
       op: `"add"`, `"min"` or `"max"`; for integers and booleans also `"and"`, `"or"` or `"xor"`.
     """
     if op not in get_args(ReduceOp):
         raise ValueError(f"op must be one of {get_args(ReduceOp)}; got {op!r}")
     request = Request.of("scatter_reduce", implementation)
+    if type(updates) is int and jnp.issubdtype(getattr(operand, "dtype", int), jnp.unsignedinteger):
+        updates = np.array(updates, jnp.result_type(operand))  # jit would read it as signed.
     return _scatter_reduce(request, op, operand, indices, updates)
 
 
@@ -39,15 +42,19 @@ def scatter_reduce(
 def _scatter_reduce(
     request: Request, op: ReduceOp, operand: jax.Array, indices: jax.Array, updates: jax.Array
 ) -> jax.Array:
-    for name, value in (("operand", operand), ("updates", updates)):
-        if not isinstance(value, jax.Array):
-            raise TypeError(f"scatter_reduce needs an array for {name}; got {type(value).__name__}")
+    operand = array("scatter_reduce", "operand", operand)
     indices = integers("scatter_reduce", "indices", indices)
-    if op in BITWISE and not jnp.isdtype(operand.dtype, ("bool", "integral")):
-        raise TypeError(f'op="{op}" needs integers or booleans; the operand is {operand.dtype}')
+    updates = array("scatter_reduce", "updates", updates)
+    dtype = jnp.result_type(operand, updates)
+    if op in BITWISE and not jnp.isdtype(dtype, ("bool", "integral")):
+        raise TypeError(f'op="{op}" needs integers or booleans; got {dtype}')
     method = "max" if op in BITWISE else op
     jax.eval_shape(lambda x, i, u: getattr(x.at[i], method)(u), operand, indices, updates)
 
-    rows = jnp.broadcast_to(updates.astype(operand.dtype), indices.shape + operand.shape[1:])
-    indexing = Indexing(0, from_end=True)
-    return indexed.scatter(operand, indices, rows, indexing=indexing, op=op, request=request)
+    rows = jnp.broadcast_to(updates.astype(dtype), indices.shape + operand.shape[1:])
+    scatter = functools.partial(
+        indexed.scatter, indexing=Indexing(0, from_end=True), op=op, request=request
+    )
+    if dtype == operand.dtype:  # A conversion would drop a weak type.
+        return scatter(operand, indices, rows)
+    return scatter(operand.astype(dtype), indices, rows).astype(operand.dtype)

@@ -47,6 +47,7 @@ def _segment_sum(
     size, indices_are_sorted, unique_indices, bucket_size, mode, out_sharding = options
     ids = integers("segment_sum", "segment_ids", ids)
     jax.eval_shape(lambda data, ids: jax.ops.segment_sum(data, ids, *options), data, ids)
+    data = jnp.asarray(data)
     if out_sharding is not None:
         request.allow_fallback(Obstacle("only XLA implements out_sharding"))
         return jax.ops.segment_sum(_in_float32(data), ids, *options).astype(data.dtype)
@@ -62,8 +63,8 @@ def _segment_sum(
 
     # Each bucket is a batch. The rows that fill the last one are zeros.
     def in_buckets(x: jax.Array) -> jax.Array:
-        padded = jnp.pad(x, [(0, -len(x) % bucket_size)] + [(0, 0)] * (x.ndim - 1))
-        return padded.reshape(len(padded) // bucket_size, bucket_size, *x.shape[1:])
+        padded = jnp.pad(x, [(0, -x.shape[0] % bucket_size)] + [(0, 0)] * (x.ndim - 1))
+        return padded.reshape(padded.shape[0] // bucket_size, bucket_size, *x.shape[1:])
 
     indexing = Indexing(1, from_end=False, batch_rank=1)
     rows, ids = in_buckets(_in_float32(rows)), in_buckets(ids)

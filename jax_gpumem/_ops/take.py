@@ -48,6 +48,7 @@ def _take(
 ) -> jax.Array:
     indices = at_least_32_bits(indices)
     jax.eval_shape(lambda a, indices: jnp.take(a, indices, *options), a, indices)
+    a = jnp.asarray(a)
     if jax.dtypes.issubdtype(a.dtype, jax.dtypes.extended):
         request.allow_fallback(Obstacle(f"the elements of {a.dtype} are not plain whole bytes"))
         return jnp.take(a, indices, *options)

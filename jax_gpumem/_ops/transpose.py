@@ -23,4 +23,4 @@ def transpose(
 def _transpose(request: Request, axes: tuple[int, ...] | None, a: jax.Array) -> jax.Array:
     rank = jax.eval_shape(lambda a: jnp.transpose(a, axes), a).ndim
     order = reversed(range(rank)) if axes is None else (axis % rank for axis in axes)
-    return permute_p.bind(a, axes=tuple(order), request=request)
+    return permute_p.bind(jnp.asarray(a), axes=tuple(order), request=request)

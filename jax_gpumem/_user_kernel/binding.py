@@ -89,6 +89,20 @@ def bind(
     return parameters, constants
 
 
+def check_grid_constants(
+    kernel: str, types: Sequence[ParameterType], marked: Sequence[bool]
+) -> None:
+    """Without the mark, TMA is handed a copy of the map in local memory, and faults."""
+    if len(marked) != len(types):  # The declaration could not be read.
+        return
+    for i, type_ in enumerate(types):
+        if type_.is_tensor_map and not marked[i]:
+            raise TypeError(
+                f"parameter {i} of {kernel} is a tensor map, so it must be declared"
+                " `const __grid_constant__`"
+            )
+
+
 class _Mismatch(Exception):
     pass
 

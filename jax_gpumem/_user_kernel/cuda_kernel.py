@@ -10,6 +10,7 @@ from jax_gpumem._rules.request import Request
 from jax_gpumem._user_kernel import files, program, tensor_map
 from jax_gpumem._user_kernel.binding import Buffer, Scalar
 from jax_gpumem._user_kernel.launch_shape import LaunchShape
+from jax_gpumem._user_kernel.outline import Outline
 from jax_gpumem._user_kernel.primitive import Call, kernel_p
 from jax_gpumem._user_kernel.sizes import Sizes, whole
 from jax_gpumem._user_kernel.tensor_map import Recipe, TensorMap
@@ -53,9 +54,10 @@ def cuda_kernel(
     Returns:
       A function that returns arrays in the structure of `out_shape`.
     """
-    assembled = program.assemble(
-        files.read(source, include_dirs), name, constants or {}, shared_bytes
-    )
+    texts = files.read(source, include_dirs)
+    outline = Outline([texts.main, *texts.headers.values()])
+    assembled = program.assemble(texts, outline, name, constants or {}, shared_bytes)
+    grid_constants = outline.grid_constants(assembled.name)
     shape = LaunchShape.of(
         grid, block, cluster, 0 if isinstance(shared_bytes, str) else shared_bytes
     )
@@ -75,7 +77,7 @@ def cuda_kernel(
         operands: list[jax.Array] = []
         arguments = tuple(_argument(f"argument {i}", x, operands) for i, x in enumerate(args))
         pairs = tuple(_alias(i, j, arguments, operands, out_shapes[j]) for i, j in aliased.items())
-        call = Call(assembled, shape, arguments, results, out_shapes, pairs)
+        call = Call(assembled, grid_constants, shape, arguments, results, out_shapes, pairs)
         request = Request.of(f"cuda_kernel {assembled.entry}", "cuda")
         return jax.tree.unflatten(structure, kernel_p.bind(*operands, call=call, request=request))
 

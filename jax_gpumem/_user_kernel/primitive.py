@@ -26,6 +26,7 @@ from jax_gpumem._user_kernel.launch_shape import LaunchShape
 @dataclasses.dataclass(frozen=True, repr=False)
 class Call:
     program: compiler.Program
+    grid_constants: tuple[bool, ...]
     shape: LaunchShape
     arguments: tuple[binding.Buffer | binding.Scalar, ...]
     results: tuple[binding.Buffer, ...]
@@ -100,6 +101,7 @@ def _launch(call: Call, card: Card, *operands: jax.Array) -> list[jax.Array]:
     types, shared_bytes = signature.read(cubin)
     shape = dataclasses.replace(call.shape, shared_bytes=shared_bytes or call.shape.shared_bytes)
     shape.check_for(card)
+    binding.check_grid_constants(call.program.name, types, call.grid_constants)
     parameters, constants = binding.bind(call.program.name, types, call.arguments, call.results)
     if 0 in call.shape.grid:
         kept = {result: operands[operand] for operand, result in call.aliases}

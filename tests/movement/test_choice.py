@@ -68,7 +68,7 @@ def test_errors_are_jax_s(ours, theirs, args):
     ("call", "error", "message"),
     [
         (lambda: gm.scatter_reduce(X, IDS, X, "mul"), ValueError, "op must be one of .* got 'mul'"),
-        (lambda: gm.scatter_reduce(X, IDS, X, "xor"), TypeError, "the operand is float32"),
+        (lambda: gm.scatter_reduce(X, IDS, X, "xor"), TypeError, "booleans; got float32"),
         (lambda: gm.scatter_reduce(X, IDS > 0, X, "add"), TypeError, "integers for indices; got b"),
         (lambda: gm.scatter_reduce(X, [0], X, "add"), TypeError, "array for indices; got list"),
         (
@@ -166,6 +166,21 @@ def test_explicit_sharding_is_left_to_jax():
             gm.segment_sum(x, ids, 4, out_sharding=P("d"), implementation="cuda")
         with pytest.raises(gm.UnsupportedError, match="use shard_map"):
             jax.vmap(functools.partial(gm.take, implementation="cuda"))(x, ids)
+
+
+def test_buckets_of_a_symbolic_size():
+    (n,) = jax.export.symbolic_shape("n")
+    f = jax.jit(functools.partial(gm.segment_sum, num_segments=3, bucket_size=3))
+    exported = jax.export.export(f)(spec(n, 8, dtype=F32), spec(n, dtype=np.int32))
+    assert_same(exported.call(X, IDS), X[:3])
+
+
+@each_op
+def test_numpy_arguments_with_jit_disabled(op):
+    expected = CALLS[op](X, IDS)
+    with jax.disable_jit():
+        assert_same(CALLS[op](X, IDS), expected)
+        assert gm.scatter_reduce(IDS, 1, 5, "add")[1] == gm.take(6, 0)
 
 
 def test_weak_types_are_jax_s():

@@ -187,6 +187,14 @@ def test_updates_broadcast(implementation, table, indices, updates):
     )
 
 
+def test_updates_keep_their_range_and_precision(implementation):
+    scatter = functools.partial(gm.scatter_reduce, implementation=implementation)
+    assert scatter(np.ones(4, np.uint32), 2, 2**31, "or").tolist() == [1, 1, 2**31 + 1, 1]
+    with pytest.warns(FutureWarning, match="cannot safely cast"):
+        sums = scatter(np.zeros(1, BF16), np.zeros(1000, int), np.full(1000, 1.003, F32), "add")
+    assert_same(sums, np.array([1004], BF16))
+
+
 @pytest.mark.gpu
 def test_replays_of_a_cuda_graph_see_new_indices():
     add = functools.partial(gm.scatter_reduce, op="add", implementation="cuda")

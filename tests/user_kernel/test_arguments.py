@@ -20,6 +20,9 @@ PRELUDE = """
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include "gpumem/tensor_copy.cuh"
+#include "gpumem/half.cuh"
+#define BY_TMA const __grid_constant__
+using Map = gpumem::TensorMap;
 struct Pair { int first; float second; };
 enum class Mode : unsigned char { A, B };
 """
@@ -90,6 +93,7 @@ def test_a_pointer_takes_a_scalar_whether_or_not_it_is_traced(launch_of):
         ("const float*", jnp.complex64),
         ("const bool*", jnp.bool),
         ("const __half*", F16),
+        ("const __nv_bfloat162*", BF16),
     ],
 )
 def test_pointers_that_fit(launch_of, pointer, dtype):
@@ -110,7 +114,7 @@ def test_an_empty_grid_launches_nothing():
 
 
 def test_tiled_maps_reverse_the_axes(launch_of):
-    f = kernel(f"{MAP} a, {MAP} b", out_shape=gm.TensorMap(spec(64, dtype=jnp.uint8), 16))
+    f = kernel(f"{MAP} a, BY_TMA Map b", out_shape=gm.TensorMap(spec(64, dtype=jnp.uint8), 16))
     given = gm.TensorMap(X, (4, 32), swizzle=128, steps=(2, 1), fill="nan", l2_promotion=64)
     source, result = launch_of(f, given).parameters
     assert source == TiledTensorMap(
@@ -234,6 +238,9 @@ ONES = np.ones((8, 64), np.float32)
         ("int", [], "1 parameters, 0 of them pointers"),
         ("const int*, float*", [ONES], "argument 0 goes to parameter 0 .* dtype is float32"),
         ("const __half*, float*", [ONES.astype(BF16)], "dtype is bfloat16"),
+        ("const gpumem::BFloat16*, float*", [ONES.astype(F16)], "dtype is float16"),
+        ("const __half2*, float*", [ONES], "dtype is float32"),
+        ("const Map a, float*", [gm.TensorMap(ONES, (1, 4))], "parameter 0 .* __grid_constant__"),
         ("const unsigned short*, float*", [ONES], "dtype is float32"),
         ("const float*", [], "result 0 .* pointer to const"),
         ("double*", [], "result 0 .* dtype is float32"),

@@ -63,6 +63,17 @@ def test_an_edit_to_a_header_is_seen(launch_of, tmp_path):
     assert holds(launch_of(kernel(write_project(tmp_path, value="4321.5f"))), 4321.5)
 
 
+def test_the_working_directory_is_not_searched(launch_of, tmp_path, monkeypatch):
+    """The cache would not see an edit there."""
+    write_project(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    source = """
+    #include "parts/value.cuh"
+    __global__ void f(float* y) { *y = kValue; }"""
+    with pytest.raises(gm.CompileError, match=r'open source file "parts/value\.cuh"'):
+        launch_of(kernel(source))
+
+
 def test_include_dirs_and_headers_of_the_same_name(launch_of, tmp_path):
     write_project(tmp_path)
     (tmp_path / "deep.cuh").write_text("constexpr float kMore = 2;")
@@ -77,8 +88,11 @@ def test_include_dirs_and_headers_of_the_same_name(launch_of, tmp_path):
 
 def test_cuda_s_headers_and_the_usual_standard_ones(launch_of):
     headers = ["cuda_bf16.h", "cuda_fp16.h", "cuda_runtime.h", "cstdint", "stdint.h", "cstdio"]
+    headers += ["cstddef", "math.h", "cfloat"]
     source = "".join(f"#include <{header}>\n" for header in headers) + (
+        "#if __has_include(<cuda/std/cstdint>)\n#include <cuda/std/cstdint>\n#endif\n"
         "static_assert(sizeof(std::uint64_t) == 8 && int8_t(-1) < 0);\n"
+        "static_assert(INT32_MIN < 0 && UINT64_MAX == ~std::size_t{0} && INFINITY > FLT_MAX);\n"
         "__global__ void f(float* y) { *y = __bfloat162float(__float2bfloat16(1026.0f)); }"
     )
     assert launch_of(kernel(source)).kernel == "_Z1fPf"
@@ -145,6 +159,19 @@ def test_constants(launch_of):
         launch_of(kernel(source, constants=constants | {"DEFAULTED": 8}))
 
 
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("#define BIG (X > 64)\n#if !BIG\n#error\n#endif", 128),
+        ("#if defined(__CUDA_ARCH__) && \\\n  X < 64\n#error\n#endif", 128),
+        ("#ifndef X\n#define X float\n#endif\nstatic_assert(sizeof(X) == 2);", np.int16),
+        ("static_assert(X * X == 1LL << 32);", np.int64(65536)),
+    ],
+)
+def test_no_constant_is_quietly_lost(launch_of, text, value):
+    launch_of(kernel(f"{text}\n{ONE}", constants={"X": value}))
+
+
 ONE = "__global__ void f(float*) {}"
 
 
@@ -164,12 +191,6 @@ ONE = "__global__ void f(float*) {}"
         (ONE, {"constants": {"N": 2**64}}, TypeError, "at most 64 bits"),
         (ONE, {"constants": {"T": np.complex64}}, TypeError, "complex64, which has no C.. type"),
         (ONE, {"constants": {"int": 1}}, gm.CompileError, "<constant int>"),
-        (
-            "__global__ void f(const gpumem::TensorMap map, float*) {}",
-            {},
-            ValueError,
-            "`const gpumem::TensorMap map`, but .* __grid_constant__",
-        ),
     ],
 )
 def test_bad_input(launch_of, source, keywords, error, message):

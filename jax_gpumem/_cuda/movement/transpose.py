@@ -25,8 +25,8 @@ _TILES = {
 }
 _THREADS = 256
 _MAX_BAND_HEIGHT = 16
-# With a side shorter than this, a tile would be mostly empty.
-_MIN_TILED_SIDE = 8
+# With a shorter side, or in a smaller matrix, a tile would be mostly empty.
+_MIN_TILED_SIDE, _MIN_TILED_BYTES = 8, 2048
 
 
 class Axis(NamedTuple):
@@ -41,7 +41,9 @@ def transpose(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     if not merged:
         return move.copy(x, out)
     across = next(i for i, axis in enumerate(merged) if axis.stride == 1)
-    if run_bytes in _TILES and min(merged[across].size, merged[-1].size) >= _MIN_TILED_SIDE:
+    sides = merged[across].size, merged[-1].size
+    fills_tiles = min(sides) >= _MIN_TILED_SIDE and math.prod(sides) * run_bytes >= _MIN_TILED_BYTES
+    if run_bytes in _TILES and fills_tiles:
         return _tiled(merged, across, run_bytes)(x, out=out)
     sizes, strides = zip(*merged, strict=True)
     return move.permute(x, out, sizes, strides, run_bytes)
