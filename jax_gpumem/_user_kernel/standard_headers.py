@@ -7,21 +7,21 @@ Their functions, such as `printf`, `assert` and `sqrtf`, are built in.
 _INTEGERS = "".join(
     f"using int{bits}_t = signed {name}; using uint{bits}_t = unsigned {name};\n"
     f"namespace std {{ using ::int{bits}_t; using ::uint{bits}_t; }}\n"
-    f"#define INT{bits}_MAX {2 ** (bits - 1) - 1}{suffix}\n"
-    f"#define INT{bits}_MIN (-INT{bits}_MAX - 1)\n"
-    f"#define UINT{bits}_MAX {2**bits - 1}{'U' * (bits >= 32)}{suffix}\n"
-    for bits, name, suffix in (
-        (8, "char", ""),
-        (16, "short", ""),
-        (32, "int", ""),
-        (64, "long long", "LL"),
-    )
+    for bits, name in ((8, "char"), (16, "short"), (32, "int"), (64, "long long"))
+)
+_INTEGERS += "using intptr_t = long long; using uintptr_t = unsigned long long;\n"
+_LIMITS = "".join(
+    f"#define INT{bits}_MAX {2 ** (bits - 1) - 1}\n#define INT{bits}_MIN (-INT{bits}_MAX - 1)\n"
+    f"#define UINT{bits}_MAX {2**bits - 1}{'U' * (bits >= 32)}\n"
+    for bits in (8, 16, 32, 64)
 )
 _TEXTS = {
     "assert": "",
     "stdio": "",
     "stddef": "namespace std { using ::size_t; using ::ptrdiff_t; }\n",
-    "stdint": _INTEGERS + "using intptr_t = long long; using uintptr_t = unsigned long long;\n",
+    # libcu++ would define the limits again, in other words.
+    "stdint": f"{_INTEGERS}#if __has_include(<cuda/std/cstdint>)\n#include <cuda/std/cstdint>\n"
+    f"#else\n{_LIMITS}#endif\n",
     "float": "#define FLT_MAX 0x1.fffffep127f\n#define FLT_MIN 0x1p-126f\n"
     "#define FLT_EPSILON 0x1p-23f\n",
     "math": "#define INFINITY __builtin_bit_cast(float, 0x7F800000)\n"

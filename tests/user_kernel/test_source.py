@@ -86,6 +86,7 @@ def test_include_dirs_and_headers_of_the_same_name(launch_of, tmp_path):
     assert holds(launch_of(kernel(source, include_dirs=[tmp_path, gm.include_dir()])), 1236.5)
 
 
+@pytest.mark.filterwarnings("error:NVRTC")
 def test_cuda_s_headers_and_the_usual_standard_ones(launch_of):
     headers = ["cuda_bf16.h", "cuda_fp16.h", "cuda_runtime.h", "cstdint", "stdint.h", "cstdio"]
     headers += ["cstddef", "math.h", "cfloat"]
