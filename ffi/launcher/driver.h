@@ -11,11 +11,9 @@ namespace gpumem::launcher {
   X(cuCtxGetDevice)                \
   X(cuCtxPopCurrent)               \
   X(cuCtxPushCurrent)              \
-  X(cuDeviceGetAttribute)          \
   X(cuDriverGetVersion)            \
   X(cuGetErrorName)                \
   X(cuGetErrorString)              \
-  X(cuKernelGetAttribute)          \
   X(cuKernelGetParamInfo)          \
   X(cuKernelSetAttribute)          \
   X(cuLaunchKernelEx)              \
@@ -24,7 +22,6 @@ namespace gpumem::launcher {
   X(cuLibraryUnload)               \
   X(cuOccupancyMaxActiveClusters)  \
   X(cuStreamGetCtx)                \
-  X(cuTensorMapEncodeIm2col)       \
   X(cuTensorMapEncodeTiled)
 
 struct Driver {

@@ -1,1 +1,0 @@
-"""`cuda_kernel`: a user's own CUDA source as a jittable function."""
