@@ -107,8 +107,7 @@ class BlackwellGemm {
                                  const Destination& c, const GemmShape& shape) {
     const u32 k_blocks = Operands::k_blocks(shape);
     if (warp == kLoadWarp) {
-      Operands::produce(shared.pipeline, shared.buffers, scheduler, k_blocks,
-                        typename Operands::LoaderA(a), typename Operands::LoaderB(b));
+      Operands::produce(shared.pipeline, shared.buffers, scheduler, a, b, shape);
     } else if (warp == kMmaWarp && Cluster::leads_group()) {
       typename Operands::Ring::Consumer stages(shared.pipeline);
       typename Accumulators::Producer accumulators(shared.accumulators, tmem);

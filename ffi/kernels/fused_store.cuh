@@ -19,6 +19,7 @@
 namespace gpumem::kernels {
 
 inline constexpr u32 kChunksAhead = 2;
+inline constexpr u32 kMaxUnrolledOperations = 40;
 
 // Lives in shared memory.
 template <u32 Warps, u32 Matrices>
@@ -91,8 +92,10 @@ class FusedStore {
   // `slab(i)` points to that slab's accumulators, with each product's after the last.
   template <class Slab>
   GPUMEM_DEVICE void store_registers(const WorkTile& tile, Slab slab) {
-    // A loop keeps the code small, but needs registers for a copy of the chunk in hand.
-    constexpr bool kLoops = Config::kProducts * (Slabs * Columns / 2 + kValues) <= 160;
+    // A loop keeps a long function's code small, but is slower, and needs registers for a copy of
+    // the chunk in hand.
+    constexpr bool kLoops = Config::kOperations > kMaxUnrolledOperations &&
+                            Config::kProducts * (Slabs * Columns / 2 + kValues) <= 160;
     store_tile<kLoops ? 1 : kChunks>(
         tile, [&](u32 chunk, Sums& sums) { select_chunk(sums, slab, chunk); });
   }

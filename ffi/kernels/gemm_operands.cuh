@@ -3,6 +3,7 @@
 // `Config` and the kernels' entry points are written by jax_gpumem/_cuda/gemm/.
 #pragma once
 
+#include "clipped_loader.cuh"
 #include "gated_loader.cuh"
 #include "gpumem/cluster.cuh"
 #include "gpumem/common.cuh"
@@ -17,6 +18,41 @@
 
 namespace gpumem::kernels {
 
+// An operand's loaders follow from the kind of its source. `whole` suits any tile, and `clipped`
+// is quicker at the edge.
+template <class Source, Operand Side, class Tile, class Cluster, u32 Axes, CacheEviction Hint>
+struct Loading {
+  using Loader = TmaTileLoader<Side, Tile, Cluster, Axes, Hint>;
+  static GPUMEM_DEVICE void prefetch(const TensorMap& map) { prefetch_tensor_map(map); }
+  static GPUMEM_DEVICE Loader whole(const TensorMap& map) { return Loader(map); }
+};
+
+template <Operand Side, class Tile, class Cluster, u32 Axes, CacheEviction Hint>
+struct Loading<ClippedSource, Side, Tile, Cluster, Axes, Hint> {
+  using Loader = TmaTileLoader<Side, Tile, Cluster, Axes, Hint>;
+  static GPUMEM_DEVICE void prefetch(const ClippedSource& source) {
+    prefetch_tensor_map(source.whole);
+  }
+  static GPUMEM_DEVICE Loader whole(const ClippedSource& source) { return Loader(source.whole); }
+  static GPUMEM_DEVICE ClippedTileLoader<Side, Tile, Cluster, Axes, Hint> clipped(
+      const ClippedSource& source, u32 origin, u32 extent) {
+    return {source, origin, extent};
+  }
+};
+
+template <class Tile, class Cluster, u32 Axes, CacheEviction Hint>
+struct Loading<TwoWeights, Operand::B, Tile, Cluster, Axes, Hint> {
+  using Loader = GatedTileLoader<Tile, Cluster, Axes, Hint>;
+  static GPUMEM_DEVICE void prefetch(const TwoWeights& weights) {
+    prefetch_tensor_map(weights.gate);
+    prefetch_tensor_map(weights.up);
+  }
+  static GPUMEM_DEVICE Loader whole(const TwoWeights& weights) { return Loader(weights); }
+  static GPUMEM_DEVICE Loader clipped(const TwoWeights& weights, u32 /*origin*/, u32 /*extent*/) {
+    return whole(weights);
+  }
+};
+
 template <class Config, u32 ConsumerWarps,
           class Grid = ClusterGrid<Config::kClusterM, Config::kClusterN, Config::kCtaGroup>>
 struct GemmOperands {
@@ -29,29 +65,23 @@ struct GemmOperands {
   static constexpr u32 kResultColumns = Config::kTileN / Config::kProducts;
 
   using Cluster = Grid;
-  using SourceB = typename detail::Conditional<kGated, TwoWeights, TensorMap>::Type;
+  using SourceA = typename detail::Conditional<Config::kClips, ClippedSource, TensorMap>::Type;
+  using SourceB = typename detail::Conditional<kGated, TwoWeights, SourceA>::Type;
   using Order = BandedTileOrder<Config::kTileM, kResultColumns, Config::kBatchRank, Cluster>;
   using TileA = OperandTile<Config::kOperandType, Config::kOrderA, Config::kTileM>;
   using TileB = OperandTile<Config::kOperandType, Config::kOrderB, kLoadedColumns>;
-  using LoaderA =
-      TmaTileLoader<Operand::A, TileA, Cluster, Config::kBatchAxesA, Config::kEvictionA>;
-  using LoaderB = typename detail::Conditional<
-      kGated, GatedTileLoader<TileB, Cluster, Config::kBatchAxesB, Config::kEvictionB>,
-      TmaTileLoader<Operand::B, TileB, Cluster, Config::kBatchAxesB, Config::kEvictionB>>::Type;
+  using A = Loading<SourceA, Operand::A, TileA, Cluster, Config::kBatchAxesA, Config::kEvictionA>;
+  using B = Loading<SourceB, Operand::B, TileB, Cluster, Config::kBatchAxesB, Config::kEvictionB>;
   using Ring = Pipeline<Config::kStages, ConsumerWarps, Cluster>;
   using Buffers = OperandStage<TileA, TileB>[Config::kStages * Config::kKGroupSize];
 
-  static_assert(Config::kBoxRowsA == LoaderA::kBoxRows && Config::kBoxRowsB == LoaderB::kBoxRows,
+  static_assert(Config::kBoxRowsA == A::Loader::kBoxRows &&
+                    Config::kBoxRowsB == B::Loader::kBoxRows,
                 "the host would launch this kernel with the wrong sizes");
 
-  static GPUMEM_DEVICE void prefetch_maps(const TensorMap& a, const SourceB& b) {
-    prefetch_tensor_map(a);
-    if constexpr (kGated) {
-      prefetch_tensor_map(b.gate);
-      prefetch_tensor_map(b.up);
-    } else {
-      prefetch_tensor_map(b);
-    }
+  static GPUMEM_DEVICE void prefetch_maps(const SourceA& a, const SourceB& b) {
+    A::prefetch(a);
+    B::prefetch(b);
   }
 
   static GPUMEM_DEVICE u32 k_blocks(const GemmShape& shape) {
@@ -59,23 +89,37 @@ struct GemmOperands {
   }
 
   static GPUMEM_DEVICE void load_tile(typename Ring::Producer& producer, Buffers& buffers,
-                                      const LoaderA& a, const LoaderB& b, const WorkTile& tile,
-                                      KRange range) {
-#pragma unroll 1
-    for (u32 k_block = 0; k_block < range.count; k_block += Config::kKGroupSize) {
-      load_AB<Config::kKGroupSize>(producer, buffers, a, b, tile, range.first + k_block);
+                                      const SourceA& a, const SourceB& b, const GemmShape& shape,
+                                      const WorkTile& tile, KRange range) {
+    if constexpr (Config::kClips) {
+      if (tile.m + Config::kTileM > shape.m || tile.n + kLoadedColumns / Config::kProducts > shape.n) [[unlikely]] {
+        return load_range(producer, buffers, A::clipped(a, tile.m, shape.m),
+                          B::clipped(b, tile.n, shape.n), tile, range);
+      }
     }
+    load_range(producer, buffers, A::whole(a), B::whole(b), tile, range);
   }
 
   // The whole of the loading warp's work, in a persistent kernel.
   template <class Scheduler>
   static GPUMEM_DEVICE void produce(Ring& pipeline, Buffers& buffers, const Scheduler& scheduler,
-                                    u32 k_blocks, const LoaderA& a, const LoaderB& b) {
+                                    const SourceA& a, const SourceB& b, const GemmShape& shape) {
     typename Ring::Producer producer(pipeline);
     scheduler.for_each_tile([&](const WorkTile& tile) {
-      load_tile(producer, buffers, a, b, tile, {.first = 0, .count = k_blocks});
+      load_tile(producer, buffers, a, b, shape, tile, {.first = 0, .count = k_blocks(shape)});
     });
     producer.drain();
+  }
+
+ private:
+  template <class LoaderA, class LoaderB>
+  static GPUMEM_DEVICE void load_range(typename Ring::Producer& producer, Buffers& buffers,
+                                       const LoaderA& a, const LoaderB& b, const WorkTile& tile,
+                                       KRange range) {
+#pragma unroll 1
+    for (u32 k_block = 0; k_block < range.count; k_block += Config::kKGroupSize) {
+      load_AB<Config::kKGroupSize>(producer, buffers, a, b, tile, range.first + k_block);
+    }
   }
 };
 

@@ -60,7 +60,7 @@ class HopperGemm {
                 "the host would launch this kernel with the wrong sizes");
 
  public:
-  static GPUMEM_DEVICE void run(const TensorMap& a, const typename Operands::SourceB& b,
+  static GPUMEM_DEVICE void run(const typename Operands::SourceA& a, const typename Operands::SourceB& b,
                                 const Destination& c, const GemmShape& shape, u32 band) {
     Shared& shared = *external_memory<Shared>();
     const u32 warp = warp_index();
@@ -83,8 +83,7 @@ class HopperGemm {
     if (warp >= kConsumerWarps) {
       if constexpr (kMovesRegisters) warpgroup_release_registers<kProducerRegisters>();
       if (warp == kConsumerWarps) {
-        Operands::produce(shared.pipeline, shared.buffers, scheduler, k_blocks,
-                          typename Operands::LoaderA(a), typename Operands::LoaderB(b));
+        Operands::produce(shared.pipeline, shared.buffers, scheduler, a, b, shape);
       }
     } else {
       if constexpr (kMovesRegisters) warpgroup_claim_registers<kConsumerRegisters>();

@@ -31,11 +31,15 @@ class HopperSplitGemm {
   static constexpr bool kTransposed = Config::kTransposed;
   static constexpr u32 kElementBytes = size_of(Config::kResultType);
   static constexpr u32 kStoreWidth = gcd(Config::kResultAlignment / kElementBytes, 4);
+  // Four lanes hold 32 bytes of a float32 row, which is a whole sector.
+  static constexpr bool kCanStoreFragments =
+      !kTransposed && !Config::kFused && kElementBytes == 4 && kStoreWidth >= 2;
 
   using Layer = ClusterLayer<Config::kClusterM, Config::kClusterN>;
   using Operands = GemmOperands<Config, kConsumerWarps, Layer>;
   using Ring = typename Operands::Ring;
   using Destination = DestinationOf<Config, StridedMatrices>;
+  using Accumulators = WgmmaAccumulator<Config::kTileN>[kSlabs];
   using Partial = PartialTile<kTransposed ? Config::kTileN : Config::kTileM,
                               kTransposed ? Config::kTileM : Config::kTileN, kTransposed>;
 
@@ -55,7 +59,7 @@ class HopperSplitGemm {
 
  public:
   // K must have a group of blocks for each of the `layers` of each y.
-  static GPUMEM_DEVICE void run(const TensorMap& a, const TensorMap& b, const Destination& c,
+  static GPUMEM_DEVICE void run(const typename Operands::SourceA& a, const typename Operands::SourceB& b, const Destination& c,
                                 const GemmShape& shape, u32 band, u64 split_stride, u32 layers) {
     Shared& shared = *external_memory<Shared>();
     const u32 warp = warp_index();
@@ -75,18 +79,30 @@ class HopperSplitGemm {
       __syncthreads();
     }
 
+    const u64 offset = blockIdx.y * split_stride;
+    const bool stores_fragments = kCanStoreFragments && layers == 1;
     if (warp == kConsumerWarps) {
       typename Ring::Producer producer(shared.pipeline);
-      Operands::load_tile(producer, shared.buffers, typename Operands::LoaderA(a),
-                          typename Operands::LoaderB(b), tile, range);
+      Operands::load_tile(producer, shared.buffers, a, b, shape, tile, range);
       producer.drain();
     } else {
-      multiply(shared, range.count, warp);
+      typename Ring::Consumer consumer(shared.pipeline);
+      Accumulators accumulators;
+      const u32 first_row = warp / kWarpsPerWarpgroup * kRowsPerConsumer;
+      wgmma_main_loop<Config::kKGroupSize>(consumer, shared.buffers, first_row, range.count,
+                                           accumulators, [] {});
+      const u32 own_row = first_row + warp % kWarpsPerWarpgroup * 16;
+      if (stores_fragments) {
+        store_fragments(accumulators, own_row, c, offset, tile, shape);
+      } else {
+        publish(accumulators, own_row, shared.partial);
+      }
     }
+    if (stores_fragments) return;
 
     __syncwarp();
     cluster_sync_shared();
-    store_sum(shared.partial, layers, c, blockIdx.y * split_stride, tile, shape);
+    store_sum(shared.partial, layers, c, offset, tile, shape);
     // No CTA may exit while another reads its sums. A plain store has used those reads, so it is
     // spared a release, which would also wait for the stores. An epilogue may ignore a sum.
     __syncwarp();
@@ -98,18 +114,34 @@ class HopperSplitGemm {
   }
 
  private:
-  static GPUMEM_DEVICE void multiply(Shared& shared, u32 k_blocks, u32 warp) {
-    typename Ring::Consumer consumer(shared.pipeline);
-    WgmmaAccumulator<Config::kTileN> accumulators[kSlabs];
-    const u32 first_row = warp / kWarpsPerWarpgroup * kRowsPerConsumer;
-    wgmma_main_loop<Config::kKGroupSize>(consumer, shared.buffers, first_row, k_blocks,
-                                         accumulators, [] {});
+  static GPUMEM_DEVICE void publish(const Accumulators& accumulators, u32 first_row,
+                                    Partial& partial) {
     // The sums overwrite the stages. Every load has landed, but other warps may still be reading.
     sync_warps<1, kConsumerWarps>();
 #pragma unroll
     for (u32 slab = 0; slab < kSlabs; ++slab) {
-      shared.partial.write(accumulators[slab].values,
-                           first_row + slab * kWgmmaM + warp % kWarpsPerWarpgroup * 16);
+      partial.write(accumulators[slab].values, first_row + slab * kWgmmaM);
+    }
+  }
+
+  // With one layer there is nothing to add, so a workspace is written straight from registers.
+  static GPUMEM_DEVICE void store_fragments(const Accumulators& accumulators, u32 first_row,
+                                            const Destination& c, u64 offset, const WorkTile& tile,
+                                            const GemmShape& shape) {
+    if constexpr (kCanStoreFragments) {
+      const u32 column = tile.n + lane_index() % 4 * 2;
+#pragma unroll
+      for (u32 half = 0; half < 2 * kSlabs; ++half) {
+        const u32 row = tile.m + first_row + half / 2 * kWgmmaM + half % 2 * 8 + lane_index() / 4;
+        if (row >= shape.m) continue;
+        u8* first = c.at(tile, row, offset + u64{column} * kElementBytes);
+#pragma unroll
+        for (u32 step = 0; step < Config::kTileN; step += 8) {
+          const float* pair = &accumulators[half / 2].values[step / 2 + half % 2 * 2];
+          if (column + step >= shape.n) continue;
+          store_rounded<Dtype::F32>(first + u64{step} * kElementBytes, {pair[0], pair[1]});
+        }
+      }
     }
   }
 

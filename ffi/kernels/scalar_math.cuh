@@ -10,7 +10,12 @@ namespace gpumem::scalar {
 #ifdef __CUDACC__  // The host's tests bring their own.
 namespace ptx {
 
-// These two flush subnormals, which makes each a single instruction.
+// These three flush subnormals, which makes each a single instruction.
+GPUMEM_DEVICE float ex2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 GPUMEM_DEVICE float lg2(float x) {
   asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -94,6 +99,7 @@ inline constexpr u32 kSignBit = 1U << (Format::kExponentBits + Format::kMantissa
 // Floats. Each polynomial is a minimax fit of the function's relative error.
 
 inline constexpr float kLargest = 0x1.fffffep127F;
+inline constexpr float kLog2E = 0x1.715476p0F;
 
 // The highest power comes first.
 template <class... Floats>
@@ -109,7 +115,14 @@ GPUMEM_DEVICE float sqrt(float x) { return ptx::sqrt(x); }
 GPUMEM_DEVICE bool is_finite(float x) { return fabsf(x) <= kLargest; }
 GPUMEM_DEVICE bool is_nan(float x) { return x != x; }
 GPUMEM_DEVICE float sign(float x) { return fabsf(x) > 0.0F ? copysignf(1.0F, x) : x; }
-GPUMEM_DEVICE float logistic(float x) { return ptx::rcp(1.0F + expf(-x)); }
+
+// Scaling x costs no more than an error in its last bit, which a product has anyway.
+GPUMEM_DEVICE float logistic(float x) { return ptx::rcp(1.0F + ptx::ex2(x * -kLog2E)); }
+
+// A third as long as the built-in. Its error is a few ulp of 1 even where the result is tiny.
+GPUMEM_DEVICE float tanh_beside_one(float x) {
+  return fmaf(ptx::rcp(1.0F + ptx::ex2(x * (2.0F * kLog2E))), -2.0F, 1.0F);
+}
 
 // With 1 + x = 2^k (1 + m) and |m| <= 1/3, it is k ln 2 + log1p(m).
 GPUMEM_DEVICE float log1p(float x) {

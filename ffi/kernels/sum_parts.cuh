@@ -13,7 +13,7 @@ namespace gpumem::kernels {
 // Each part has `elements` elements, a multiple of `Width`.
 template <u32 Width>
 GPUMEM_DEVICE Vector<float, Width> add_parts(const float* first, u64 elements, u64 parts) {
-  constexpr u32 kLoadsInFlight = 8;
+  constexpr u32 kLoadsInFlight = 16;
   Vector<float, Width> sum{};
 #pragma unroll 1
   for (u64 part = 0; part < parts; part += kLoadsInFlight) {

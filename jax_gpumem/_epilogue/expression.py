@@ -75,6 +75,27 @@ class Expression:
             depends.append(node.op == PRODUCT or any(depends[x] for x in node.arguments))
         return [depends[x] for x in self.results]
 
+    def is_only_added_to_one(self, node: int) -> bool:
+        """Whether it is used only as in `1 + x`, `1 - x` and `y + y * x`, which lose a small x."""
+
+        def only_beside(term: int, partners: set[int]) -> bool:
+            return term not in self.results and all(
+                is_beside(i, term, partners)
+                for i, user in enumerate(self.nodes)
+                if term in user.arguments
+            )
+
+        def is_beside(user: int, term: int, partners: set[int]) -> bool:
+            op, others = self.nodes[user].op, {*self.nodes[user].arguments} - {term}
+            if not others:
+                return False
+            if op == "mul" and term == node:
+                return only_beside(user, others)
+            return op in ("add", "sub") and others <= partners
+
+        ones = {i for i, x in enumerate(self.nodes) if x.op == CONSTANT and x.value == 1}
+        return only_beside(node, ones)
+
     def with_product_as_operand(self, operand: int) -> "Expression":
         """For a kernel that makes only the first of two products, and reads the second."""
         second = Node(PRODUCT, np.dtype(np.float32), numbers=(1,))

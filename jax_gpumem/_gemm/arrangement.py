@@ -17,6 +17,8 @@ import numpy as np
 from jax_gpumem._contraction import Contraction, Labels, Size
 
 MAX_BATCH_RANK = 3
+LINE_BYTES = 128
+_LONG_ROW_BYTES = 2 * LINE_BYTES
 # Stands in for a symbolic size wherever only speed depends on it.
 _NOMINAL_SIZE = 4096
 # Labels of size 1 that stand in for an M, N or K that the contraction lacks.
@@ -222,7 +224,7 @@ def _view(
         wanted = [label for run in runs for label in run.labels]
         transposed = [x for x in wanted if x >= 0] != [x for x in present if x >= 0]
         steps = [1 if run in batch else granule.rows for run in runs[:-1]]
-        steps.append(granule.row_bytes // dtype.itemsize)
+        steps.append(_row_step(runs[-1].size * dtype.itemsize, granule) // dtype.itemsize)
         padding = tuple(-run.size % step for run, step in zip(runs, steps, strict=True))
         return Stack(runs, dtype, transposed, padding)
 
@@ -233,3 +235,9 @@ def _view(
         stack(c, stored.out, result_dtype),
         *(m, n, k, batch),
     )
+
+
+def _row_step(row_bytes: Size, granule: Granule) -> int:
+    """A long row that is padded at all is padded to cache lines, which TMA reads much faster."""
+    is_long = isinstance(row_bytes, int) and row_bytes > _LONG_ROW_BYTES
+    return LINE_BYTES if is_long and row_bytes % granule.row_bytes else granule.row_bytes

@@ -28,6 +28,7 @@ namespace gpumem::scalar::ptx {
 
 inline float flushed(float x) { return fpclassify(x) == FP_SUBNORMAL ? copysignf(0, x) : x; }
 
+inline float ex2(float x) { return flushed(exp2f(x)); }
 inline float lg2(float x) { return log2f(flushed(x)); }
 inline float sqrt(float x) { return sqrtf(x); }
 inline float div(float x, float y) { return x / y; }

@@ -20,6 +20,7 @@ namespace gpumem {
 template <Operand Side, class Tile, class Cluster, u32 BatchAxes,
           CacheEviction Eviction = CacheEviction::EVICT_NORMAL>
 class TmaTileLoader {
+ protected:
   static constexpr u32 kSharers = Side == Operand::A ? Cluster::kY : Cluster::kGroupsX;
   static constexpr u32 kSliceRows = Tile::kExtent / kSharers;
   static_assert(Tile::kExtent % (kSharers * kSwizzleAtomRows) == 0,
@@ -44,21 +45,29 @@ class TmaTileLoader {
     if constexpr (Side == Operand::B && Cluster::kCtaGroup == 2) {
       mn += Cluster::peer_cta_coord().v * Tile::kExtent;
     }
-    const u32 k = k_block * Tile::kBlockK;
 #pragma unroll
     for (u32 box = 0; box < kSliceRows / kBoxRows; ++box) {
-      const u32 row = first_row_ + box * kBoxRows;
-      const u32 in_panel = row % Tile::kBlockK;
-      const auto coords = Tile::kOrder == Major::K
-                              ? MatrixCoords<BatchAxes>(k, mn + row, tile)
-                              : MatrixCoords<BatchAxes>(mn + row - in_panel, k + in_panel, tile);
-      if constexpr (kSharers > 1) {
-        cp_async_bulk_tensor_shared_cluster_global_multicast<Eviction, Cluster::kCtaGroup>(
-            destination.rows[row], map_, full, coords.values, sharers_);
-      } else {
-        cp_async_bulk_tensor_shared_cluster_global<Eviction, Cluster::kCtaGroup>(
-            destination.rows[row], map_, full, coords.values);
-      }
+      load_box(map_, destination, full, tile, mn, k_block, first_row_ + box * kBoxRows);
+    }
+  }
+
+ protected:
+  GPUMEM_DEVICE u32 first_row() const { return first_row_; }
+
+  // The box at `row` of the tile that starts at element `mn`.
+  GPUMEM_DEVICE void load_box(const TensorMap& map, Tile& destination, Mbarrier& full,
+                              const WorkTile& tile, u32 mn, u32 k_block, u32 row) const {
+    const u32 k = k_block * Tile::kBlockK;
+    const u32 in_panel = row % Tile::kBlockK;
+    const auto coords = Tile::kOrder == Major::K
+                            ? MatrixCoords<BatchAxes>(k, mn + row, tile)
+                            : MatrixCoords<BatchAxes>(mn + row - in_panel, k + in_panel, tile);
+    if constexpr (kSharers > 1) {
+      cp_async_bulk_tensor_shared_cluster_global_multicast<Eviction, Cluster::kCtaGroup>(
+          destination.rows[row], map, full, coords.values, sharers_);
+    } else {
+      cp_async_bulk_tensor_shared_cluster_global<Eviction, Cluster::kCtaGroup>(
+          destination.rows[row], map, full, coords.values);
     }
   }
 
@@ -80,6 +89,16 @@ inline constexpr bool kLoaderFits<TmaTileLoader<Side, Tile, Cluster, Axes, Hint>
     // NOLINTNEXTLINE(modernize-avoid-c-style-cast): it takes an enum argument for a cast.
     Side == Wanted && Cluster::kX == Grid::kX && Cluster::kY == Grid::kY &&
     Cluster::kCtaGroup == Grid::kCtaGroup;
+
+// A loader fills the whole of its tile, unless it has a bytes() that says otherwise.
+template <class Tile, class Loader>
+GPUMEM_DEVICE u32 loaded_bytes(const Loader& loader) {
+  if constexpr (requires { loader.bytes(); }) {
+    return loader.bytes();
+  } else {
+    return sizeof(Tile);
+  }
+}
 
 }  // namespace detail
 
@@ -104,7 +123,9 @@ GPUMEM_DEVICE void load_AB(Producer& producer, Stage (&buffers)[Buffers], const 
     // The slices that peers send count too. Theirs may land first: the phase cannot complete
     // before this arrival.
     if (Cluster::leads_group()) {
-      full.arrive_and_expect_bytes(Cluster::kCtaGroup * KGroupSize * u32{sizeof(Stage)});
+      const u32 bytes = detail::loaded_bytes<typename Stage::A>(a) +
+                        detail::loaded_bytes<typename Stage::B>(b);
+      full.arrive_and_expect_bytes(Cluster::kCtaGroup * KGroupSize * bytes);
     }
 #pragma unroll
     for (u32 j = 0; j < KGroupSize; ++j) {

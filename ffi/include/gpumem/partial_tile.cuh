@@ -86,30 +86,53 @@ class alignas(16) PartialTile {
   // All `Threads` threads of each of those CTAs call it, between two cluster barriers.
   template <class Layer, u32 Threads, u32 Width, class Visit>
   GPUMEM_DEVICE void for_each_sum(u32 layers, u32 rows, u32 columns, Visit visit) const {
-    constexpr u32 kVectorsPerRow = Columns / Width;
-    const u32 vectors = min(rows, Rows) * kVectorsPerRow;
-    for (u32 i = Layer::index() * Threads + threadIdx.x; i < vectors; i += layers * Threads) {
-      const u32 row = i / kVectorsPerRow;
-      const u32 column = i % kVectorsPerRow * Width;
-      if (column < columns) visit(row, column, sum_at<Layer, Width>(&values_[row][column], layers));
+    // The time goes in waiting for loads, so a thread with several vectors starts them together.
+    constexpr u32 kVectorsPerThread = ceil_div(Rows * Columns / Width, Threads);
+    if (kVectorsPerThread > 2 && layers <= 2) {
+      add_layers<Layer, Threads, Width, 2, 4>(layers, rows, columns, visit);
+    } else if (kVectorsPerThread > 4 && layers <= 4) {
+      add_layers<Layer, Threads, Width, 4, 4>(layers, rows, columns, visit);
+    } else {
+      add_layers<Layer, Threads, Width, kMaxClusterLayers, 1>(layers, rows, columns, visit);
     }
   }
 
  private:
-  template <class Layer, u32 Width>
-  static GPUMEM_DEVICE Vector<float, Width> sum_at(const float* place, u32 layers) {
-    // Every load starts before the first is waited for.
-    Vector<float, Width> parts[kMaxClusterLayers] = {};
+  template <class Layer, u32 Threads, u32 Width, u32 MaxLayers, u32 Batch, class Visit>
+  GPUMEM_DEVICE void add_layers(u32 layers, u32 rows, u32 columns, Visit visit) const {
+    constexpr u32 kVectorsPerRow = Columns / Width;
+    const u32 vectors = min(rows, Rows) * kVectorsPerRow;
+    const u32 step = layers * Threads;
+#pragma unroll 1
+    for (u32 first = Layer::index() * Threads + threadIdx.x; first < vectors;
+         first += Batch * step) {
+      Vector<float, Width> parts[Batch][MaxLayers] = {};
 #pragma unroll
-    for (u32 layer = 0; layer < kMaxClusterLayers; ++layer) {
-      if (layer < layers) parts[layer] = detail::load_from_cta<Width>(place, Layer::twin_in(layer));
+      for (u32 slot = 0; slot < Batch * MaxLayers; ++slot) {
+        const u32 i = first + slot / MaxLayers * step;
+        const u32 layer = slot % MaxLayers;
+        if (i >= vectors || layer >= layers) continue;
+        parts[slot / MaxLayers][layer] = detail::load_from_cta<Width>(
+            &values_[i / kVectorsPerRow][i % kVectorsPerRow * Width], Layer::twin_in(layer));
+      }
+#pragma unroll
+      for (u32 turn = 0; turn < Batch; ++turn) {
+        const u32 i = first + turn * step;
+        const u32 column = i % kVectorsPerRow * Width;
+        if (i < vectors && column < columns) visit(i / kVectorsPerRow, column, sum(parts[turn]));
+      }
     }
+  }
+
+  template <u32 Width, u32 Count>
+  static GPUMEM_DEVICE Vector<float, Width> sum(const Vector<float, Width> (&parts)[Count]) {
+    Vector<float, Width> total = parts[0];
 #pragma unroll
-    for (u32 layer = 1; layer < kMaxClusterLayers; ++layer) {
+    for (u32 part = 1; part < Count; ++part) {
 #pragma unroll
-      for (u32 j = 0; j < Width; ++j) parts[0][j] += parts[layer][j];
+      for (u32 j = 0; j < Width; ++j) total[j] += parts[part][j];
     }
-    return parts[0];
+    return total;
   }
 
   float values_[Rows][kPitch];

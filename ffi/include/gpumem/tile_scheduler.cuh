@@ -69,8 +69,9 @@ class BandedTileOrder {
       }
       tile.batch[BatchRank - 1] = matrix;
     }
-    const u32 band = block / (band_ * columns_);
-    const u32 in_band = block % (band_ * columns_);
+    // A division takes 0.1 µs, which shows in a small product. Those have one band and one wave.
+    const u32 band = block < band_ * columns_ ? 0 : block / (band_ * columns_);
+    const u32 in_band = block - band * band_ * columns_;
     const u32 height = min(band_, rows_ - band * band_);
     const u32 row = band * band_ + in_band % height;
     const u32 column = band % 2 == 0 ? in_band / height : columns_ - 1 - in_band / height;
@@ -100,8 +101,8 @@ class StaticTileScheduler {
     const u32 blocks = order_.blocks();
     // Only as many clusters work as the number of waves calls for. Full waves keep in step, and so
     // find each other's panels in the cache.
-    const u32 waves = ceil_div(blocks, gridDim.x / Cluster::kSize);
-    const u32 clusters = ceil_div(blocks, waves);
+    u32 clusters = gridDim.x / Cluster::kSize;
+    if (blocks > clusters) clusters = ceil_div(blocks, ceil_div(blocks, clusters));
     const u32 cluster = blockIdx.x / Cluster::kSize;
     if (cluster >= clusters) return;
     for (u32 block = cluster; block < blocks; block += clusters) visit(order_.tile_in(block));

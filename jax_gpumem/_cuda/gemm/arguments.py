@@ -7,11 +7,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jax_gpumem._cuda.launch import Bytes, Parameter, Pointer, TiledTensorMap
-from jax_gpumem._gemm.arrangement import MAX_BATCH_RANK, Arrangement, Stack
+from jax_gpumem._gemm.arrangement import MAX_BATCH_RANK, Arrangement, Stack, nominal
 from jax_gpumem._gemm.budget import ROW_BYTES
-
-# A miss also brings a K-major operand's next block of K into L2.
-_L2_PROMOTION_BYTES = 256
 
 
 class Argument(NamedTuple):
@@ -59,8 +56,14 @@ def tensor_map(
         axes=tuple(map(stack.runs.index, matrix + batch)),
         box=(ROW_BYTES // stack.dtype.itemsize, box_rows, *(1 for _ in batch)),
         swizzle_bytes=ROW_BYTES,
-        l2_promotion_bytes=_L2_PROMOTION_BYTES,
+        l2_promotion_bytes=_l2_promotion_bytes(problem, stack),
         # The tensor cores would truncate, which doubles the error and biases it.
         round_to_tf32=multiplied and stack.dtype == jnp.float32,
     )
     return Argument(name, {f"const __grid_constant__ TensorMap {name}": recipe})
+
+
+def _l2_promotion_bytes(problem: Arrangement, stack: Stack) -> int:
+    """With 256, a miss also brings the next block of K. Anywhere else that measures slower."""
+    row_bytes = nominal(stack.shape[-1]) * stack.dtype.itemsize
+    return 256 if problem.is_k_major(stack) and row_bytes % ROW_BYTES == 0 else 128

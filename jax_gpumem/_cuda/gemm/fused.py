@@ -38,6 +38,7 @@ class FusedArrays:
         forms = [*(self._form(self.fusion.operands[i]) for i in order), "{}"]
         return (
             f"static constexpr u32 kOperands = {len(order)};\n"
+            f"static constexpr u32 kOperations = {expression.operations};\n"
             f"static constexpr u32 kResults = {len(expression.results)};\n"
             f"static constexpr kernels::OperandForm kForms[] = {{{', '.join(forms)}}};\n"
             + function_source(dataclasses.replace(expression, nodes=nodes))

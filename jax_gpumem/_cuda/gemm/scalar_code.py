@@ -58,6 +58,7 @@ _ROUNDED_ON_FLOATS = {
     "pow": "powf({}, {})",
     "square": "{0} * {0}",
     "sub": "{} - {}",
+    "tanh_beside_one": "scalar::tanh_beside_one({})",
 }
 # Unsigned arithmetic wraps around, where signed overflow would be undefined.
 _ON_INTEGERS = {
@@ -93,7 +94,9 @@ def function_source(expression: Expression) -> str:
     """A struct whose `apply` takes each operand's bits, zero-extended, and gives floats."""
     body = _Body()
     values: list[_Value] = []
-    for node in expression.nodes:
+    for i, node in enumerate(expression.nodes):
+        if node.op == "tanh" and expression.is_only_added_to_one(i):  # As in GELU.
+            node = node._replace(op="tanh_beside_one")
         values.append(body.evaluate(node, [values[x] for x in node.arguments]))
     stores = [f"results[{i}] = {values[x].name};" for i, x in enumerate(expression.results)]
     return (

@@ -22,6 +22,7 @@ class _LoadsByTma(Gemm):
         constants: Constants = {
             "kCtaGroup": budget.cta_group(self.config, self.card),
             "kKGroupSize": self.config.k_group_size,
+            "kClips": self._clips,
         }
         for side, axis, operand in zip("AB", "MN", self._operands, strict=True):
             constants |= {
@@ -34,14 +35,30 @@ class _LoadsByTma(Gemm):
         return constants
 
     def _operand_maps(self) -> list[Argument]:
-        def tensor_map(name: str, buffer: int, like: Operand) -> Argument:
-            where = name, buffer, self.problem, self._stack(like.buffer)
-            return arguments.tensor_map(*where, self._box_rows(like), multiplied=True)
+        return list(map(self._source, self._operands))
 
-        a, b = (tensor_map("ab"[x.buffer], x.buffer, x) for x in self._operands)
-        if self._products > 1:
-            b = arguments.braced(b, tensor_map("up", B + 1, self._operands[1]))
-        return [a, b]
+    def _source(self, operand: Operand) -> Argument:
+        def tensor_map(name: str, buffer: int, box_rows: int) -> Argument:
+            where = name, buffer, self.problem, self._stack(operand.buffer)
+            return arguments.tensor_map(*where, box_rows, multiplied=True)
+
+        name, rows = "ab"[operand.buffer], self._box_rows(operand)
+        whole = tensor_map(name, operand.buffer, rows)
+        if operand.buffer == B and self._products > 1:
+            return arguments.braced(whole, tensor_map("up", B + 1, rows))
+        if not self._clips:
+            return whole
+        if not self._is_k_major(operand.buffer):
+            return arguments.braced(whole, whole)
+        result = self.problem.c
+        left_over = result.shape[result.runs.index(operand.run)] % rows
+        return arguments.braced(whole, tensor_map(f"{name}_edge", operand.buffer, left_over or 1))
+
+    @property
+    def _clips(self) -> bool:
+        """Whether it takes clipped_loader.cuh, whose gain was measured on Hopper."""
+        import os
+        return not self.card.has_tmem and not self.problem.is_symbolic and not os.environ.get("NOCLIP")
 
     def _box_rows(self, operand: Operand) -> int:
         # In a pair too, a CTA fetches one share of the cluster's tile of B.
