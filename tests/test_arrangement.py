@@ -85,3 +85,9 @@ def test_only_the_array_that_needs_it_is_copied():
         False,
     ]
     assert (odd_depth.a.shape, odd_depth.a.transposed) == ((64, 64), False)
+
+
+@pytest.mark.parametrize(("k", "padded"), [(3, 8), (130, 192), (4099, 4160), (4104, 4104)])
+def test_a_long_row_that_needs_padding_is_padded_to_cache_lines(k, padded):
+    problem = arranged(Contraction((0, 2), (1, 2), (0, 1)), {0: 64, 1: 64, 2: k})
+    assert problem.a.shape == problem.b.shape == (64, padded)

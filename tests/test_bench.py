@@ -39,8 +39,13 @@ LAYERS = [
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    monkeypatch.setattr(_measure, "_PACE", BRIEF)
+    monkeypatch.setattr(_measure, "Pace", lambda *_: BRIEF)
     monkeypatch.setattr(_case, "_MAX_SETS", 2)
+
+
+def measured(case, implementation, peers):
+    programs = _measure.Programs(case, implementation)
+    return _measure.measure("f", programs, peers, rounds=1, window_seconds=0.1)
 
 
 def test_table_json_and_chart(implementation, tmp_path, capsys):
@@ -104,19 +109,19 @@ def test_one_wrong_element_stops_the_run(monkeypatch, error):
 def test_movements_are_checked_too(implementation, monkeypatch, name):
     case = parse(name)
     assert str(case) == name
-    row = _measure.measure("f", case, implementation, _contenders.installed_peers(), rounds=1)
+    row = measured(case, implementation, _contenders.installed_peers())
     assert {"ours", "xla"} <= set(row.windows)
     assert row.excluded == {}
     monkeypatch.setattr(type(case), "ours", lambda self, _, *inputs: self.xla(*inputs)[::-1])
     with pytest.raises(_measure.WrongResult):
-        _measure.measure("f", case, implementation, ["xla"], rounds=1)
+        measured(case, implementation, ["xla"])
 
 
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("implementation", ["xla", ON_CUDA])
 def test_layers_agree_with_their_peers(implementation, name):
     case = parse(name)
-    row = _measure.measure("f", case, implementation, _contenders.installed_peers(), rounds=1)
+    row = measured(case, implementation, _contenders.installed_peers())
     assert (str(case), row.excluded) == (name, {})
     assert {"ours", "xla"} <= set(row.windows)
     inputs = case.draw_inputs(jax.random.key(0))
@@ -133,7 +138,7 @@ def test_one_wrong_element_of_the_last_gradient_is_found(monkeypatch):
     case = parse("mlp swiglu 32x48x64")
     monkeypatch.setattr(type(case), "ours", wrong)
     with pytest.raises(_measure.WrongResult):
-        _measure.measure("f", case, "xla", ["xla"], rounds=1)
+        measured(case, "xla", ["xla"])
 
 
 def test_tokamax_gets_the_gate_s_weights_in_one_array(monkeypatch):
@@ -141,14 +146,14 @@ def test_tokamax_gets_the_gate_s_weights_in_one_array(monkeypatch):
         return activation(x @ weights[:, 0]) * (x @ weights[:, 1])
 
     monkeypatch.setitem(sys.modules, "tokamax", types.SimpleNamespace(gated_linear_unit=gated))
-    row = _measure.measure("f", parse("gated 32x48x64"), "xla", ["xla", "tokamax"], rounds=1)
+    row = measured(parse("gated 32x48x64"), "xla", ["xla", "tokamax"])
     assert set(row.windows) == {"ours", "xla", "tokamax"}
 
 
 def test_a_wrong_peer_is_left_out_with_the_reason(monkeypatch):
     wrong = types.SimpleNamespace(ragged_dot=lambda a, b, sizes: -a @ b[0])
     monkeypatch.setitem(sys.modules, "tokamax", wrong)
-    row = _measure.measure("f", SMALL, "xla", ["xla", "tokamax"], rounds=1)
+    row = measured(SMALL, "xla", ["xla", "tokamax"])
     assert set(row.windows) == {"ours", "xla"}
     assert "WrongResult" in row.excluded["tokamax"]
 
@@ -156,7 +161,7 @@ def test_a_wrong_peer_is_left_out_with_the_reason(monkeypatch):
 @pytest.mark.gpu
 def test_every_installed_peer_runs():
     peers = _contenders.installed_peers()
-    row = _measure.measure("f", Product(1024, 1024, 512), "cuda", peers, rounds=1)
+    row = measured(Product(1024, 1024, 512), "cuda", peers)
     assert (set(row.windows), row.excluded) == ({"ours", *peers}, {})
 
 
@@ -189,6 +194,7 @@ def test_case_names_parse():
         (["--case", "transpose (4, 4) (1, 1)"], "each of its shape's axes once"),
         (["--case", "fused tanh 8x8x8"], "'fused bias_gelu|relu2|bias_silu_residual MxNxK'"),
         (["--rounds", "0"], "--rounds must be at least 1"),
+        (["--window", "nan"], "--window must be above 0"),
         (["--json", "absent/out.json"], "folder that exists"),
         (["--chart", "out.gif"], "--chart must end in"),
     ],

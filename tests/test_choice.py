@@ -43,11 +43,14 @@ def explain_one(a=LARGE, b=LARGE, arch="sm_90a", **keywords):
     [
         (2048, 2048, 2048, "cuda", "measured"),
         (8192, 4096, 14336, "cuda", "measured"),
-        (16384, 3072, 768, "cuda", "measured"),
+        (16, 14336, 4096, "cuda", "measured"),
+        (64, 50257, 4096, "cuda", "measured"),
         (4095, 4097, 4099, "cuda", "the left operand is copied to pad it"),
         (512, 512, 512, "xla", "this small"),
         (768, 6144, 16384, "xla", "% of the card"),
-        (64, 50257, 4096, "xla", "too small or too thin"),
+        (64, 14336, 4099, "xla", "would not repay copying"),
+        (8192, 8191, 64, "xla", "K is too short"),
+        (1, 14336, 4096, "xla", "a vector"),
         (64, 64, 0, "xla", "empty"),
     ],
 )

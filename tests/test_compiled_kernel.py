@@ -75,7 +75,7 @@ def test_every_tile_fits_its_registers_with_three_batch_axes(disassemble, tile_m
 
 def test_no_cluster_means_no_multicast_and_no_cache_hint(disassemble):
     loads = re.findall(r"UTMALDG.*;", disassemble(source_for("mk,kn->mn", cluster_m=1)))
-    assert len(loads) == 5
+    assert len(loads) == 2 * 5  # For whole tiles, and for those at the edge.
     assert not [load for load in loads if "MULTICAST" in load or "desc" in load]
 
 

@@ -16,11 +16,16 @@ from typing import Any
 
 import jax
 
-from jax_gpumem._autotune.autotune import HEAT_PACE, HEATS, jobs_of
-from jax_gpumem._autotune.trial import XLA, Candidate, Trial
+from jax_gpumem._autotune.autotune import jobs_of
+from jax_gpumem._autotune.trial import Candidate, Trial
 from jax_gpumem._gemm import candidates, planner
+from jax_gpumem._timing import Pace
 from jax_gpumem.bench._families import parse, random_products
 from jax_gpumem.bench._products import Product
+
+# Rounds, and their pace.
+_HEATS = 3, Pace(warm_up_seconds=0.05, window_seconds=0.004)
+_FINAL = 5, Pace(warm_up_seconds=0.05, window_seconds=0.02)
 
 
 def measure(case: Product) -> dict[str, Any]:
@@ -28,16 +33,20 @@ def measure(case: Product) -> dict[str, Any]:
     (job,) = jobs_of(functools.partial(case.ours, "cuda"), *operands)
     if isinstance(job, str):
         sys.exit(job)
+    planner._worth_compiling.cache_clear()
+    planning = timeit.timeit(lambda: planner.choose_config(job.problem, job.card), number=1)
+
     trial = Trial(job.product, report=lambda _: None)
     configs = candidates.shortlist(job.problem, job.card, job.complete)
-    admitted = trial.admit([XLA, *(Candidate("cuda", config) for config in configs)])
-    times = trial.microseconds(admitted, HEATS, HEAT_PACE)
-    planning = timeit.timeit(lambda: planner.choose_config(job.problem, job.card), number=20) / 20
+    admitted = trial.admit(Candidate("cuda", config) for config in configs)
+    times = trial.microseconds(admitted, *_HEATS)
+    # The least of many noisy times reads low, so the winner is timed afresh.
+    planned, best = Candidate("cuda", job.complete(None)), min(times, key=times.__getitem__)
+    final = trial.microseconds(list({planned, best}), *_FINAL)
     return {
         "case": str(case),
-        "xla": times.pop(XLA),
-        "planned": times[Candidate("cuda", job.complete(None))],
-        "best": min(times.values()),
+        "planned": final[planned],
+        "best": min(final.values()),
         "planning_seconds": planning,
         "times": [(dataclasses.asdict(x.config), t) for x, t in times.items() if x.config],
     }
@@ -53,7 +62,7 @@ def main(argv: list[str] | None = None) -> None:
     rows = []
     for case in args.case or random_products(args.shapes, args.seed):
         rows.append(row := measure(case))
-        times = "  ".join(f"{name} {row[name]:8.1f}" for name in ("xla", "planned", "best"))
+        times = "  ".join(f"{name} {row[name]:8.1f}" for name in ("planned", "best"))
         print(f"{row['case']:<28}{times}", flush=True)
         if args.json:
             args.json.write_text(json.dumps(rows), encoding="utf-8")

@@ -26,7 +26,7 @@ from jax_gpumem._timing import Pace
 
 # Short windows pick the finalists. The least of many noisy times reads low, so the final is timed
 # afresh, and for longer.
-HEATS, HEAT_PACE = 3, Pace(warm_up_seconds=0.5, window_seconds=0.01)
+_HEATS, _HEAT_PACE = 3, Pace(warm_up_seconds=0.5, window_seconds=0.01)
 _FINALS, _FINAL_PACE = 6, Pace(warm_up_seconds=0.2, window_seconds=0.03)
 _FINALISTS = 3
 
@@ -120,7 +120,7 @@ def _measure(job: Job, report: Callable[[str], None]) -> Tuning:
     trial = Trial(job.product, report)
     ours = functools.partial(Candidate, job.implementation)
     shortlist = candidates.shortlist(job.problem, job.card, job.complete)
-    times = trial.microseconds(trial.admit([XLA, *map(ours, shortlist)]), HEATS, HEAT_PACE)
+    times = trial.microseconds(trial.admit([XLA, *map(ours, shortlist)]), _HEATS, _HEAT_PACE)
     finalists = _fastest_kernels(times)[:_FINALISTS]
     if not finalists:
         return Tuning(None, None, round(times[XLA], 3), jax_gpumem.__version__)

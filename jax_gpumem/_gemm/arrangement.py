@@ -18,7 +18,7 @@ from jax_gpumem._contraction import Contraction, Labels, Size
 
 MAX_BATCH_RANK = 3
 LINE_BYTES = 128
-_LONG_ROW_BYTES = 2 * LINE_BYTES
+LONG_ROW_BYTES = 2 * LINE_BYTES
 # Stands in for a symbolic size wherever only speed depends on it.
 _NOMINAL_SIZE = 4096
 # Labels of size 1 that stand in for an M, N or K that the contraction lacks.
@@ -99,7 +99,7 @@ class Arrangement:
     def copied_bytes(self) -> float:
         """Transposed bytes count extra, so that padding wins where either would do."""
         copies = (stack for stack in (self.a, self.b, self.c) if stack.copied)
-        return sum(stack.nbytes * (1.25 if stack.transposed else 1) for stack in copies)
+        return sum(stack.nbytes * (1.5 if stack.transposed else 1) for stack in copies)
 
     @property
     def batch_size(self) -> int:
@@ -239,5 +239,5 @@ def _view(
 
 def _row_step(row_bytes: Size, granule: Granule) -> int:
     """A long row that is padded at all is padded to cache lines, which TMA reads much faster."""
-    is_long = isinstance(row_bytes, int) and row_bytes > _LONG_ROW_BYTES
+    is_long = isinstance(row_bytes, int) and row_bytes > LONG_ROW_BYTES
     return LINE_BYTES if is_long and row_bytes % granule.row_bytes else granule.row_bytes

@@ -41,6 +41,11 @@ def is_split(config: GemmConfig) -> bool:
     return not config.mma_sync and (narrow or config.cluster_k * config.split_k > 1)
 
 
+def is_persistent(config: GemmConfig) -> bool:
+    """Whether it takes a kernel whose CTAs each compute several tiles."""
+    return not config.mma_sync and not is_split(config)
+
+
 def swaps_operands(config: GemmConfig) -> bool:
     """Whether wgmma computes the tile's transpose."""
     return not config.mma_sync and config.tile_m < WGMMA_ROWS
@@ -141,6 +146,12 @@ def reserved_shared_bytes(config: GemmConfig, card: Card | None) -> int:
     """
     assert config.stages is not None
     return config.stages * _stage_bytes(config, card, _WORST_ORDER) + _fixed_bytes(config)
+
+
+def pipeline_bytes(config: GemmConfig, card: Card | None) -> int:
+    """The least that the stages and their barriers take."""
+    assert config.stages is not None
+    return config.stages * _stage_bytes(config, card, (True, True)) + _BARRIER_BYTES
 
 
 def available_shared_bytes(config: GemmConfig, card: Card | None) -> int:

@@ -1,17 +1,14 @@
 """The configs that are worth timing for a product. There are too many to time them all."""
 
 import dataclasses
-import functools
-import heapq
 import itertools
 from collections.abc import Callable, Iterator
 
 from jax_gpumem._card import Card
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._gemm import budget, config_rules, planner
-from jax_gpumem._gemm.arrangement import Arrangement
+from jax_gpumem._gemm import budget, config_rules, cost, menu
+from jax_gpumem._gemm.arrangement import Arrangement, nominal
 from jax_gpumem._gemm.config import GemmConfig
-from jax_gpumem._gemm.cost import cost
 
 # Completes a valid config as an implementation would, or raises an `Obstacle`.
 Complete = Callable[[GemmConfig | None], GemmConfig]
@@ -50,14 +47,17 @@ def shortlist(problem: Arrangement, card: Card, complete: Complete) -> list[Gemm
         (_SPLIT, filter(budget.is_split, split)),
         (_MMA_SYNC_BESIDE_OTHERS if card.has_tma_gemm else _MMA_SYNC_ALONE, mma_sync),
     )
-    price = functools.partial(cost, problem, card=card)
-    cheapest = [
-        config
-        for count, configs in kinds
-        for config in heapq.nsmallest(count, _completed(configs, card, complete), key=price)
-    ]
-    limit = _HOPELESS * min(map(price, cheapest))
-    return list(dict.fromkeys([complete(None), *(x for x in cheapest if price(x) <= limit)]))
+
+    def priced(configs: list[GemmConfig]) -> list[tuple[float, GemmConfig]]:
+        if not configs:
+            return []
+        work, table = cost.Workload.of(problem), cost.Table(configs, card)
+        times = cost.microseconds(work, nominal(problem.m.size), table, card)
+        return sorted(zip(times, configs, strict=True), key=lambda x: x[0])
+
+    cheapest = [x for count, xs in kinds for x in priced(_completed(xs, card, complete))[:count]]
+    limit = _HOPELESS * min(time for time, _ in cheapest)
+    return list(dict.fromkeys([complete(None), *(x for time, x in cheapest if time <= limit)]))
 
 
 def neighbours(
@@ -75,7 +75,7 @@ def neighbours(
         changes += [{"band": config.band * 2}, {"band": config.band // 2}]
     if card.has_tmem:
         changes.append({"static_schedule": not config.static_schedule})
-    elif problem.c.padded and not config.mma_sync and not budget.is_split(config):
+    elif problem.c.padded and budget.is_persistent(config):
         changes.append({"direct_store": not config.direct_store})
     changed = (dataclasses.replace(config, **change) for change in changes)  # type: ignore[arg-type]
     return [x for x in _completed(changed, card, complete) if x != config]
@@ -83,7 +83,7 @@ def neighbours(
 
 def _tilings() -> Iterator[GemmConfig]:
     sizes = itertools.product(config_rules.TILE_HEIGHTS, config_rules.TILE_WIDTHS, _CLUSTERS)
-    return (planner.tiling(m, n, *cluster) for m, n, cluster in sizes)
+    return (menu.tiling(m, n, *cluster) for m, n, cluster in sizes)
 
 
 def _completed(configs: Iterator[GemmConfig], card: Card, complete: Complete) -> list[GemmConfig]:

@@ -10,7 +10,7 @@ class GemmConfig:
 
     M and N are the kernel's own: N is the result's last axis. A configuration that is valid suits
     every shape, dtype and storage order, so gradients can use it too. docs/api.md lists the
-    combinations that each card and Pallas take, and which have run on hardware.
+    combinations that each card and Pallas take.
 
     Attributes:
       tile_m: rows of the result per CTA: a power of two from 8 to 256.

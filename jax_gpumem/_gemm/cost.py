@@ -1,64 +1,226 @@
-"""What a tiling costs, from its waves and its bytes.
+"""Predicts a product's time in microseconds, for many configs and values of M at once.
 
-The unit is one result element times one block of K, on one SM. The constants of the persistent
-kernel were fitted on an H100, over random shapes.
+The constants were fitted on an H100, over random shapes. For other cards they only rank configs.
 """
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
-from jax_gpumem._card import Card
+import numpy as np
+
+from jax_gpumem._card import MAX_SHARED_BYTES, Card
 from jax_gpumem._gemm import budget
-from jax_gpumem._gemm.arrangement import Arrangement, nominal
+from jax_gpumem._gemm.arrangement import (
+    LINE_BYTES,
+    LONG_ROW_BYTES,
+    TMA_GRANULE,
+    Arrangement,
+    Stack,
+    nominal,
+)
 from jax_gpumem._gemm.config import GemmConfig
 
-# For each row of a stage: writing it to shared memory, and fetching it from L2.
-_ROW_WRITE_COST, _ROW_FETCH_COST = 80, 28
-# For each element of a CTA's last tile, whose store nothing overlaps.
-_STORE_COST = 2
+LAUNCH = 2.27
+# A step, which is one block of K on one SM, takes the longest of three times: multiplying each
+# element of the tile, writing each row of the stage, and fetching each cache line.
+_MULTIPLY = 1.67e-5
+_WRITE_ROW = 8.95e-4
+_FETCH_LINE = 3.78e-4
+# The second is longer for a row of zeros, and where the stage comes from several CTAs.
+_FILL_ROW = 2.21e-4
+_SHARE_STAGE = 0.0705
+# A row that straddles two lines costs two, and this many more if it splits their sectors.
+_SPLIT_SECTORS = 1.61
+# Steps are this many times as long with three stages, with several CTAs on an SM, and in layers.
+_SHORT_RING = 1.09
+_CROWDED = 1.2
+_LAYERED = 1.14
+# A load's round trip, which the other stages hide.
+_LATENCY = 0.673
+# The whole card's limits: a byte of memory, a line of L2, and power, as a share of full speed.
+_READ_BYTE = 3.29e-7
+_WRITE_BYTE = 3.79e-7
+_L2_LINE = 6.08e-6
+_POWER = 0.806
+# Where the weights' rows straddle lines, a tile reads as if it were this much wider.
+_OVERFETCHED_COLUMNS = 8
+# What an eviction hint leaves of the time for memory.
+_HINTED_READ = 0.983
+_HINTED_WRITE = 0.833
+# Between two tiles: a fixed time, and one for each element.
+_NEXT_TILE = 0.125
+_PAUSE = 2.42e-5
+_PING_PONG_PAUSE = 1.36e-5
+# For each element of the last tile, whose store nothing overlaps.
+_STORE = 2.82e-5
+# Those are this many times as long where TMA cannot store the rows.
+_UNALIGNED_STORE = 1.38
+_MULTICAST_START = 0.199
+# A split kernel's CTAs start with an empty pipeline, and end by adding their layers.
+_RESTART = 1.59
+_FINISH = 0.358
+_FINISH_LAYER = 0.0441
+_FINISH_ELEMENT = 1.33e-4
+_SUM_KERNEL = 2.26
+_WORKSPACE_ELEMENT = 1.20e-6
+# Memory takes about this many times as long to write sectors that arrive in parts.
+_UNALIGNED_WRITE = 2
+_SECTOR_BYTES = 32
+# An estimate.
+_MMA_SYNC_SLOWDOWN = 1.6
+# A cluster lies within one GPC. By its size, the share of the SMs that such clusters can fill.
+_FILLED_SHARE = np.array([0, 132, 132, 117, 120, 110, 102, 105, 120]) / 132
 
-# The rest are estimates, which rank `autotune`'s candidates and plan for cards without wgmma.
-_MICROSECOND = 48_000
-# A CTA that is not persistent starts with an empty pipeline.
-_START_COST = _MICROSECOND
-# For each element that passes through the cluster's shared memory.
-_CLUSTER_SUM_COST = 4
-# For the kernel that adds the workspace's parts.
-_SUM_KERNEL_COST = 2 * _MICROSECOND
-_MEMORY_RATE = 3e6  # Bytes in a microsecond.
-# A cluster lies within one GPC, so large ones leave some SMs of each GPC idle.
-_SHARE_FOR_LARGE_CLUSTERS = 0.92
+Sizes = int | np.ndarray
 
 
-def cost(problem: Arrangement, config: GemmConfig, card: Card) -> float:
-    size = budget.cluster_size(config)
-    packs = size <= 2 or _shares_an_sm(config)
-    usable = card.sm_count if packs else int(card.sm_count * _SHARE_FOR_LARGE_CLUSTERS)
-    waves = math.ceil(budget.blocks(problem, config) * config.split_k / max(1, usable // size))
-    steps = math.ceil(budget.k_blocks(problem) / (config.cluster_k * config.split_k))
-    multiplying = steps * step_cost(problem, config)
-    tile = config.tile_m * config.tile_n
-    if not config.mma_sync and not budget.is_split(config):
-        return waves * multiplying + _STORE_COST * tile
+class Workload(NamedTuple):
+    """All that the model knows of a product, but for M."""
 
-    finishing = (_STORE_COST + _CLUSTER_SUM_COST * budget.is_split(config)) * tile
-    reading = (problem.a.nbytes + problem.b.nbytes) / _MEMORY_RATE * _MICROSECOND
-    # Near memory's speed, more CTAs still help a little, so this is not a plain maximum.
-    total = math.hypot(waves * multiplying, reading) + waves * (_START_COST + finishing)
-    if config.split_k > 1:
-        workspace = 4 * config.split_k * math.prod(map(nominal, problem.c.shape))
-        total += _SUM_KERNEL_COST + 2 * workspace / _MEMORY_RATE * _MICROSECOND
-    return total
+    n: int
+    k: int
+    batch: int
+    a_batch: int
+    b_batch: int
+    operand_itemsize: int
+    result_itemsize: int
+    a_is_k_major: bool
+    b_is_k_major: bool
+
+    @classmethod
+    def of(cls, problem: Arrangement) -> Self:
+        def matrices(stack: Stack) -> int:
+            return math.prod(nominal(run.size) for run in problem.batch if run in stack.runs)
+
+        a, b, c = problem.a, problem.b, problem.c
+        return cls(
+            *(nominal(problem.n.size), nominal(problem.k.size)),
+            *(problem.batch_size, matrices(a), matrices(b)),
+            *(a.dtype.itemsize, c.dtype.itemsize),
+            *(problem.is_k_major(a), problem.is_k_major(b)),
+        )
+
+    @property
+    def k_blocks(self) -> int:
+        return math.ceil(self.k * self.operand_itemsize / budget.ROW_BYTES)
+
+    @property
+    def is_result_aligned(self) -> bool:
+        return self.n * self.result_itemsize % TMA_GRANULE.row_bytes == 0
+
+    def reading_time(self, m: Sizes) -> np.ndarray:
+        rows = np.multiply(m, 1.0 * self.a_batch) + self.n * self.b_batch
+        return rows * (self.k * self.operand_itemsize * _READ_BYTE)
+
+    def writing_time(self, m: Sizes) -> np.ndarray:
+        return np.multiply(m, self.n * self.batch * self.result_itemsize * _WRITE_BYTE)
 
 
-def step_cost(problem: Arrangement, config: GemmConfig) -> float:
-    """One block of K takes as long as the slower of multiplying it and feeding it."""
-    rows_a = budget.loaded_rows(config.tile_m, problem.is_k_major(problem.a))
-    rows_b = budget.loaded_rows(config.tile_n, problem.is_k_major(problem.b))
-    fetched = rows_a / config.cluster_n + rows_b / config.cluster_m
-    feeding = _ROW_WRITE_COST * (rows_a + rows_b) + _ROW_FETCH_COST * fetched
-    return max(config.tile_m * config.tile_n, feeding)
+class Table:
+    """Configs, with an array for each of their fields."""
+
+    def __init__(self, configs: Sequence[GemmConfig], card: Card | None = None) -> None:
+        self.configs = tuple(configs)
+        complete = [budget.with_stages(x, card) for x in configs]
+
+        def field(name: str) -> np.ndarray:
+            return np.array([getattr(x, name) for x in complete], float)
+
+        self.tile_m, self.tile_n = field("tile_m"), field("tile_n")
+        self.cluster_m, self.cluster_n = field("cluster_m"), field("cluster_n")
+        self.cluster_k, self.split_k = field("cluster_k"), field("split_k")
+        self.stages = field("stages")
+        self.ping_pong, self.mma_sync = field("ping_pong") > 0, field("mma_sync") > 0
+        self.eviction_hint = field("eviction_hint") > 0
+        self.multicasts = self.cluster_m * self.cluster_n > 1
+        self.swapped = np.array([budget.swaps_operands(x) for x in configs])
+        self.cluster_size = np.array([budget.cluster_size(x) for x in configs])
+        self.persistent = np.array([budget.is_persistent(x) for x in configs])
+        stage_bytes = [budget.pipeline_bytes(x, card) for x in complete]
+        self.ctas_per_sm = np.where(self.persistent, 1, MAX_SHARED_BYTES // np.array(stage_bytes))
+
+    def blocks(self, work: Workload, m: Sizes) -> np.ndarray:
+        """The clusters' units of work."""
+        rows = np.ceil(m / (self.tile_m * self.cluster_m))
+        columns = np.ceil(work.n / (self.tile_n * self.cluster_n))
+        return rows * (columns * work.batch * self.split_k)
+
+    def turns(self, blocks: np.ndarray, card: Card) -> np.ndarray:
+        """How many tiles the busiest SM takes."""
+        sms = np.round(card.sm_count * _FILLED_SHARE[self.cluster_size])
+        return np.ceil(blocks / np.maximum(sms // self.cluster_size, 1))
 
 
-def _shares_an_sm(config: GemmConfig) -> bool:
-    half = budget.stages_in_half_an_sm(config)
-    return budget.is_split(config) and config.stages is not None and config.stages <= half
+def microseconds(work: Workload, m: Sizes, table: Table, card: Card) -> np.ndarray:
+    """For each config. If `m` is a column, there is a row of those for each of its values."""
+    blocks = table.blocks(work, m)
+    turns = table.turns(blocks, card)
+    waves = np.ceil(turns / table.ctas_per_sm)
+    steps = np.ceil(work.k_blocks / (table.cluster_k * table.split_k))
+    all_steps = blocks * (table.cluster_size * steps)
+    multiply, step, lines = _step(work, m, table)
+    step = step * np.where(turns > waves, _CROWDED, 1)
+
+    area = table.tile_m * table.tile_n
+    storing = work.result_itemsize / 2 * (1 if work.is_result_aligned else _UNALIGNED_STORE)
+    pause = np.where(table.ping_pong, _PING_PONG_PAUSE, _PAUSE) * table.persistent * storing
+    reading = work.reading_time(m) * np.where(table.swapped, _HINTED_READ, 1)
+    if not work.b_is_k_major and _straddles(work.n * work.operand_itemsize):
+        reading = reading * (1 + _OVERFETCHED_COLUMNS / table.tile_n * (m < work.n))
+    writing = work.writing_time(m) * np.where(table.eviction_hint, _HINTED_WRITE, 1)
+    busy = _smooth_maximum(
+        turns * (steps * step + (pause * area + _NEXT_TILE)),
+        waves * (steps * _LATENCY / (table.stages - 1)),
+        all_steps * lines * _L2_LINE,
+        all_steps * (multiply * _POWER / card.sm_count),
+        reading + writing * (1 if work.is_result_aligned else _UNALIGNED_WRITE),
+    )
+
+    stored = np.minimum(m, table.tile_m) * np.minimum(work.n, table.tile_n)
+    last_tile = stored * np.where(table.cluster_k > 1, _FINISH_ELEMENT, _STORE * storing)
+    finish = last_tile + (_FINISH + _FINISH_LAYER * table.cluster_k + _RESTART)
+    ending = np.where(table.persistent, last_tile, waves * finish - _RESTART)
+    workspace = m * (table.split_k * (_WORKSPACE_ELEMENT * work.n * work.batch)) + _SUM_KERNEL
+    start = LAUNCH + _MULTICAST_START * table.multicasts
+    return start + busy + ending + workspace * (table.split_k > 1)
+
+
+def _step(work: Workload, m: Sizes, table: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The time of its multiplication, its whole time, and the lines that one CTA fetches."""
+    multiply = table.tile_m * table.tile_n * np.where(table.stages < 4, _SHORT_RING, 1) * _MULTIPLY
+    multiply *= np.where(table.mma_sync, _MMA_SYNC_SLOWDOWN, 1)
+    write_a, lines_a = _load(work, m, table.tile_m, work.a_is_k_major)
+    write_b, lines_b = _load(work, work.n, table.tile_n, work.b_is_k_major)
+    write = write_a + (write_b + _SHARE_STAGE * table.multicasts)
+    lines = lines_a / table.cluster_n + lines_b / table.cluster_m
+    step = np.maximum(np.maximum(multiply, write), _FETCH_LINE * lines)
+    return multiply, step * np.where(table.cluster_k > 1, _LAYERED, 1), lines
+
+
+def _load(
+    work: Workload, extent: Sizes, tile: np.ndarray, k_major: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """For one operand's share of a step: the time to write it, and its cache lines."""
+    row_bytes = np.multiply(work.k if k_major else extent, work.operand_itemsize)
+    straddles = _straddles(row_bytes)
+    more_lines = straddles * (1 + _SPLIT_SECTORS * (row_bytes % _SECTOR_BYTES != 0))
+    rows = np.minimum(extent, tile)
+    if k_major:
+        return _WRITE_ROW * rows, rows * (1 + more_lines)
+    rows = np.ceil(rows / budget.PANEL) * budget.PANEL
+    zeros = straddles * (-extent % budget.PANEL)
+    # If the tile is not whole panels, every other one starts within a line.
+    more_lines = np.maximum(more_lines, (tile % budget.PANEL != 0) / 2)
+    return _WRITE_ROW * rows + _FILL_ROW * zeros, rows * (1 + more_lines)
+
+
+def _straddles(row_bytes: Sizes) -> np.ndarray:
+    """Whether rows start within cache lines, after any padding."""
+    unpadded = np.logical_or(row_bytes % TMA_GRANULE.row_bytes == 0, row_bytes <= LONG_ROW_BYTES)
+    return unpadded & (row_bytes % LINE_BYTES != 0)
+
+
+def _smooth_maximum(*times: np.ndarray) -> np.ndarray:
+    """Two limits that are near each other slow a kernel more than either would."""
+    return np.cbrt(sum(x * x * x for x in times))

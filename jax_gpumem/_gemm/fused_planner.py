@@ -1,25 +1,24 @@
-"""Plans a product with an epilogue. Its costs are estimates: no fused kernel has been timed."""
+"""Plans a product with an epilogue."""
 
 import dataclasses
-import math
+import functools
+
+import numpy as np
 
 from jax_gpumem._card import HOPPER, MAX_SHARED_BYTES, Card
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._gemm import budget, planner
-from jax_gpumem._gemm.arrangement import Arrangement
+from jax_gpumem._gemm import budget, cost, menu, planner
+from jax_gpumem._gemm.arrangement import Arrangement, nominal
 from jax_gpumem._gemm.config import GemmConfig
-from jax_gpumem._gemm.cost import cost, step_cost
 from jax_gpumem._gemm.fusion import Fusion, as_one_product, tma_operands
 
-_PING_PONG = tuple(
-    dataclasses.replace(planner.tiling(*tiling), ping_pong=True)
-    for tiling in ((128, 192, 2), (128, 128, 2), (64, 256, 2))
-)
 # Each half of a gated tile must be whole panels, and whole chunks of the result.
 _GATED_WIDTHS = (128, 256)
-# In the cost model's unit, for one element: an operation, rounding and storing a result, and
-# waiting for a whole matrix that TMA has not fetched ahead.
-_OPERATION_COST, _RESULT_COST, _DIRECT_READ_COST = 1, 2, 10
+# Microseconds for one element on one SM, as measured on an H100: an operation, rounding and storing
+# a result, and waiting for a whole matrix that TMA has not fetched ahead.
+_OPERATION, _RESULT, _DIRECT_READ = 0.8e-5, 4e-5, 15e-5
+# Of that time, what ping-pong does not hide behind the other warpgroup's main loop.
+_SHARE_IN_PING_PONG = 0.3
 # Beside more accumulators than this, only a light epilogue finds registers enough.
 _ROOMY_ACCUMULATORS = 128
 _MAX_TMA_OPERANDS = 2
@@ -29,22 +28,24 @@ _MIN_STAGES = 4
 
 def choose_config(problem: Arrangement, fusion: Fusion, card: Card) -> GemmConfig:
     products = fusion.expression.products
-    if card.compute_capability != HOPPER:
-        return planner.choose_config(as_one_product(problem, products), card)
-    candidates = (
-        config
-        for config in (*planner.FOR_HOPPER, *_PING_PONG)
-        if (products == 1 or config.tile_n in _GATED_WIDTHS)
-        and (budget.accumulator_registers(config) <= _ROOMY_ACCUMULATORS or _is_light(fusion))
-    )
-    return min(candidates, key=lambda config: _cost(problem, fusion, config, card))
+    wide = as_one_product(problem, products)
+    plain = planner.choose_config(wide, card)
+    # A split kernel has too few tiles for the epilogue to matter.
+    if card.compute_capability != HOPPER or (products == 1 and budget.is_split(plain)):
+        return plain
+    table = _candidates(products > 1, _is_light(fusion))
+    work, m = cost.Workload.of(wide), nominal(wide.m.size)
+    turns = table.turns(table.blocks(work, m), card)
+    exposed = 1 + (turns - 1) * np.where(table.ping_pong, _SHARE_IN_PING_PONG, 1)
+    each = [_epilogue_microseconds(problem, fusion, x, card) for x in table.configs]
+    return table.configs[np.argmin(cost.microseconds(work, m, table, card) + exposed * each)]
 
 
 def fitted(
     problem: Arrangement, fusion: Fusion, config: GemmConfig, card: Card
 ) -> tuple[GemmConfig, int]:
     """The config with its stages, and how many operands get buffers for TMA beside them."""
-    is_persistent = not config.mma_sync and not budget.is_split(config)
+    is_persistent = budget.is_persistent(config)
     if fusion.expression.products > 1:
         if not is_persistent or config.tile_n not in _GATED_WIDTHS:
             raise Obstacle("only the persistent kernels, with a tile_n of 128 or 256, make both")
@@ -68,15 +69,24 @@ def _is_light(fusion: Fusion) -> bool:
     return len(fusion.expression.results) == 1 and not fusion.operands
 
 
-def _cost(problem: Arrangement, fusion: Fusion, config: GemmConfig, card: Card) -> float:
+@functools.cache
+def _candidates(gated: bool, light: bool) -> cost.Table:
+    return cost.Table(
+        [
+            config
+            for config in menu.COOPERATIVE + menu.PING_PONG
+            if (not gated or config.tile_n in _GATED_WIDTHS)
+            and (light or budget.accumulator_registers(config) <= _ROOMY_ACCUMULATORS)
+        ]
+    )
+
+
+def _epilogue_microseconds(
+    problem: Arrangement, fusion: Fusion, config: GemmConfig, card: Card
+) -> float:
+    """For one tile."""
     expression = fusion.expression
-    wide = as_one_product(problem, expression.products)
-    direct = len(tma_operands(problem, fusion)) - fitted(problem, fusion, config, card)[1]
-    each = _OPERATION_COST * expression.operations + _RESULT_COST * len(expression.results)
-    each += _DIRECT_READ_COST * direct
-    epilogue = each * config.tile_m * config.tile_n / expression.products
-    waves = math.ceil(budget.blocks(wide, config) / (card.sm_count // budget.cluster_size(config)))
-    exposed = epilogue
-    if config.ping_pong:  # A warpgroup has the other's main loop in which to finish.
-        exposed = max(0, epilogue - budget.k_blocks(wide) * step_cost(wide, config)) / 2
-    return cost(wide, config, card) + (waves - 1) * exposed + epilogue
+    each = _OPERATION * expression.operations + _RESULT * len(expression.results)
+    if matrices := len(tma_operands(problem, fusion)):
+        each += _DIRECT_READ * (matrices - fitted(problem, fusion, config, card)[1])
+    return each * config.tile_m * config.tile_n / expression.products

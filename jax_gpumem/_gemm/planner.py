@@ -1,75 +1,130 @@
-"""Picks a tiling by its cost, and says when XLA would be faster. Nothing here is timed."""
+"""Picks a config by its predicted time. Nothing here is timed."""
 
 import dataclasses
-import itertools
+import functools
+
+import numpy as np
 
 from jax_gpumem._card import Card
-from jax_gpumem._gemm import budget, config_rules
+from jax_gpumem._gemm import budget, config_rules, cost, menu
 from jax_gpumem._gemm.arrangement import Arrangement, nominal
 from jax_gpumem._gemm.config import GemmConfig
-from jax_gpumem._gemm.cost import cost, step_cost
+from jax_gpumem._gemm.cost import Sizes, Table, Workload
 
-# A band this tall makes one wave of the largest tiles cover a square.
-_BAND_ROWS = 2048
-
-
-def tiling(tile_m: int, tile_n: int, cluster_m: int = 1, cluster_n: int = 1) -> GemmConfig:
-    band = _BAND_ROWS // (tile_m * cluster_m)
-    return GemmConfig(
-        tile_m=tile_m, tile_n=tile_n, cluster_m=cluster_m, cluster_n=cluster_n, band=band
-    )
-
-
-# All in order of preference, which settles ties. Hopper's are those that the model was fitted to.
-_TILES = ((128, 256), (256, 128), (128, 192), (128, 128), (64, 256), (64, 128), (64, 64))
-_CLUSTERS = ((2, 1), (1, 2), (1, 1))
-FOR_HOPPER = tuple(tiling(*x, *cluster) for x, cluster in itertools.product(_TILES, _CLUSTERS))
-_FOR_MMA_SYNC = tuple(
-    dataclasses.replace(tiling(*tile), mma_sync=True)
-    for tile in ((128, 256), (128, 128), (64, 128), (64, 64), (16, 128))
+# A server sees every M up to this, and should not compile for most of them.
+_SWEPT_M, _MAX_CUBINS = 4096, 12
+_SWEEP = np.array([8, 16, 32, 48, 64, 96, 128, 192, *range(256, _SWEPT_M + 1, 128)])[:, None]
+# Half the weight is spread evenly over the values of M, and half over its octaves.
+_WEIGHTS = sum(
+    np.diff(scale(_SWEEP), axis=0, prepend=scale(1)) / scale(_SWEPT_M) for scale in (abs, np.log)
 )
+# Beyond this, a narrow tile was never the fastest.
+_MAX_NARROW_EXTENT = 256
+# Beyond this, there are tiles enough without a second row of them that reads the weights again.
+_WIDE_N = 2048
+# An eviction hint goes to the largest array. Weights with both sides above this are certain to be.
+_LONG_SIDE = 2 * _MAX_NARROW_EXTENT
+# In blocks of K: too few for a tile's height to matter, and few enough for the result to dominate.
+_SHORT_K, _WRITE_BOUND_K = 8, 4
+_L2_BYTES = 50e6
 # With fewer, a warp waits for loads that it has only just started.
 _MIN_MMA_SYNC_STAGES = 3
-
-# Where rows are aligned, XLA has cuBLAS's many kernels, and we draw level only on a full card.
-_MIN_FLOPS, _MIN_EFFICIENCY = 16e9, 0.9
-# Where they are not, it falls to this rate, and padding can pay. Rates are per second.
-_XLA_UNALIGNED_FLOPS, _MIN_UNALIGNED_FLOPS = 170e12, 3e9
-_PEAK_FLOPS, _MEMORY_RATE = 700e12, 2.5e12
 
 
 def choose_config(problem: Arrangement, card: Card) -> GemmConfig:
     if card.has_tmem:
         return _guess_for_blackwell(problem, card)
-    candidates = FOR_HOPPER if card.has_tma_gemm else _guesses_for_mma_sync(problem, card)
-    return min(candidates, key=lambda config: cost(problem, config, card))
-
-
-def why_xla_is_faster(problem: Arrangement, card: Card) -> str | None:
-    """None where the kernel has measured level with XLA, or ahead of it."""
+    if not card.has_tma_gemm:
+        return _cheapest(problem, Table(_guesses_for_mma_sync(problem, card), card), card)
     if problem.is_symbolic:
-        return "the shapes are symbolic, so the faster of the two is not known"
-    flops = 2 * problem.batch_size * problem.m.size * problem.n.size * problem.k.size
-    efficiency = _efficiency(problem, card)
-    if problem.a.dtype.itemsize == 2 and problem.has_unaligned_rows:
-        moved = problem.a.nbytes + problem.b.nbytes + problem.c.nbytes
-        seconds = max(flops / (_PEAK_FLOPS * efficiency), moved / _MEMORY_RATE)
-        seconds += 2 * problem.copied_bytes / _MEMORY_RATE
-        if flops < _MIN_UNALIGNED_FLOPS or seconds > flops / _XLA_UNALIGNED_FLOPS:
-            return "the product is too small or too thin to repay aligning its rows"
-    elif problem.copied_bytes:
-        return "the kernel would have to copy an array first"
-    elif flops < _MIN_FLOPS:
-        return "XLA is faster on products this small"
-    elif efficiency < _MIN_EFFICIENCY:
-        return f"the kernel's tiles would use only {efficiency:.0%} of the card"
-    return None
+        return _cheapest(problem, Table(menu.COOPERATIVE + menu.PING_PONG), card)
+    work, m = Workload.of(problem), nominal(problem.m.size)
+    times = _times_on_hopper(work, m, card)
+    if m <= _SWEPT_M:
+        times = np.where(_worth_compiling(work, card), times, np.inf)
+    config = menu.FOR_HOPPER[np.argmin(times)]
+    streams_weights = budget.swaps_operands(config) and min(work.n, work.k) > _LONG_SIDE
+    return dataclasses.replace(
+        config,
+        direct_store=problem.c.padded and budget.is_persistent(config),
+        eviction_hint=config.eviction_hint or streams_weights,
+    )
+
+
+def choose_for_pallas(problem: Arrangement, card: Card) -> GemmConfig:
+    return _cheapest(problem, Table(menu.FOR_PALLAS), card)
+
+
+def _times_on_hopper(work: Workload, m: Sizes, card: Card) -> np.ndarray:
+    """Those that are not offered at this M come after all the others."""
+    table = _hopper_table()
+    times = cost.microseconds(work, m, table, card)
+    above, up_to = _heights_served(work, table)
+    workspace = m * (4.0 * work.n * work.batch * table.split_k * (table.split_k > 1))
+    # A split that was cut short would be another kernel.
+    offered = table.cluster_k * table.split_k <= work.k_blocks
+    offered &= (table.tile_n >= budget.WGMMA_ROWS) | (work.n <= _MAX_NARROW_EXTENT)
+    offered = offered & (above < m) & (m <= up_to) & (workspace <= budget.MAX_WORKSPACE_BYTES)
+    return np.where(offered, times, times * 1e6)
+
+
+def _heights_served(work: Workload, table: Table) -> tuple[np.ndarray, np.ndarray]:
+    """For each config, the M that it must be above, and the largest."""
+    # Decoding gets the smallest tile that holds its rows.
+    above = np.minimum(table.tile_m / 2, 32) * (table.tile_m > 16) * (work.k_blocks > _SHORT_K)
+    up_to = table.tile_m if work.n > _WIDE_N else _MAX_NARROW_EXTENT
+    # The result is the largest array where both its sides are above this.
+    depth = work.k * work.operand_itemsize / work.result_itemsize
+    past_the_cache = np.inf
+    if work.k_blocks <= _WRITE_BOUND_K and work.n > depth:
+        past_the_cache = max(depth, _L2_BYTES / (work.n * work.batch * work.result_itemsize))
+    above = np.where(table.eviction_hint, past_the_cache, above)
+    return above, np.where(table.swapped, up_to, np.inf)
+
+
+@functools.lru_cache(maxsize=1024)
+def _worth_compiling(work: Workload, card: Card) -> np.ndarray:
+    """Marks the configs whose kernels together serve a sweep of M best. It does not see M."""
+    starts, sizes, has_workspace = _kernels()
+    times = np.minimum.reduceat(_times_on_hopper(work, _SWEEP, card), starts, axis=1)
+    slowdowns = times * (_WEIGHTS / times.min(axis=1, keepdims=True))
+    # A few rows are transposed rather than padded, and so take a K-major kernel in any case.
+    room = _MAX_CUBINS - (not work.a_is_k_major)
+    chosen, reached = np.zeros(len(starts), bool), np.full((len(_SWEEP), 1), np.inf)
+    cubins = 1 + has_workspace  # The first with a workspace brings the kernel that adds it up.
+    while room > 0:
+        totals = np.minimum(slowdowns, reached).sum(axis=0)
+        kernel = np.argmin(np.where(chosen | (cubins > room), np.inf, totals))
+        chosen[kernel], room = True, room - cubins[kernel]
+        reached = np.minimum(reached, slowdowns[:, kernel, None])
+        if has_workspace[kernel]:
+            cubins = np.ones_like(cubins)
+    return np.repeat(chosen, sizes)
+
+
+@functools.cache
+def _kernels() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each cubin for Hopper: its first config, their count, and if it has parts."""
+    table = _hopper_table()
+    parts = [menu.compiled_part(x) for x in table.configs]
+    starts = np.flatnonzero([i == 0 or x != parts[i - 1] for i, x in enumerate(parts)])
+    return starts, np.diff(starts, append=len(parts)), table.split_k[starts] > 1
+
+
+@functools.cache
+def _hopper_table() -> Table:
+    return Table(menu.FOR_HOPPER)
+
+
+def _cheapest(problem: Arrangement, table: Table, card: Card) -> GemmConfig:
+    times = cost.microseconds(Workload.of(problem), nominal(problem.m.size), table, card)
+    return table.configs[np.argmin(times)]
 
 
 def _guess_for_blackwell(problem: Arrangement, card: Card) -> GemmConfig:
     """There are no timings to fit, so it takes the largest tile that still fills the card."""
     cluster_m = 2 if nominal(problem.m.size) > budget.TMEM_LANES else 1
-    wide = tiling(budget.TMEM_LANES, 256, cluster_m)
+    wide = menu.tiling(budget.TMEM_LANES, 256, cluster_m)
     fills_card = budget.blocks(problem, wide) * cluster_m >= card.sm_count
     return (
         wide
@@ -80,7 +135,7 @@ def _guess_for_blackwell(problem: Arrangement, card: Card) -> GemmConfig:
 
 def _guesses_for_mma_sync(problem: Arrangement, card: Card) -> list[GemmConfig]:
     """Each tile that suits the card, whole and with K split as far as there are idle SMs."""
-    whole = [x for x in _FOR_MMA_SYNC if budget.most_stages(x, card) >= _MIN_MMA_SYNC_STAGES]
+    whole = [x for x in menu.FOR_MMA_SYNC if budget.most_stages(x, card) >= _MIN_MMA_SYNC_STAGES]
     if problem.is_symbolic:
         return whole
     split = (
@@ -90,12 +145,3 @@ def _guesses_for_mma_sync(problem: Arrangement, card: Card) -> list[GemmConfig]:
         for x in whole
     )
     return whole + [budget.with_k_parts_cut(x, problem) for x in split if x.split_k > 1]
-
-
-def _efficiency(problem: Arrangement, card: Card) -> float:
-    """The speed that the best tiling reaches, as a share of that on an endless product."""
-    best = FOR_HOPPER[0]
-    per_element = step_cost(problem, best) / (best.tile_m * best.tile_n)
-    elements = problem.batch_size * problem.m.size * problem.n.size
-    ideal = elements * budget.k_blocks(problem) * per_element / card.sm_count
-    return ideal / cost(problem, choose_config(problem, card), card)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax_gpumem._card import Card
 from jax_gpumem._cuda import gemm as cuda_gemm
 from jax_gpumem._errors import Obstacle, UnsupportedError
-from jax_gpumem._gemm import config_rules, planner, support, tunings
+from jax_gpumem._gemm import config_rules, support, tunings
+from jax_gpumem._gemm.against_xla import why_xla_may_be_faster
 from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.product import Kernel, run
@@ -106,33 +107,41 @@ def _choose_kernel(site: Site, implementation: Implementation, card: Card) -> Ch
 
     tuning = _tuning(site, implementation, card)
     rounds_first = implementation == "pallas" and problem.a.dtype == jnp.float32
-    if named:
-        reason = f"{BY_NAME}; {tuning}" if tuning else BY_NAME
-    else:
-        reason = _why_by_default(site, problem, card, tuning, rounds_first)
+    if not named:
+        _check_default_may_run(site, card, tuning, rounds_first)
     if request.config is not None:
         config_rules.check(request.config, card)  # Tracing may have assumed another card.
     config = tuning.config if tuning else request.config
     kernel, problem, config = plan_kernel(implementation, problem, config, card, request.interpret)
+    if named:
+        reason = f"{BY_NAME}; {tuning}" if tuning else BY_NAME
+    else:
+        reason = str(tuning) if tuning else why_by_default(request, problem, config, card)
     reason += describe_copies(problem) + "; both operands are copied to round them" * rounds_first
     function = functools.partial(run, kernel, problem, site.params["contraction"])
     return Choice(implementation, reason, function, config)
 
 
-def _why_by_default(
-    site: Site, problem: Arrangement, card: Card, tuning: Tuning | None, rounds_first: bool
-) -> str:
+def _check_default_may_run(
+    site: Site, card: Card, tuning: Tuning | None, rounds_first: bool
+) -> None:
     check_not_partitioned(site.target)
     if tuning is not None:
         if not tuning.beats_xla:
             raise Obstacle(str(tuning))
-        return str(tuning)
+        return
     check_measured(card, _WAY_OUT)
-    if site.request.config is not None:
-        return "a config was given"
-    if rounds_first:
+    if rounds_first and site.request.config is None:
         raise Obstacle("the kernel would have to round both operands first")
-    if slower := planner.why_xla_is_faster(problem, card):
+
+
+def why_by_default(
+    request: Request, problem: Arrangement, config: GemmConfig, card: Card, fused: bool = False
+) -> str:
+    """For a planned kernel. Raises an `Obstacle` if XLA may be faster."""
+    if request.config is not None:
+        return "a config was given"
+    if slower := why_xla_may_be_faster(problem, config, card, fused):
         raise Obstacle(slower)
     return "measured level with XLA, or ahead, on products like this"
 

@@ -1,6 +1,8 @@
 """Times jax_gpumem beside its peers, after checking every result."""
 
 import argparse
+import concurrent.futures
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +22,8 @@ except ModuleNotFoundError as missing:
     sys.exit(f"The benchmark needs {missing.name}: install jax_gpumem with its [bench] extra.")
 
 _CHART_FORMATS = (".png", ".svg", ".pdf")
+_LONGEST_WINDOW_MS = 10_000
+_MAX_COMPILING_THREADS = 16
 
 
 def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[tuple[str, Case]]]:
@@ -39,7 +43,8 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[tuple[s
     )
     peers = _contenders.installed_peers()
     add("--peers", nargs="+", choices=peers, default=peers, help="default: all that are installed")
-    add("--rounds", type=int, default=8, help="100 ms windows per contender (default: 8)")
+    add("--rounds", type=int, default=8, help="windows per contender (default: 8)")
+    add("--window", type=float, default=100, metavar="MS", help="of each (default: 100)")
     add("--json", type=Path, metavar="FILE", help="write every measurement here")
     add("--chart", type=Path, metavar="FILE", help=f"draw the ratios ({', '.join(_CHART_FORMATS)})")
     args = parser.parse_args(argv)
@@ -49,6 +54,8 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[tuple[s
         parser.error(f"there is no family {unknown[0]!r}; choose from {', '.join(FAMILIES)}")
     if args.rounds < 1:
         parser.error(f"--rounds must be at least 1; got {args.rounds}")
+    if not 0 < args.window <= _LONGEST_WINDOW_MS:
+        parser.error(f"--window must be above 0, up to {_LONGEST_WINDOW_MS}; got {args.window}")
     for path in filter(None, (args.json, args.chart)):
         if path.is_dir() or not path.parent.is_dir():
             parser.error(f"{path} must be a file in a folder that exists")
@@ -62,15 +69,34 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[tuple[s
     return args, [(family, case) for family in families for case in FAMILIES[family]] + custom
 
 
+def _compile(
+    cases: Sequence[tuple[str, Case]], asked: str | None, progress: Console
+) -> list[_measure.Programs]:
+    """In parallel, which would disturb any timing, and so before it all."""
+
+    def programs(family: str, case: Case) -> _measure.Programs:
+        name: Any = asked or ("auto" if family == RANDOM else "cuda")
+        return _measure.Programs(case, None if name == "auto" else name)
+
+    pool = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_COMPILING_THREADS))
+    try:
+        futures = [pool.submit(programs, *x) for x in cases]
+        return [x.result() for x in track(futures, "compiling", console=progress, transient=True)]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args, cases = _parse(argv)
     progress = Console(stderr=True, highlight=False)
     rows = []
     try:
-        for family, case in track(cases, "measuring", console=progress, transient=True):
-            asked = args.implementation or ("auto" if family == RANDOM else "cuda")
-            implementation: Any = None if asked == "auto" else asked
-            rows.append(_measure.measure(family, case, implementation, args.peers, args.rounds))
+        compiled = list(zip(cases, _compile(cases, args.implementation, progress), strict=True))
+        for (family, case), programs in track(
+            compiled, "measuring", console=progress, transient=True
+        ):
+            timing = args.peers, args.rounds, args.window / 1000
+            rows.append(_measure.measure(family, programs, *timing))
             progress.print(f"{len(rows)}/{len(cases)}  {case}: ratio {rows[-1].ratio:.3f}")
     except gm.UnsupportedError as error:
         sys.exit(f"{error} To time that, pass --implementation auto.")

@@ -62,7 +62,7 @@ class Case(abc.ABC):
     def compute_bound(self) -> bool:
         return self.flops / PEAK_FLOPS > self.bytes_moved / PEAK_BYTES_PER_SECOND
 
-    def make_inputs(self) -> list[Inputs]:
-        count = input_sets(self.flops, self.input_bytes, self.result_bytes)
-        keys = jax.random.split(jax.random.key(0), min(count, _MAX_SETS))
-        return [self.draw_inputs(key) for key in keys]
+    @property
+    def set_count(self) -> int:
+        """On how many sets of inputs one dispatch runs it."""
+        return min(input_sets(self.flops, self.input_bytes, self.result_bytes), _MAX_SETS)

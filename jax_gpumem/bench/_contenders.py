@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_gpumem._options import Implementation
 from jax_gpumem._timing import keep_alive, repeated
 from jax_gpumem.bench._case import Case, Inputs, NotApplicable, Result
 from jax_gpumem.bench._fused import Gated
@@ -26,21 +25,23 @@ class Contender:
     """Runs on every input set this many times, and waits for the device."""
 
 
-def in_jax(op: Callable[..., Result], case: Case, inputs: InputSets) -> Contender:
-    @jax.jit
+def compiled(
+    op: Callable[..., Result], case: Case, like: Inputs
+) -> Callable[[InputSets], Contender]:
+    """`like` need only have the inputs' shapes, so nothing runs yet."""
+    once = jax.jit(op)
+
     def on_every_set(inputs: InputSets) -> Any:
-        results = [op(*operands) for operands in inputs]
+        results = [once(*operands) for operands in inputs]
         return results if case.returned_whole else keep_alive(jax.tree.leaves(results))
 
-    return Contender(lambda: jax.jit(op)(*inputs[0]), repeated(lambda: on_every_set(inputs)))
+    first = once.lower(*like).compile()
+    every = jax.jit(on_every_set).lower([like] * case.set_count).compile()
+    return lambda inputs: Contender(lambda: first(*inputs[0]), repeated(lambda: every(inputs)))
 
 
-def ours(implementation: Implementation | None, case: Case, inputs: InputSets) -> Contender:
-    return in_jax(functools.partial(case.ours, implementation), case, inputs)
-
-
-def _xla(case: Case, inputs: InputSets) -> Contender:
-    return in_jax(case.xla, case, inputs)
+def _in_jax(op: Callable[..., Result], case: Case, inputs: InputSets) -> Contender:
+    return compiled(op, case, inputs[0])(inputs)
 
 
 def _torch(case: Case, inputs: InputSets) -> Contender:
@@ -73,14 +74,14 @@ def _tokamax(case: Case, inputs: InputSets) -> Contender:
         # It takes both weights in one array, which a model would store so.
         stacked: InputSets = [(x, jnp.stack(weights, axis=1)) for x, *weights in inputs]
         gated = functools.partial(tokamax.gated_linear_unit, activation=jax.nn.silu)
-        return in_jax(gated, case, stacked)
+        return _in_jax(gated, case, stacked)
     if not isinstance(case, Product) or case.order != "NN" or case.batch is not None:
         raise NotApplicable
 
     def multiply(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         return tokamax.ragged_dot(lhs, rhs[None], jnp.array([case.m], jnp.int32))
 
-    return in_jax(multiply, case, inputs)
+    return _in_jax(multiply, case, inputs)
 
 
 def _pallas_example(case: Case, inputs: InputSets) -> Contender:
@@ -101,12 +102,11 @@ def _pallas_example(case: Case, inputs: InputSets) -> Contender:
         grid_tile_width=8,
         cluster_dimension=example.MatmulDimension.M,
     )
-    return in_jax(lambda lhs, rhs: example.matmul(lhs, rhs, None, config), case, inputs)
+    return _in_jax(lambda lhs, rhs: example.matmul(lhs, rhs, None, config), case, inputs)
 
 
-# By name: the module that the peer needs, and its set-up.
+# Beside XLA. By name: the module that the peer needs, and its set-up.
 _PEERS: dict[str, tuple[str, Callable[[Case, InputSets], Contender]]] = {
-    "xla": ("jax", _xla),
     "torch": ("torch", _torch),
     "tokamax": ("tokamax", _tokamax),
     "pallas": ("absl", _pallas_example),
@@ -114,7 +114,8 @@ _PEERS: dict[str, tuple[str, Callable[[Case, InputSets], Contender]]] = {
 
 
 def installed_peers() -> list[str]:
-    return [name for name, (module, _) in _PEERS.items() if importlib.util.find_spec(module)]
+    others = (name for name, (module, _) in _PEERS.items() if importlib.util.find_spec(module))
+    return ["xla", *others]
 
 
 def peer(name: str, case: Case, inputs: InputSets) -> Contender:

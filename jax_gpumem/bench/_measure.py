@@ -17,7 +17,7 @@ from jax_gpumem.bench._case import Case, Inputs, NotApplicable, Result
 OURS = "ours"
 ALLOWED_SHARE, ALLOWED_SECONDS = 0.05, 2e-6
 _ERROR_FACTOR = 2.0
-_PACE = Pace(warm_up_seconds=1.0, window_seconds=0.1)
+_WARM_UP_WINDOWS = 10
 
 
 class WrongResult(Exception):
@@ -57,20 +57,37 @@ def slowest_allowed(xla_seconds: float) -> float:
     return xla_seconds + max(ALLOWED_SHARE * xla_seconds, ALLOWED_SECONDS)
 
 
+class Programs:
+    """All that JAX compiles for a case. Only XLA's own autotuning uses the card meanwhile."""
+
+    def __init__(self, case: Case, implementation: Implementation | None) -> None:
+        self.case, self.implementation = case, implementation
+        key = jax.eval_shape(jax.random.key, 0)
+        like = jax.eval_shape(case.draw_inputs, key)
+        ours = functools.partial(case.ours, implementation)
+        self.draw = jax.jit(case.draw_inputs).lower(key).compile()
+        self.ours = _contenders.compiled(ours, case, like)
+        self.xla = _contenders.compiled(case.xla, case, like)
+        entries = gm.explain(ours, *like)
+        self.chosen = ", ".join(f"{x.implementation} {x.config or ''}".strip() for x in entries)
+        result = jax.eval_shape(case.xla, *like)
+        with jax.enable_x64(True):
+            errors = jax.jit(functools.partial(_worst_errors, case)).lower(like, result)
+            self.worst_errors = errors.compile({"xla_gpu_autotune_level": 0})
+
+
 def measure(
     family: str,
-    case: Case,
-    implementation: Implementation | None,
+    programs: Programs,
     peers: Sequence[str],
     rounds: int,
+    window_seconds: float,
 ) -> Row:
     """XLA is always a peer. Raises `WrongResult` if our own result is wrong."""
-    inputs = case.make_inputs()
-    contenders = {
-        OURS: _contenders.ours(implementation, case, inputs),
-        "xla": _contenders.peer("xla", case, inputs),
-    }
-    check = _checker(case, inputs[0], contenders["xla"].first_result())
+    case = programs.case
+    inputs = [programs.draw(jax.random.key(seed)) for seed in range(case.set_count)]
+    contenders = {OURS: programs.ours(inputs), "xla": programs.xla(inputs)}
+    check = _checker(programs, inputs[0], contenders["xla"].first_result())
     check(contenders[OURS].first_result())
 
     excluded = {}
@@ -84,25 +101,18 @@ def measure(
         except Exception as error:  # Another library's failure should not cost the whole run.
             excluded[name] = f"{type(error).__name__}: {error}".splitlines()[0]
 
-    timed = time_in_turns({name: c.run for name, c in contenders.items()}, rounds, _PACE)
+    pace = Pace(_WARM_UP_WINDOWS * window_seconds, window_seconds)
+    timed = time_in_turns({name: c.run for name, c in contenders.items()}, rounds, pace)
     windows = {name: [t / len(inputs) for t in times] for name, times in timed.items()}
-    entries = gm.explain(functools.partial(case.ours, implementation), *inputs[0])
-    chosen = ", ".join(f"{x.implementation} {x.config or ''}".strip() for x in entries)
-    return Row(family, case, windows, excluded, implementation, chosen)
+    return Row(family, case, windows, excluded, programs.implementation, programs.chosen)
 
 
-def _checker(case: Case, inputs: Inputs, xla_result: Result) -> Callable[[Result], None]:
+def _checker(programs: Programs, inputs: Inputs, xla_result: Result) -> Callable[[Result], None]:
     """Every element must be about as close to the float64 result as XLA's worst in that array."""
-    with jax.enable_x64(True):
-        floats = [jnp.issubdtype(x.dtype, jnp.floating) for x in inputs]
-        exact = case.xla(
-            *(x.astype(float) if f else x for x, f in zip(inputs, floats, strict=True))
-        )
+    case = programs.case
 
     def worst_errors(result: Result) -> list[float]:
-        with jax.enable_x64(True):
-            errors = jax.tree.map(_largest_difference, result, exact)
-            return [float(error) for error in jax.tree.leaves(errors)]
+        return list(map(float, programs.worst_errors(inputs, result)))
 
     tolerances = [_ERROR_FACTOR * max(x, case.least_tolerance) for x in worst_errors(xla_result)]
 
@@ -116,6 +126,12 @@ def _checker(case: Case, inputs: Inputs, xla_result: Result) -> Callable[[Result
     return check
 
 
-@jax.jit
-def _largest_difference(result: jax.Array, exact: jax.Array) -> jax.Array:
-    return jnp.abs(result.astype(float) - exact.astype(float)).max()
+def _worst_errors(case: Case, inputs: Inputs, result: Result) -> list[jax.Array]:
+    """For each array of the result. It is traced with 64-bit types enabled."""
+    exact = case.xla(
+        *(x.astype(float) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in inputs)
+    )
+    return [
+        jnp.abs(x.astype(float) - y.astype(float)).max().astype(jnp.float32)
+        for x, y in zip(jax.tree.leaves(result), jax.tree.leaves(exact), strict=True)
+    ]

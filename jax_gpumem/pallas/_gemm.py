@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax_gpumem._card import MAX_SHARED_BYTES, Card
 from jax_gpumem._epilogue.expression import PRODUCT, Expression, Node
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._gemm import budget, planner
+from jax_gpumem._gemm import budget, menu, planner
 from jax_gpumem._gemm.arrangement import Arrangement, Stack
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.fusion import Fusion
@@ -62,8 +62,8 @@ def plan(
 def _defaults(problem: Arrangement, card: Card, interpret: bool) -> list[GemmConfig]:
     """The best, and then one that leaves the most shared memory to an epilogue's operands."""
     if card.has_tmem:
-        return [_tiling.default_config(card, interpret), planner.tiling(budget.TMEM_LANES, 64)]
-    return [planner.choose_config(problem, card), planner.tiling(budget.WGMMA_ROWS, 128)]
+        return [_tiling.default_config(card, interpret), menu.tiling(budget.TMEM_LANES, 64)]
+    return [planner.choose_for_pallas(problem, card), menu.tiling(budget.WGMMA_ROWS, 128)]
 
 
 def _operands(problem: Arrangement, fusion: Fusion, tiling: Tiling) -> Operands:

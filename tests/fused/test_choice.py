@@ -31,11 +31,14 @@ def explained(fn, *arguments, arch="sm_90a", implementation=None):
         return gm.explain(fn, *arguments)
 
 
-def test_the_default_fuses_only_when_it_is_given_a_config():
+def test_the_default_fuses_where_that_gains_or_it_is_given_a_config():
     (entry,) = explained(layer, X, W, BIAS, RESIDUAL)
-    assert entry.reason.startswith("XLA runs the epilogue, because the fused kernels have never")
+    assert (entry.implementation, entry.reason[:8]) == ("cuda", "measured")
+    small = spec(8, 8), spec(8, 8), spec(8), spec(8, 8)
+    (entry,) = explained(layer, *small)
+    assert re.match("XLA runs the epilogue, because .* this small", entry.reason)
     configured = functools.partial(layer, config=gm.GemmConfig())
-    assert explained(configured, X, W, BIAS, RESIDUAL)[0].reason == "a config was given"
+    assert explained(configured, *small)[0].reason == "a config was given"
 
 
 def long(acc):

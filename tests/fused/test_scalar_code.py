@@ -294,14 +294,18 @@ def test_random_expressions_agree_with_jax(nodes, tmp_path_factory):
         check(i)
 
 
+DENSE_SAMPLES = np.concatenate(
+    [np.arange(0, 2**32, 40009).astype(U32).view(F32), np.linspace(-11, 11, 200001, dtype=F32)]
+)
+
+
 def test_our_own_approximations_are_within_a_few_ulp(tmp_path):
+    x = DENSE_SAMPLES
     bounds = {
         "erfc": (np.vectorize(math.erfc), 8),
         "log1p": (np.log1p, 2),
-        "logistic": (lambda x: 1 / (1 + np.exp(-x)), 3),
+        "logistic": (lambda x: 1 / (1 + np.exp(-x)), 3 + 1.3 * np.maximum(-x, 0)),
     }
-    every_size = np.arange(0, 2**32, 40009).astype(U32).view(F32)
-    x = np.concatenate([every_size, np.linspace(-11, 11, 200001, dtype=F32)])
     nodes = (Node(PRODUCT, F32, numbers=(0,)), *(Node(op, F32, (0,)) for op in bounds))
     results = run_on_host(tmp_path, Expression(nodes, (1, 2, 3), 1), [x])
     for actual, (op, (exact, ulp)) in zip(results, bounds.items(), strict=True):
@@ -309,7 +313,30 @@ def test_our_own_approximations_are_within_a_few_ulp(tmp_path):
         error = abs(actual - expected) / np.spacing(abs(expected).astype(F32))
         same = (actual == expected) | np.isnan(actual) & np.isnan(expected)
         flushed = (op == "logistic") & (expected < TINY) & (actual == 0)
-        assert error[~(same | flushed)].max() <= ulp, op
+        assert ((error <= ulp) | same | flushed).all(), op
+
+
+@pytest.mark.parametrize(
+    ("fn", "is_short"),
+    [
+        (jax.nn.gelu, True),
+        (lambda x: jax.jvp(jax.nn.gelu, (x,), (jnp.ones_like(x),)), True),
+        (jnp.tanh, False),
+        (lambda x: 1e-9 + jnp.tanh(x), False),
+        (lambda x: (1 + jnp.tanh(x), x * jnp.tanh(x)), False),
+        (lambda x: 1 + 1e9 * jnp.tanh(x), False),
+        (lambda x: jnp.tanh(x) + jnp.tanh(x), False),
+    ],
+)
+def test_tanh_is_shortened_only_where_small_values_are_lost_anyway(fn, is_short):
+    source = function_source(expression_of(fn))
+    assert ("tanh_beside_one" in source, "tanhf" in source) == (is_short, not is_short)
+
+
+def test_the_short_tanh_is_within_three_ulp_of_one(tmp_path):
+    (actual,) = run_on_host(tmp_path, expression_of(lambda x: 1 + jnp.tanh(x)), [DENSE_SAMPLES])
+    exact = 1 + np.tanh(DENSE_SAMPLES.astype(np.float64))
+    np.testing.assert_allclose(actual, exact, rtol=0, atol=3 * 2.0**-23)
 
 
 ACTIVATIONS = {

@@ -1,4 +1,4 @@
-"""The machine code of the kernels that only a config selects."""
+"""The machine code of the kernels beside Hopper's default."""
 
 import re
 
@@ -52,9 +52,10 @@ def test_the_hint_is_on_the_largest_array_alone(m, n, hinted):
         "mk,nk->mn", arch="sm_90a", sizes={"m": m, "n": n}, eviction_hint=True, cluster_m=1
     )
     copies = re.findall(r"cp\.async\.bulk\.tensor\S*", compiled(gemm).ptx)
-    a, b = (x for x in copies if "mbarrier" in x)
-    found = {"a": a, "b": b, "c": next(x for x in copies if "bulk_group" in x)}
-    assert [name for name, copy in found.items() if "cache_hint" in copy] == [hinted]
+    loads = [x for x in copies if "mbarrier" in x]
+    found = {"a": loads[::2], "b": loads[1::2], "c": [x for x in copies if "bulk_group" in x]}
+    hints = {name: {"cache_hint" in x for x in copies} for name, copies in found.items()}
+    assert hints == {name: {name == hinted} for name in "abc"}
 
 
 @pytest.mark.parametrize(

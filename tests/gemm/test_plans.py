@@ -4,7 +4,7 @@ import functools
 
 import jax
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jax_gpumem as gm
@@ -59,18 +59,50 @@ def test_stages_that_a_card_has_no_room_for_are_refused():
         explain_one(arch="sm_86", implementation="cuda", config=config)
 
 
+def plan_for(arch, m, n, k, order="NN"):
+    problem = arranged(subscripts(order), sizes={"m": m, "n": n, "k": k})
+    return plan(problem, None, Card.from_arch(arch))
+
+
 @given(problems)
-def test_hopper_s_planner_takes_only_what_has_run_on_the_card(problem):
-    config_rules.check_for_pallas(plan(problem, None, Card.from_arch("sm_90a")).config)
+def test_hopper_s_plan_is_valid_and_copies_no_result(problem):
+    gemm = plan(problem, None, Card.from_arch("sm_90a"))
+    config_rules.check(gemm.config)
+    assert not gemm.problem.c.copied
 
 
-@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+@pytest.mark.parametrize(
+    ("shape", "fields"),
+    [
+        ((8, 5120, 8192), {"tile_m": 16, "eviction_hint": True}),
+        ((192, 192, 100000), {"cluster_k": 1, "split_k": 22}),
+        ((6144, 6144, 6144), {"tile_m": 128, "tile_n": 256, "cluster_m": 2}),
+        ((16384, 8192, 64), {"band": 1, "eviction_hint": True}),
+        ((6000, 6001, 1024), {"ping_pong": True, "direct_store": True}),
+    ],
+)
+def test_each_kind_of_shape_gets_its_kernel(shape, fields):
+    config = plan_for("sm_90a", *shape).config
+    assert {name: getattr(config, name) for name in fields} == fields
+
+
+def cubins_for_a_sweep(arch, n, k, order="NN"):
+    heights = (*range(1, 18), *range(20, 130, 12), *range(130, 4096, 93), 4096)
+    gemms = [plan_for(arch, m, n, k, order) for m in heights]
+    return len({x.source() for x in gemms}) + any(x.config.split_k > 1 for x in gemms)
+
+
+@settings(max_examples=20)
+@given(sizes.filter(lambda n: n > 1), sizes, st.sampled_from(ORDERS))
+@example(2176, 128, "NN")
+@example(1024, 16384, "TN")
+def test_any_sweep_of_m_needs_few_cubins_on_hopper(n, k, order):
+    assert cubins_for_a_sweep("sm_90a", n, k, order) <= 12
+
+
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (14336, 4096), (768, 768), (50257, 768)])
-def test_a_sweep_of_m_needs_few_cubins(arch, n, k):
-    sweep = (
-        arranged(sizes={"m": m, "n": n, "k": k}) for m in (*range(1, 64), *range(64, 4097, 32))
-    )
-    assert len({plan(problem, None, Card.from_arch(arch)).source() for problem in sweep}) <= 12
+def test_a_sweep_of_m_needs_few_cubins_on_an_older_card(n, k):
+    assert cubins_for_a_sweep("sm_80", n, k) <= 12
 
 
 def test_the_parts_of_k_are_not_compiled_in():

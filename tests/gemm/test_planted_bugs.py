@@ -26,6 +26,11 @@ BUGS = {
         "ping-pong, groups of K",
         "deadlock",
     ),
+    "the bytes of a box that is left out are expected": (
+        ("clipped_loader.cuh", "if (is_sent(row, row % kSliceRows)) rows", "rows"),
+        "panels outside",
+        "deadlock",
+    ),
     "a copy is not waited for": (
         ("mma_sync_main_loop.cuh", "wait_group<Stages - 2>", "wait_group<Stages - 1>"),
         "mma.sync, one warp",

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_gpumem as gm
-from jax_gpumem._gemm import budget, config_rules
+from jax_gpumem._gemm import budget, config_rules, menu
 from tests.helpers import (
     BF16,
     F16,
@@ -40,7 +40,7 @@ def for_its_own_card(place, config):
 
 def check(place, text, sizes, config, dtype=BF16, result=None):
     sizes = dict(zip("mnkb", sizes, strict=False))
-    if place == "on the card" and not config.mma_sync and not budget.is_split(config):
+    if place == "on the card" and budget.is_persistent(config):
         # So that each CTA has several tiles there too.
         sizes |= {"m": sizes["m"] + 3072, "n": sizes["n"] + 3072}
     shapes = ([sizes[x] for x in letters] for letters in text.split("->")[0].split(","))
@@ -50,7 +50,7 @@ def check(place, text, sizes, config, dtype=BF16, result=None):
         assert_same(into_poison(ours, a, b), exact_einsum(text, a, b).astype(result or dtype))
 
 
-# Sizes are M, N, K and the batch. The first two have run on an H100, and so test the simulator.
+# Sizes are M, N, K and the batch.
 CASES = {
     "the default": (NN, (264, 264, 328), gm.GemmConfig()),
     "TF32": (NT, (136, 136, 100), config(64, 64, cluster_n=2), F32),
@@ -80,6 +80,9 @@ CASES = {
     "narrow, batched": ("bmk,nk->bmn", (70, 36, 136, 2), config(64, 32, cluster_k=2)),
     "layers of four": (NN, (136, 136, 328), config(64, 64, 2, cluster_n=2, cluster_k=2, stages=2)),
     "eight layers": (TT, (40, 56, 1160), config(64, 64, cluster_k=8, k_group_size=2)),
+    "slices outside": (NT, (9, 70, 200), config(128, 128, 2, cluster_n=2, stages=2)),
+    "panels outside": (TN, (72, 136, 136), config(256, 128, cluster_n=4, stages=2)),
+    "workspace from registers": (NN, (137, 70, 264), config(256, 64, 2, split_k=3)),
     "workspace": ("bmk,bkn->bmn", (72, 131, 520, 2), config(128, 160, cluster_k=2, split_k=2)),
     "eleven parts": (NT, (9, 70, 1416), config(16, 64, split_k=11), F16),
     "more parts than K has": (NN, (72, 72, 136), config(64, 64, cluster_k=2, split_k=32)),
@@ -118,6 +121,19 @@ EVERY_TILE = [
 def test_every_tile(place, turn, config):
     sizes = (520, (776, 777, 778)[turn % 3], 584)
     check(place, subscripts(ORDERS[turn % 4]), sizes, config, result=F32 if turn % 5 == 0 else None)
+
+
+@pytest.mark.parametrize(
+    "place", [pytest.param("on the card", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize(
+    ("turn", "config"),
+    list(enumerate({menu.compiled_part(x): x for x in menu.FOR_HOPPER}.values())),
+    ids=str,
+)
+def test_every_kernel_of_the_planner(place, turn, config):
+    depth = 200 if budget.is_persistent(config) else 2120
+    check(place, subscripts(ORDERS[turn % 4]), (137, 328, depth), config)
 
 
 @pytest.mark.parametrize("config", [CASES[name][2] for name in ("swapped TF32", "mma.sync, TF32")])

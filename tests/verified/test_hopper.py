@@ -57,6 +57,7 @@ CASES = {
         (384, 64, 64),
         SMALL | {"ping_pong": True, "cluster_m": 2},
     ),
+    "slices outside": ("mk,nk->mn", (9, 24, 256), SMALL | {"cluster_m": 2, "cluster_n": 2}),
     "a gate and a residual": (
         "mk,kn->mn",
         (136, 56, 32),

@@ -57,8 +57,7 @@ class _LoadsByTma(Gemm):
     @property
     def _clips(self) -> bool:
         """Whether it takes clipped_loader.cuh, whose gain was measured on Hopper."""
-        import os
-        return not self.card.has_tmem and not self.problem.is_symbolic and not os.environ.get("NOCLIP")
+        return not self.card.has_tmem and not self.problem.is_symbolic
 
     def _box_rows(self, operand: Operand) -> int:
         # In a pair too, a CTA fetches one share of the cluster's tile of B.

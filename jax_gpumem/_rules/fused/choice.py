@@ -16,7 +16,7 @@ from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import config_rules, support
 from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
-from jax_gpumem._gemm.fusion import Fusion, operand_stack
+from jax_gpumem._gemm.fusion import Fusion, as_one_product, operand_stack
 from jax_gpumem._gemm.product import FusedKernel, run_fused
 from jax_gpumem._options import Implementation
 from jax_gpumem._rules import lowering
@@ -28,7 +28,12 @@ from jax_gpumem._rules.choice import (
     choose,
 )
 from jax_gpumem._rules.dot import xla_dot
-from jax_gpumem._rules.dot_choice import choose_dot, describe_copies, stored_product
+from jax_gpumem._rules.dot_choice import (
+    choose_dot,
+    describe_copies,
+    stored_product,
+    why_by_default,
+)
 from jax_gpumem._rules.fused.primitive import Epilogue, Products, fused_p, rounded, run_eagerly
 from jax_gpumem._rules.lowering import Site
 
@@ -47,10 +52,6 @@ def _admit(site: Site, card: Card) -> None:
     if site.request.implementation is None:
         check_not_partitioned(site.target)
         check_measured(card)
-        if site.request.config is None:
-            raise Obstacle(
-                "the fused kernels have never run, so only a name or a config picks them"
-            )
 
 
 def _product_site(site: Site, number: int) -> Site:
@@ -103,7 +104,7 @@ def _choose_kernel(site: Site, implementation: Implementation, card: Card) -> Ch
         stacks = tuple(map(functools.partial(operand_stack, problem), labels, dtypes))
         return _plan(site, implementation, problem, Fusion(expression, stacks), card)
 
-    reason = BY_NAME if request.implementation else "a config was given"
+    remark = ""
     second: Choice | None = None
     try:
         kernel, config = planned(found.expression)
@@ -116,7 +117,11 @@ def _choose_kernel(site: Site, implementation: Implementation, card: Card) -> Ch
         labels.append(contraction.out)
         dtypes.append(jnp.dtype(jnp.float32))
         kernel, config = planned(found.expression.with_product_as_operand(len(found.leaves)))
-        reason += f"; the gate takes two launches, because {obstacle}"
+        remark = f"; the gate takes two launches, because {obstacle}"
+    reason = BY_NAME
+    if request.implementation is None:
+        whole = as_one_product(problem, 1 if second else epilogue.products)
+        reason = why_by_default(request, whole, config, card, fused=True)
 
     def function(lhs: jax.Array, *rest: jax.Array) -> list[jax.Array]:
         rhs, sources = rest[: epilogue.products], rest[epilogue.products :]
@@ -127,7 +132,7 @@ def _choose_kernel(site: Site, implementation: Implementation, card: Card) -> Ch
         labelled: list[tuple[jax.Array, Labels]] = list(zip(operands, labels, strict=True))
         return run_fused(kernel, problem, contraction, lhs, rhs, labelled)
 
-    return Choice(implementation, reason + describe_copies(problem), function, config)
+    return Choice(implementation, reason + remark + describe_copies(problem), function, config)
 
 
 def _plan(

@@ -1,0 +1,68 @@
+"""Says whether a kernel is sure to keep up with XLA on Hopper, from predicted times alone.
+
+XLA's own time is unknown, so the kernel is set against the best that XLA was seen to do.
+"""
+
+import math
+
+from jax_gpumem._card import Card
+from jax_gpumem._gemm import cost
+from jax_gpumem._gemm.arrangement import Arrangement, nominal
+from jax_gpumem._gemm.config import GemmConfig
+
+# Times are in microseconds. Below this, there is nothing to gain for a compilation.
+_MIN_TIME = 8
+# What the cost model gives an endless product, for each operation on 16-bit operands in one SM.
+_FLOP = 1 / 6.2e6
+# How far the kernel may be behind a perfect one.
+_MARGIN = 1.1
+# With unaligned 16-bit rows, XLA multiplies at least this many times slower than a perfect kernel.
+# Each operand adds to that, by the bytes to which its rows are aligned.
+_UNALIGNED_SLOWDOWN, _OPERAND_SLOWDOWN = 1.6, {2: 0.9, 4: 0.9, 8: 0.3, 16: 0}
+_MIN_UNALIGNED_K = 256
+# Reading a byte and writing it again.
+_COPY_BYTE = 2 / 2.5e6
+
+
+def why_xla_may_be_faster(
+    problem: Arrangement, config: GemmConfig, card: Card, fused: bool = False
+) -> str | None:
+    if problem.is_symbolic:
+        return "the shapes are symbolic, so the faster of the two is not known"
+    ours, perfect = _predicted(problem, config, card), _perfect(problem, card)
+    # Unfused, the float32 product is written and read again.
+    epilogue = fused * (cost.LAUNCH + 4 * problem.c.nbytes / problem.c.dtype.itemsize * _COPY_BYTE)
+    allowed = max(_MARGIN * perfect, _perfect(problem, card, _slowdown(problem))) + epilogue
+    if allowed < _MIN_TIME:
+        return "there is nothing to gain on products this small"
+    if not fused and min(problem.m.size, problem.n.size) == 1:
+        return "XLA multiplies a vector at the speed of memory"
+    if not cost.Workload.of(problem).is_result_aligned and problem.k.size < _MIN_UNALIGNED_K:
+        return "K is too short to hide the stores of unaligned rows"
+    if ours <= allowed:
+        return None
+    if problem.a.copied or problem.b.copied:
+        return "the product would not repay copying an operand first"
+    return f"the kernel's tiles would use only {perfect / ours:.0%} of the card"
+
+
+def _predicted(problem: Arrangement, config: GemmConfig, card: Card) -> float:
+    """With the copies round the kernel."""
+    work, table = cost.Workload.of(problem), cost.Table([config], card)
+    (kernel,) = cost.microseconds(work, nominal(problem.m.size), table, card)
+    copies = (stack for stack in (problem.a, problem.b, problem.c) if stack.copied)
+    return kernel + sum(cost.LAUNCH + stack.nbytes * _COPY_BYTE for stack in copies)
+
+
+def _slowdown(problem: Arrangement) -> float:
+    if problem.a.dtype.itemsize != 2 or not problem.has_unaligned_rows:
+        return 1
+    alignments = (math.gcd(2 * x.unpadded_shape[-1], 16) for x in (problem.a, problem.b))
+    return _UNALIGNED_SLOWDOWN + sum(_OPERAND_SLOWDOWN[x] for x in alignments)
+
+
+def _perfect(problem: Arrangement, card: Card, slowdown: float = 1) -> float:
+    work, m = cost.Workload.of(problem), nominal(problem.m.size)
+    flops = m * work.n * work.k * work.batch * work.operand_itemsize
+    memory = float(work.reading_time(m) + work.writing_time(m))
+    return cost.LAUNCH + max(slowdown * flops * _FLOP / card.sm_count, memory)

@@ -1,0 +1,71 @@
+"""The configs that the planner chooses from, each list in the order that settles ties."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from jax_gpumem._gemm.config import GemmConfig
+
+# A band this tall makes one wave of the largest tiles cover a square.
+_BAND_ROWS = 2048
+
+
+def tiling(
+    tile_m: int, tile_n: int, cluster_m: int = 1, cluster_n: int = 1, **fields: Any
+) -> GemmConfig:
+    band = _BAND_ROWS // (tile_m * cluster_m)
+    sizes = {"tile_m": tile_m, "tile_n": tile_n, "cluster_m": cluster_m, "cluster_n": cluster_n}
+    return GemmConfig(**sizes, band=band, **fields)
+
+
+# Hopper's are those that won most often, in timings of random shapes.
+COOPERATIVE = tuple(
+    tiling(*x)
+    for x in (
+        *((128, 256, 2), (128, 256), (256, 128, 1, 2)),
+        *((128, 224, 2), (128, 288, 2), (128, 320, 2), (256, 192, 1, 2)),
+    )
+)
+PING_PONG = tuple(
+    tiling(*x, ping_pong=True)
+    for x in (
+        *((128, 192, 2), (128, 192), (128, 160), (128, 128, 2), (128, 128, 1, 2), (128, 128)),
+        *((128, 64), (64, 256), (64, 192), (64, 128), (64, 64)),
+    )
+)
+# For a result that is far larger than the operands and the L2 cache. It is written row by row.
+_WRITE_BOUND = dataclasses.replace(COOPERATIVE[0], band=1, eviction_hint=True)
+
+
+def _split() -> Iterator[GemmConfig]:
+    # Tiles, with their stages. Two or three CTAs of the smallest fit on an SM.
+    small = (16, 64, 7), (16, 128, 4), (32, 64, 7), (32, 128, 8), (64, 32, 12), (128, 16, 8)
+    large = (64, 64, 7), (128, 64, 8), (128, 128, 6), (128, 192, 4), (128, 256, 4), (64, 256, 5)
+    for (m, n, stages), layers in itertools.product(small + large, (1, 2, 3, 4, 6, 8)):
+        if layers > 1 or (m, n, stages) in small:
+            yield tiling(m, n, stages=stages, cluster_k=layers)
+    for m, n, stages in (64, 128, 8), (128, 64, 8), (128, 128, 6):
+        for parts in 4, 5, 7, 10, 13, 16, 22, 32:
+            yield tiling(m, n, stages=stages, split_k=parts)
+    yield tiling(32, 64, stages=7, cluster_k=4, split_k=7)
+
+
+# Configs that share a cubin are neighbours.
+FOR_HOPPER = (*COOPERATIVE, *PING_PONG, _WRITE_BOUND, *_split())
+FOR_PALLAS = tuple(
+    tiling(*tile, *cluster)
+    for tile, cluster in itertools.product(
+        ((128, 256), (256, 128), (128, 192), (128, 128), (64, 256), (64, 128), (64, 64)),
+        ((2, 1), (1, 2), (1, 1)),
+    )
+)
+FOR_MMA_SYNC = tuple(
+    tiling(*tile, mma_sync=True)
+    for tile in ((128, 256), (128, 128), (64, 128), (64, 64), (16, 128))
+)
+
+
+def compiled_part(config: GemmConfig) -> GemmConfig:
+    """Equal for split configs that share a cubin: the parts of K are run-time values."""
+    return dataclasses.replace(config, cluster_k=1, split_k=min(config.split_k, 2))
