@@ -92,7 +92,8 @@ struct GemmOperands {
                                       const SourceA& a, const SourceB& b, const GemmShape& shape,
                                       const WorkTile& tile, KRange range) {
     if constexpr (Config::kClips) {
-      if (tile.m + Config::kTileM > shape.m || tile.n + kLoadedColumns / Config::kProducts > shape.n) [[unlikely]] {
+      if (tile.m + Config::kTileM > shape.m ||
+          tile.n + kLoadedColumns / Config::kProducts > shape.n) [[unlikely]] {
         return load_range(producer, buffers, A::clipped(a, tile.m, shape.m),
                           B::clipped(b, tile.n, shape.n), tile, range);
       }

@@ -60,8 +60,9 @@ class HopperGemm {
                 "the host would launch this kernel with the wrong sizes");
 
  public:
-  static GPUMEM_DEVICE void run(const typename Operands::SourceA& a, const typename Operands::SourceB& b,
-                                const Destination& c, const GemmShape& shape, u32 band) {
+  static GPUMEM_DEVICE void run(const typename Operands::SourceA& a,
+                                const typename Operands::SourceB& b, const Destination& c,
+                                const GemmShape& shape, u32 band) {
     Shared& shared = *external_memory<Shared>();
     const u32 warp = warp_index();
     if (warp == kConsumerWarps && elect_one_sync()) {

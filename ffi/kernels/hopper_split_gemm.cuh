@@ -59,7 +59,8 @@ class HopperSplitGemm {
 
  public:
   // K must have a group of blocks for each of the `layers` of each y.
-  static GPUMEM_DEVICE void run(const typename Operands::SourceA& a, const typename Operands::SourceB& b, const Destination& c,
+  static GPUMEM_DEVICE void run(const typename Operands::SourceA& a,
+                                const typename Operands::SourceB& b, const Destination& c,
                                 const GemmShape& shape, u32 band, u64 split_stride, u32 layers) {
     Shared& shared = *external_memory<Shared>();
     const u32 warp = warp_index();

@@ -99,6 +99,7 @@ inline constexpr u32 kSignBit = 1U << (Format::kExponentBits + Format::kMantissa
 // Floats. Each polynomial is a minimax fit of the function's relative error.
 
 inline constexpr float kLargest = 0x1.fffffep127F;
+// NOLINTNEXTLINE(modernize-use-std-numbers): NVRTC has no <numbers>.
 inline constexpr float kLog2E = 0x1.715476p0F;
 
 // The highest power comes first.

@@ -22,6 +22,8 @@ from tests.helpers import (
     into_poison,
     subscripts,
 )
+from tests.simulator import copies
+from tests.simulator.in_jax import only_without_a_gpu
 
 NN, NT, TN, TT = map(subscripts, ORDERS)
 
@@ -153,6 +155,23 @@ def test_the_parts_of_k_are_added_in_order(place):
     split = config(8, 64, cluster_k=3, split_k=3)
     found = jax.jit(lambda a, b: gm.matmul(a, b, preferred_element_type=F32, config=split))(a, b)
     assert_same(found, np.full((8, 64), 2**24, np.float32))
+
+
+@only_without_a_gpu
+@pytest.mark.parametrize("place", ["simulated"], indirect=True)
+def test_a_peer_s_sums_are_read_only_where_they_are_stored(place, monkeypatch):
+    """Only a store makes a CTA wait for its loads, before it lets the peer exit."""
+    sizes, access = [], copies._access
+
+    def counting(warp, opcode, *rest):
+        found = access(warp, opcode, *rest)
+        if opcode[:2] == ("ld", "shared::cluster"):
+            sizes.append(found[-1].size)
+        return found
+
+    monkeypatch.setattr(copies, "_access", counting)
+    check(place, NN, (40, 264, 128), config(64, 256, cluster_k=2))
+    assert sum(sizes) == 2 * 40 * 264 * 4
 
 
 def test_gradients_take_a_split_config(place):

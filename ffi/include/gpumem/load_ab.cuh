@@ -123,8 +123,8 @@ GPUMEM_DEVICE void load_AB(Producer& producer, Stage (&buffers)[Buffers], const 
     // The slices that peers send count too. Theirs may land first: the phase cannot complete
     // before this arrival.
     if (Cluster::leads_group()) {
-      const u32 bytes = detail::loaded_bytes<typename Stage::A>(a) +
-                        detail::loaded_bytes<typename Stage::B>(b);
+      const u32 bytes =
+          detail::loaded_bytes<typename Stage::A>(a) + detail::loaded_bytes<typename Stage::B>(b);
       full.arrive_and_expect_bytes(Cluster::kCtaGroup * KGroupSize * bytes);
     }
 #pragma unroll

@@ -103,6 +103,10 @@ class alignas(16) PartialTile {
     constexpr u32 kVectorsPerRow = Columns / Width;
     const u32 vectors = min(rows, Rows) * kVectorsPerRow;
     const u32 step = layers * Threads;
+    // A load that nothing used could still be in flight when its CTA is allowed to exit.
+    const auto is_wanted = [&](u32 i) {
+      return i < vectors && i % kVectorsPerRow * Width < columns;
+    };
 #pragma unroll 1
     for (u32 first = Layer::index() * Threads + threadIdx.x; first < vectors;
          first += Batch * step) {
@@ -111,15 +115,14 @@ class alignas(16) PartialTile {
       for (u32 slot = 0; slot < Batch * MaxLayers; ++slot) {
         const u32 i = first + slot / MaxLayers * step;
         const u32 layer = slot % MaxLayers;
-        if (i >= vectors || layer >= layers) continue;
+        if (!is_wanted(i) || layer >= layers) continue;
         parts[slot / MaxLayers][layer] = detail::load_from_cta<Width>(
             &values_[i / kVectorsPerRow][i % kVectorsPerRow * Width], Layer::twin_in(layer));
       }
 #pragma unroll
       for (u32 turn = 0; turn < Batch; ++turn) {
         const u32 i = first + turn * step;
-        const u32 column = i % kVectorsPerRow * Width;
-        if (i < vectors && column < columns) visit(i / kVectorsPerRow, column, sum(parts[turn]));
+        if (is_wanted(i)) visit(i / kVectorsPerRow, i % kVectorsPerRow * Width, sum(parts[turn]));
       }
     }
   }
