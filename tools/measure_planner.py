@@ -33,8 +33,10 @@ def measure(case: Product) -> dict[str, Any]:
     (job,) = jobs_of(functools.partial(case.ours, "cuda"), *operands)
     if isinstance(job, str):
         sys.exit(job)
-    planner._worth_compiling.cache_clear()
-    planning = timeit.timeit(lambda: planner.choose_config(job.problem, job.card), number=1)
+    plan = functools.partial(planner.choose_config, job.problem, job.card)
+    planning = statistics.median(
+        timeit.repeat(plan, planner._worth_compiling.cache_clear, number=1)
+    )
 
     trial = Trial(job.product, report=lambda _: None)
     configs = candidates.shortlist(job.problem, job.card, job.complete)

@@ -45,8 +45,7 @@ _L2_LINE = 6.08e-6
 _POWER = 0.806
 # Where the weights' rows straddle lines, a tile reads as if it were this much wider.
 _OVERFETCHED_COLUMNS = 8
-# What an eviction hint leaves of the time for memory.
-_HINTED_READ = 0.983
+# What an eviction hint leaves of the time for writing.
 _HINTED_WRITE = 0.833
 # Between two tiles: a fixed time, and one for each element.
 _NEXT_TILE = 0.125
@@ -165,7 +164,7 @@ def microseconds(work: Workload, m: Sizes, table: Table, card: Card) -> np.ndarr
     area = table.tile_m * table.tile_n
     storing = work.result_itemsize / 2 * (1 if work.is_result_aligned else _UNALIGNED_STORE)
     pause = np.where(table.ping_pong, _PING_PONG_PAUSE, _PAUSE) * table.persistent * storing
-    reading = work.reading_time(m) * np.where(table.swapped, _HINTED_READ, 1)
+    reading = work.reading_time(m)
     if not work.b_is_k_major and _straddles(work.n * work.operand_itemsize):
         reading = reading * (1 + _OVERFETCHED_COLUMNS / table.tile_n * (m < work.n))
     writing = work.writing_time(m) * np.where(table.eviction_hint, _HINTED_WRITE, 1)

@@ -15,8 +15,9 @@ def tiling(
     tile_m: int, tile_n: int, cluster_m: int = 1, cluster_n: int = 1, **fields: Any
 ) -> GemmConfig:
     band = _BAND_ROWS // (tile_m * cluster_m)
-    sizes = {"tile_m": tile_m, "tile_n": tile_n, "cluster_m": cluster_m, "cluster_n": cluster_n}
-    return GemmConfig(**sizes, band=band, **fields)
+    return GemmConfig(
+        tile_m=tile_m, tile_n=tile_n, cluster_m=cluster_m, cluster_n=cluster_n, band=band, **fields
+    )
 
 
 # Hopper's are those that won most often, in timings of random shapes.
@@ -34,13 +35,13 @@ PING_PONG = tuple(
         *((128, 64), (64, 256), (64, 192), (64, 128), (64, 64)),
     )
 )
-# For a result that is far larger than the operands and the L2 cache. It is written row by row.
-_WRITE_BOUND = dataclasses.replace(COOPERATIVE[0], band=1, eviction_hint=True)
+# For a result that is far larger than the operands and the L2 cache.
+_WRITE_BOUND = dataclasses.replace(COOPERATIVE[0], eviction_hint=True)
 
 
 def _split() -> Iterator[GemmConfig]:
-    # Tiles, with their stages. Two or three CTAs of the smallest fit on an SM.
-    small = (16, 64, 7), (16, 128, 4), (32, 64, 7), (32, 128, 8), (64, 32, 12), (128, 16, 8)
+    # Tiles, with their stages. Several CTAs of the smallest fit on an SM.
+    small = (16, 64, 7), (16, 128, 6), (32, 64, 7), (32, 128, 8), (64, 32, 12), (128, 16, 8)
     large = (64, 64, 7), (128, 64, 8), (128, 128, 6), (128, 192, 4), (128, 256, 4), (64, 256, 5)
     for (m, n, stages), layers in itertools.product(small + large, (1, 2, 3, 4, 6, 8)):
         if layers > 1 or (m, n, stages) in small:

@@ -22,8 +22,6 @@ _WEIGHTS = sum(
 _MAX_NARROW_EXTENT = 256
 # Beyond this, there are tiles enough without a second row of them that reads the weights again.
 _WIDE_N = 2048
-# An eviction hint goes to the largest array. Weights with both sides above this are certain to be.
-_LONG_SIDE = 2 * _MAX_NARROW_EXTENT
 # In blocks of K: too few for a tile's height to matter, and few enough for the result to dominate.
 _SHORT_K, _WRITE_BOUND_K = 8, 4
 _L2_BYTES = 50e6
@@ -43,12 +41,8 @@ def choose_config(problem: Arrangement, card: Card) -> GemmConfig:
     if m <= _SWEPT_M:
         times = np.where(_worth_compiling(work, card), times, np.inf)
     config = menu.FOR_HOPPER[np.argmin(times)]
-    streams_weights = budget.swaps_operands(config) and min(work.n, work.k) > _LONG_SIDE
-    return dataclasses.replace(
-        config,
-        direct_store=problem.c.padded and budget.is_persistent(config),
-        eviction_hint=config.eviction_hint or streams_weights,
-    )
+    direct_store = problem.c.padded and budget.is_persistent(config)
+    return dataclasses.replace(config, direct_store=direct_store)
 
 
 def choose_for_pallas(problem: Arrangement, card: Card) -> GemmConfig:
@@ -73,7 +67,7 @@ def _heights_served(work: Workload, table: Table) -> tuple[np.ndarray, np.ndarra
     # Decoding gets the smallest tile that holds its rows.
     above = np.minimum(table.tile_m / 2, 32) * (table.tile_m > 16) * (work.k_blocks > _SHORT_K)
     up_to = table.tile_m if work.n > _WIDE_N else _MAX_NARROW_EXTENT
-    # The result is the largest array where both its sides are above this.
+    # A hint goes to the largest array, which is the result where both its sides are above this.
     depth = work.k * work.operand_itemsize / work.result_itemsize
     past_the_cache = np.inf
     if work.k_blocks <= _WRITE_BOUND_K and work.n > depth:

@@ -74,10 +74,10 @@ def test_hopper_s_plan_is_valid_and_copies_no_result(problem):
 @pytest.mark.parametrize(
     ("shape", "fields"),
     [
-        ((8, 5120, 8192), {"tile_m": 16, "eviction_hint": True}),
+        ((8, 5120, 8192), {"tile_m": 16, "split_k": 1}),
         ((192, 192, 100000), {"cluster_k": 1, "split_k": 22}),
         ((6144, 6144, 6144), {"tile_m": 128, "tile_n": 256, "cluster_m": 2}),
-        ((16384, 8192, 64), {"band": 1, "eviction_hint": True}),
+        ((16384, 8192, 64), {"eviction_hint": True}),
         ((6000, 6001, 1024), {"ping_pong": True, "direct_store": True}),
     ],
 )

@@ -14,6 +14,7 @@ pytestmark = needs_the_verifier
 
 SMALL = {"tile_m": 64, "tile_n": 64, "cluster_m": 1, "stages": 2}
 SWAPPED = SMALL | {"tile_m": 16}
+NARROW = SMALL | {"tile_m": 128, "tile_n": 8}
 
 
 @pytest.fixture
@@ -46,11 +47,8 @@ CASES = {
         (16, 128, 384),
         SWAPPED | {"cluster_n": 2, "cluster_k": 2},
     ),
-    "two consumers, workspace": (
-        "km,nk->mn",
-        (72, 8, 128),
-        SMALL | {"tile_m": 128, "tile_n": 8, "split_k": 2},
-    ),
+    "two consumers": ("km,nk->mn", (72, 8, 128), NARROW | {"cluster_k": 2}),
+    "workspace": ("km,nk->mn", (72, 8, 128), NARROW | {"split_k": 2}),
     "ping-pong, five tiles": ("mk,nk->mn", (320, 64, 64), SMALL | {"ping_pong": True, "stages": 3}),
     "ping-pong, in a cluster": (
         "mk,kn->mn",
@@ -83,7 +81,7 @@ def test_a_swapped_and_split_tile_is_the_product(report):
 BUGS = {
     "the sums overwrite a stage in use": (
         ("hopper_split_gemm.cuh", "sync_warps<1, kConsumerWarps>();", ""),
-        "two consumers, workspace",
+        "two consumers",
     ),
     "the sums are read before they are written": (
         ("hopper_split_gemm.cuh", "cluster_sync_shared();", "__syncthreads();"),
