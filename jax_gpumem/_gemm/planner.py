@@ -9,7 +9,7 @@ from jax_gpumem._card import Card
 from jax_gpumem._gemm import budget, config_rules, cost, menu
 from jax_gpumem._gemm.arrangement import Arrangement, nominal
 from jax_gpumem._gemm.config import GemmConfig
-from jax_gpumem._gemm.cost import Sizes, Table, Workload
+from jax_gpumem._gemm.cost import Table, Workload
 
 # A server sees every M up to this, and should not compile for most of them.
 _SWEPT_M, _MAX_CUBINS = 4096, 12
@@ -37,9 +37,9 @@ def choose_config(problem: Arrangement, card: Card) -> GemmConfig:
     if problem.is_symbolic:
         return _cheapest(problem, Table(menu.COOPERATIVE + menu.PING_PONG), card)
     work, m = Workload.of(problem), nominal(problem.m.size)
-    times = _times_on_hopper(work, m, card)
-    if m <= _SWEPT_M:
-        times = np.where(_worth_compiling(work, card), times, np.inf)
+    # The time goes in calls to NumPy, so this M and the sweep are priced together.
+    rows = _times_on_hopper(work, np.concatenate([[[m]], _SWEEP]), card)
+    times = rows[0] if m > _SWEPT_M else np.where(_worth_compiling(work, rows[1:]), rows[0], np.inf)
     config = menu.FOR_HOPPER[np.argmin(times)]
     direct_store = problem.c.padded and budget.is_persistent(config)
     return dataclasses.replace(config, direct_store=direct_store)
@@ -49,8 +49,8 @@ def choose_for_pallas(problem: Arrangement, card: Card) -> GemmConfig:
     return _cheapest(problem, Table(menu.FOR_PALLAS), card)
 
 
-def _times_on_hopper(work: Workload, m: Sizes, card: Card) -> np.ndarray:
-    """Those that are not offered at this M come after all the others."""
+def _times_on_hopper(work: Workload, m: np.ndarray, card: Card) -> np.ndarray:
+    """A row for each M. Configs that are not offered there come after all the others."""
     table = _hopper_table()
     times = cost.microseconds(work, m, table, card)
     above, up_to = _heights_served(work, table)
@@ -76,24 +76,24 @@ def _heights_served(work: Workload, table: Table) -> tuple[np.ndarray, np.ndarra
     return above, np.where(table.swapped, up_to, np.inf)
 
 
-@functools.lru_cache(maxsize=1024)
-def _worth_compiling(work: Workload, card: Card) -> np.ndarray:
-    """Marks the configs whose kernels together serve a sweep of M best. It does not see M."""
+def _worth_compiling(work: Workload, sweep_times: np.ndarray) -> np.ndarray:
+    """Marks the configs whose kernels together serve the sweep best. It does not see M."""
     starts, sizes, has_workspace = _kernels()
-    times = np.minimum.reduceat(_times_on_hopper(work, _SWEEP, card), starts, axis=1)
+    times = np.minimum.reduceat(sweep_times, starts, axis=1)
     slowdowns = times * (_WEIGHTS / times.min(axis=1, keepdims=True))
     # A few rows are transposed rather than padded, and so take a K-major kernel in any case.
     room = _MAX_CUBINS - (not work.a_is_k_major)
-    chosen, reached = np.zeros(len(starts), bool), np.full((len(_SWEEP), 1), np.inf)
-    cubins = 1 + has_workspace  # The first with a workspace brings the kernel that adds it up.
+    chosen, barred = np.zeros(len(starts), bool), np.zeros(len(starts))
+    needs_sum_kernel = has_workspace
     while room > 0:
-        totals = np.minimum(slowdowns, reached).sum(axis=0)
-        kernel = np.argmin(np.where(chosen | (cubins > room), np.inf, totals))
-        chosen[kernel], room = True, room - cubins[kernel]
-        reached = np.minimum(reached, slowdowns[:, kernel, None])
-        if has_workspace[kernel]:
-            cubins = np.ones_like(cubins)
-    return np.repeat(chosen, sizes)
+        if room == 1:
+            barred[needs_sum_kernel] = np.inf
+        kernel = (slowdowns.sum(axis=0) + barred).argmin()
+        chosen[kernel], barred[kernel], room = True, np.inf, room - 1
+        slowdowns = np.minimum(slowdowns, slowdowns[:, kernel, None])
+        if needs_sum_kernel[kernel]:
+            needs_sum_kernel, room = np.zeros_like(has_workspace), room - 1
+    return chosen.repeat(sizes)
 
 
 @functools.cache
