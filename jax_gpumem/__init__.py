@@ -15,6 +15,7 @@ from jax_gpumem._ops.dot_general import dot_general
 from jax_gpumem._ops.einsum import einsum
 from jax_gpumem._ops.fused_matmul import fused_matmul, gated_matmul
 from jax_gpumem._ops.matmul import matmul
+from jax_gpumem._ops.ragged_dot import ragged_dot, ragged_dot_general
 from jax_gpumem._ops.scatter_reduce import scatter_reduce
 from jax_gpumem._ops.segment_sum import segment_sum
 from jax_gpumem._ops.take import take
@@ -46,6 +47,8 @@ __all__ = [
     "matmul",
     "options",
     "pallas",
+    "ragged_dot",
+    "ragged_dot_general",
     "scatter_reduce",
     "segment_sum",
     "take",

@@ -46,6 +46,7 @@ def test_pallas_example(name):
         ("docs/autotune.md", "matmul"),
         ("docs/fused.md", "gated_matmul"),
         ("docs/pallas.md", ""),
+        ("docs/ragged.md", "ragged_dot"),
     ],
 )
 def test_code_in_the_manual_runs(page, printed):

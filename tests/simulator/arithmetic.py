@@ -138,6 +138,16 @@ def _shuffle(warp, opcode, results, values, lane, *_):
     warp[results[0]] = warp[values][warp[lane] % 32]
 
 
+@instruction("vote.sync.ballot", convergent=True)
+def _ballot(warp, opcode, result, predicate, mask):
+    warp[result] = np.full(32, sum(1 << int(lane) for lane in np.flatnonzero(warp[predicate])))
+
+
+@instruction("popc")
+def _count_ones(warp, opcode, result, source):
+    warp[result] = np.bitwise_count(read(warp, source, opcode[-1]))
+
+
 @instruction("elect", convergent=True)
 def _elect(warp, opcode, results, mask):
     warp[results[1]] = LANES == 0

@@ -1,0 +1,139 @@
+"""The ops mean what JAX's do, under every transformation."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jax_gpumem as gm
+from tests.helpers import BF16, F32, ON_CUDA, assert_same, integers, on_cpu, spec
+from tests.ragged import reference
+
+X, W, G = integers((20, 8), F32, 1), integers((3, 8, 16), F32, 2), integers((20, 16), F32, 3)
+SIZES = np.int32([7, 0, 11])
+
+
+@pytest.fixture(params=["xla", ON_CUDA])
+def named(request):
+    with gm.options(implementation=request.param):
+        yield
+
+
+def numbers(lhs, rhs, ragged, groups=(), batch=((), ())):
+    return lax.RaggedDotDimensionNumbers((((lhs,), (rhs,)), batch), (ragged,), groups)
+
+
+@pytest.mark.parametrize(
+    ("lhs", "rhs", "dimensions"),
+    [
+        (X, W.mT, numbers(1, 2, 0, (0,))),
+        (X.T, W.transpose(1, 0, 2), numbers(0, 0, 1, (1,))),
+        (X, W.transpose(2, 1, 0), numbers(1, 1, 0, (2,))),
+        (X, G, numbers(0, 0, 0)),
+        (X.T, G.T, numbers(1, 1, 1)),
+    ],
+)
+def test_any_order_of_axes(named, lhs, rhs, dimensions):
+    def product(general):
+        return functools.partial(general, ragged_dot_dimension_numbers=dimensions)
+
+    expected = on_cpu(product(lax.ragged_dot_general), lhs, rhs, SIZES)
+    assert_same(jax.jit(product(gm.ragged_dot_general))(lhs, rhs, SIZES), expected)
+
+
+def by_masks(x, w, sizes):
+    """Unlike JAX's own ragged product, it has derivatives of every order."""
+    ends, rows = jnp.cumsum(sizes)[:, None], jnp.arange(len(x))
+    return jnp.einsum("gr,rk,gkn->rn", (ends - sizes[:, None] <= rows) & (rows < ends), x, w)
+
+
+def loss(product, x, w):
+    return (product(x, w, SIZES) * G).sum()
+
+
+def second_order(product):
+    def size_of_gradients(x, w):
+        return sum((g * g).sum() for g in jax.grad(functools.partial(loss, product), (0, 1))(x, w))
+
+    return jax.grad(size_of_gradients, (0, 1))(X, W)
+
+
+def sharded(product):
+    mesh = jax.make_mesh((1,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
+    each = jax.shard_map(
+        product, mesh=mesh, in_specs=(jax.P("x"), jax.P(), jax.P()), out_specs=jax.P("x")
+    )
+    return jax.grad(functools.partial(loss, each), (0, 1))(X, W)
+
+
+TRANSFORMS = {
+    "jvp": lambda f: jax.jvp(lambda x, w: f(x, w, SIZES), (X, W), (X[::-1], W[::-1])),
+    "remat": lambda f: jax.grad(functools.partial(loss, jax.checkpoint(f)), (0, 1))(X, W),
+    "second order": second_order,
+    "vmap of sizes": lambda f: jax.vmap(f, (None, None, 0))(X, W, np.stack([SIZES, SIZES[::-1]])),
+    "vmap of a gradient": lambda f: jax.vmap(jax.grad(functools.partial(loss, f), 1), (2, None))(
+        np.stack([X, -X], 2), W
+    ),
+    "shard_map": sharded,
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_transformations(named, transform):
+
+    assert_same(jax.jit(lambda: transform(gm.ragged_dot))(), transform(by_masks))
+
+
+@pytest.mark.parametrize(
+    "sizes", [np.int32([5, -3, 2**31 - 1]), np.uint32([2, 2**32 - 1, 1]), np.int8([-128, 4, 127])]
+)
+def test_sizes_are_cut_to_the_rows(named, sizes):
+    assert_same(gm.ragged_dot(X, W, sizes), reference.forward_and_backward(X, W, G, sizes)[0])
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(0, 8, 8), (8, 0, 8), (8, 8, 0)])
+def test_empty_products_and_the_result_s_dtype(named, m, k, n):
+    found = gm.ragged_dot(jnp.ones((m, k), BF16), jnp.ones((3, k, n), BF16), SIZES, None, F32)
+    assert_same(found, np.zeros((m, n), F32))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"), [(SIZES[:2], "group dimension size to be 2"), (SIZES * 1.0, "integer")]
+)
+def test_errors_are_jax_s(sizes, message):
+    with pytest.raises(TypeError, match=message):
+        gm.ragged_dot(X, W, sizes)
+
+
+def test_batch_axes_are_left_to_jax():
+    dimensions = numbers(2, 2, 1, (1,), ((0,), (0,)))
+    arguments = X[None], W[None], SIZES, dimensions
+    assert_same(gm.ragged_dot_general(*arguments), lax.ragged_dot_general(*arguments))
+    with pytest.raises(gm.UnsupportedError, match="no batch axes"):
+        gm.ragged_dot_general(*arguments, implementation="cuda")
+
+
+@pytest.mark.parametrize(
+    ("arch", "keywords", "cause"),
+    [
+        ("sm_100a", {}, "the ragged kernel needs Hopper"),
+        ("sm_90a", {"implementation": "pallas"}, "no Pallas kernel"),
+        ("sm_90a", {"precision": "highest"}, "precision is HIGHEST"),
+        ("sm_90a", {"config": gm.GemmConfig(cluster_k=2)}, "a split K"),
+        ("sm_90a", {"config": gm.GemmConfig(tile_n=320)}, "at most 128 x 256"),
+    ],
+)
+def test_what_the_kernel_lacks_is_named(arch, keywords, cause):
+    product = functools.partial(gm.ragged_dot, **{"implementation": "cuda"} | keywords)
+    with gm.options(arch=arch), pytest.raises(gm.UnsupportedError, match=cause):
+        gm.explain(product, X, W, SIZES)
+
+
+def test_the_default_leaves_it_to_xla():
+    with gm.options(arch="sm_90a"):
+        (entry,) = gm.explain(gm.ragged_dot, spec(8192, 1024), spec(3, 1024, 1024), SIZES)
+    assert (entry.op, entry.implementation) == ("ragged_dot", "xla")
+    assert "only by name" in entry.reason
