@@ -50,6 +50,9 @@ def fitted(config: GemmConfig, dtype: np.dtype, card: Card, interpret: bool) -> 
     config_rules.check_for_card(config, card)
     if card.has_tmem:
         _check_for_blackwell(config, dtype, interpret)
+    if interpret and budget.cluster_size(config) > 2:
+        # Waiting for a peer's multicast is what keeps a CTA from running a lap ahead of it.
+        raise Obstacle("JAX interprets a multicast as separate copies, so use at most 2 CTAs")
     return budget.with_stages(config, card)
 
 

@@ -83,6 +83,7 @@ def test_explain():
         ({"arch": "sm_100a", "config": gm.GemmConfig(cluster_n=2)}, "and cluster_n=1"),
         ({"arch": "sm_100a", "config": gm.GemmConfig(tile_n=192)}, "tile_n=128 or 256; got 192"),
         ({"arch": "sm_100a", "config": gm.GemmConfig(), "interpret": True}, "set cluster_m=1"),
+        ({"config": gm.GemmConfig(cluster_n=2), "interpret": True}, "at most 2 CTAs"),
     ],
 )
 def test_a_refusal_names_its_cause(keywords, cause):

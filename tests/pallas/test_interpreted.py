@@ -70,7 +70,7 @@ def test_any_contraction(interpreted, drawn):
     ("order", "shape", "fields"),
     [
         ("NN", (520, 264, 136), {}),
-        ("TT", (264, 136, 136), {"tile_m": 64, "tile_n": 64, "cluster_n": 2}),
+        ("TT", (264, 136, 136), {"tile_m": 64, "tile_n": 64, "cluster_m": 1, "cluster_n": 2}),
         ("TN", (520, 200, 136), {"tile_m": 256, "tile_n": 192, "cluster_m": 1, "band": 2}),
     ],
 )
