@@ -223,10 +223,7 @@ def _view(
     def stack(runs: tuple[Run, ...], present: Labels, dtype: np.dtype) -> Stack:
         wanted = [label for run in runs for label in run.labels]
         transposed = [x for x in wanted if x >= 0] != [x for x in present if x >= 0]
-        steps = [1 if run in batch else granule.rows for run in runs[:-1]]
-        steps.append(_row_step(runs[-1].size * dtype.itemsize, granule) // dtype.itemsize)
-        padding = tuple(-run.size % step for run, step in zip(runs, steps, strict=True))
-        return Stack(runs, dtype, transposed, padding)
+        return Stack(runs, dtype, transposed, padding(runs, batch, dtype, granule))
 
     return Arrangement(
         swapped,
@@ -235,6 +232,15 @@ def _view(
         stack(c, stored.out, result_dtype),
         *(m, n, k, batch),
     )
+
+
+def padding(
+    runs: Sequence[Run], batch: Sequence[Run], dtype: np.dtype, granule: Granule
+) -> tuple[Size, ...]:
+    """What makes each matrix of a stack whole granules."""
+    steps = [1 if run in batch else granule.rows for run in runs[:-1]]
+    steps.append(_row_step(runs[-1].size * dtype.itemsize, granule) // dtype.itemsize)
+    return tuple(-run.size % step for run, step in zip(runs, steps, strict=True))
 
 
 def _row_step(row_bytes: Size, granule: Granule) -> int:

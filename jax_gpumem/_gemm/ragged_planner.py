@@ -6,7 +6,7 @@ import numpy as np
 
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import budget, menu
-from jax_gpumem._gemm.arrangement import TMA_GRANULE, Arrangement, Run, Stack
+from jax_gpumem._gemm.arrangement import TMA_GRANULE, Arrangement, Granule, Run, Stack, padding
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.support import SIZE_LIMIT
 from jax_gpumem._ragged import Form
@@ -17,7 +17,11 @@ _MAX_ACCUMULATORS = 128
 
 
 def arrange(
-    form: Form, sizes: dict[str, int], operand_dtype: np.dtype, result_dtype: np.dtype
+    form: Form,
+    sizes: dict[str, int],
+    operand_dtype: np.dtype,
+    result_dtype: np.dtype,
+    granule: Granule = TMA_GRANULE,
 ) -> Arrangement:
     """`sizes` are by the letters of `form`, whose code points become the labels."""
     runs = {letter: Run((ord(letter),), size) for letter, size in sizes.items()}
@@ -27,9 +31,8 @@ def arrange(
     def stack(stored: str, dtype: np.dtype) -> Stack:
         # wgmma transposes only 16-bit operands.
         order = stored.replace(k, "") + k if dtype.itemsize == 4 and stored != out else stored
-        zeros = -sizes[order[-1]] % (TMA_GRANULE.row_bytes // dtype.itemsize)
-        padding = (*(0 for _ in order[1:]), zeros)
-        return Stack(tuple(runs[x] for x in order), dtype, order != stored, padding)
+        kept = tuple(runs[x] for x in order)
+        return Stack(kept, dtype, order != stored, padding(kept, (runs["g"],), dtype, granule))
 
     stacks = stack(lhs, operand_dtype), stack(rhs, operand_dtype), stack(out, result_dtype)
     return Arrangement(False, *stacks, runs[m], runs["n"], runs[k], (runs["g"],))
