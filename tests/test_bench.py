@@ -8,15 +8,16 @@ import types
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jax_gpumem as gm
 from jax_gpumem import _timing
-from jax_gpumem.bench import _case, _contenders, _measure
+from jax_gpumem.bench import _case, _contenders, _measure, _ragged
 from jax_gpumem.bench.__main__ import main
 from jax_gpumem.bench._families import FAMILIES, parse
 from jax_gpumem.bench._products import Product
-from tests.helpers import ON_CUDA
+from tests.helpers import BF16, ON_CUDA, on_cpu
 
 BRIEF = _timing.Pace(warm_up_seconds=0.01, window_seconds=0.002)
 SMALL = Product(32, 48, 64)
@@ -35,6 +36,7 @@ LAYERS = [
     "mlp gelu 32x48x64",
     "mlp swiglu 32x48x64",
 ]
+GROUPED = ["ragged fwd+bwd G3 43x48x64"]
 
 
 @pytest.fixture(autouse=True)
@@ -43,9 +45,30 @@ def brief(monkeypatch):
     monkeypatch.setattr(_case, "_MAX_SETS", 2)
 
 
+@pytest.fixture
+def drawn_by_numpy(monkeypatch):
+    """JAX's generator would take longer to compile than all that is tested."""
+
+    def normal(key, shape, dtype):
+        return jnp.asarray(random.standard_normal(shape).astype(dtype))
+
+    random = np.random.default_rng(0)
+    monkeypatch.setattr(_ragged, "normal", normal)
+
+
 def measured(case, implementation, peers):
     programs = _measure.Programs(case, implementation)
     return _measure.measure("f", programs, peers, rounds=1, window_seconds=0.1)
+
+
+@functools.cache
+def in_float32(case):
+    inputs = on_cpu(case.draw_inputs, jax.random.key(0))
+    return [x.astype(np.float32) if x.dtype == BF16 else x for x in inputs]
+
+
+def assert_close(actual, expected):
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-4), actual, expected)
 
 
 def test_table_json_and_chart(implementation, tmp_path, capsys):
@@ -150,6 +173,59 @@ def test_tokamax_gets_the_gate_s_weights_in_one_array(monkeypatch):
     assert set(row.windows) == {"ours", "xla", "tokamax"}
 
 
+@pytest.mark.usefixtures("drawn_by_numpy")
+def test_a_ragged_row_has_its_peers_and_outlives_one_that_fails_when_timed(monkeypatch):
+    def exhausted(times):
+        raise MemoryError("no room")
+
+    def failing(case, inputs):
+        working = _contenders.peer("tokamax", case, inputs)
+        return _contenders.Contender(working.first_result, exhausted)
+
+    tokamax = types.SimpleNamespace(ragged_dot=jax.lax.ragged_dot)
+    monkeypatch.setitem(sys.modules, "tokamax", tokamax)
+    monkeypatch.setitem(_contenders._PEERS, "torch", ("torch", failing))
+    row = measured(parse("ragged G12 20x48x64"), "xla", ["xla", "torch", "tokamax"])
+    assert set(row.windows) == {"ours", "xla", "tokamax"}
+    assert row.excluded == {"torch": "MemoryError: no room"}
+
+
+@pytest.mark.usefixtures("drawn_by_numpy")
+@pytest.mark.parametrize("name", GROUPED)
+def test_xla_in_slices_agrees_with_the_reference(monkeypatch, name):
+    """XLA's error sets the tolerance, so the check itself would miss a mistake in either."""
+    case = parse(name)
+    monkeypatch.setattr(_ragged, "_MAX_MASKED_BYTES", 5000)
+    inputs = in_float32(case)
+    assert "scan" in str(jax.make_jaxpr(case.xla)(*inputs))
+    assert_close(*on_cpu(lambda *x: (case.xla(*x), case.reference(*x)), *inputs))
+
+
+@pytest.mark.usefixtures("drawn_by_numpy")
+def test_torch_gets_each_group_s_end_and_makes_three_products(monkeypatch):
+    def grouped_mm(a, b, *, offs):
+        if b.ndim == 3:
+            return np.concatenate(list(map(np.matmul, np.split(a, offs), b)))
+        return np.stack(list(map(np.matmul, np.split(a, offs, 1), np.split(b, offs)))[:-1])
+
+    case = parse(GROUPED[0])
+    inputs = in_float32(case)
+    expected = on_cpu(case.reference, *inputs)
+    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(_grouped_mm=grouped_mm))
+    assert_close(case.torch(*inputs), expected)
+
+
+def test_ragged_sizes_are_uneven_and_empty_groups_move_no_bytes():
+    *_, decoding, training = FAMILIES["ragged"]
+    for case in FAMILIES["ragged"]:
+        assert (case.sizes.sum(), len(case.sizes)) == (case.m, case.groups)
+        assert case.sizes.max() > 2 * case.sizes.min() >= 0
+    assert not (training.sizes % 8).any()
+    used = int((decoding.sizes > 0).sum())
+    assert used < 128
+    assert decoding.bytes_moved == 2 * (512 * 2048 + used * 2048 * 1536 + 512 * 1536)
+
+
 def test_a_wrong_peer_is_left_out_with_the_reason(monkeypatch):
     wrong = types.SimpleNamespace(ragged_dot=lambda a, b, sizes: -a @ b[0])
     monkeypatch.setitem(sys.modules, "tokamax", wrong)
@@ -159,9 +235,10 @@ def test_a_wrong_peer_is_left_out_with_the_reason(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_every_installed_peer_runs():
+@pytest.mark.parametrize("name", ["1024x1024x512", "ragged G4 1024x1024x512"])
+def test_every_installed_peer_runs(name):
     peers = _contenders.installed_peers()
-    row = measured(Product(1024, 1024, 512), "cuda", peers)
+    row = measured(parse(name), "cuda", peers)
     assert (set(row.windows), row.excluded) == ({"ours", *peers}, {})
 
 

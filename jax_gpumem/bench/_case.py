@@ -1,6 +1,7 @@
 """What every workload provides."""
 
 import abc
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -32,6 +33,10 @@ class Case(abc.ABC):
 
     @abc.abstractmethod
     def xla(self, *inputs: jax.Array) -> Result: ...
+
+    def reference(self, *inputs: jax.Array) -> Result:
+        """What every result is checked against. Its floating-point inputs are float64."""
+        return self.xla(*inputs)
 
     def torch(self, *tensors: Any) -> Any:
         raise NotApplicable
@@ -66,3 +71,9 @@ class Case(abc.ABC):
     def set_count(self) -> int:
         """On how many sets of inputs one dispatch runs it."""
         return min(input_sets(self.flops, self.input_bytes, self.result_bytes), _MAX_SETS)
+
+
+def forward_and_backward(layer: Callable[..., jax.Array], inputs: Sequence[jax.Array]) -> Result:
+    """The output and each gradient. The last input is the output's cotangent."""
+    output, pull_back = jax.vjp(layer, *inputs[:-1])
+    return output, *pull_back(inputs[-1])

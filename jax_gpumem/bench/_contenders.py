@@ -13,6 +13,7 @@ from jax_gpumem._timing import keep_alive, repeated
 from jax_gpumem.bench._case import Case, Inputs, NotApplicable, Result
 from jax_gpumem.bench._fused import Gated
 from jax_gpumem.bench._products import Product
+from jax_gpumem.bench._ragged import Ragged
 
 InputSets = list[Inputs]
 
@@ -63,13 +64,15 @@ def _torch(case: Case, inputs: InputSets) -> Contender:
             graph.replay()
         torch.cuda.synchronize()
 
-    return Contender(lambda: jnp.from_dlpack(first), run)
+    return Contender(lambda: jax.tree.map(jnp.from_dlpack, first), run)
 
 
 def _tokamax(case: Case, inputs: InputSets) -> Contender:
-    """It has no plain dense product, so it runs a grouped one with a single group."""
+    """It has no plain dense product, so it runs that as a grouped one with a single group."""
     import tokamax
 
+    if isinstance(case, Ragged):
+        return _in_jax(functools.partial(case.through, tokamax.ragged_dot), case, inputs)
     if isinstance(case, Gated):
         # It takes both weights in one array, which a model would store so.
         stacked: InputSets = [(x, jnp.stack(weights, axis=1)) for x, *weights in inputs]
@@ -85,12 +88,19 @@ def _tokamax(case: Case, inputs: InputSets) -> Contender:
 
 
 def _pallas_example(case: Case, inputs: InputSets) -> Contender:
-    """JAX's own Hopper kernel, in one fixed configuration."""
-    if not isinstance(case, Product):
-        raise NotApplicable
+    """JAX's own Hopper kernels, each in one fixed configuration."""
+    if jax.default_backend() == "gpu":
+        if isinstance(case, Product):
+            return _in_jax(_pallas_matmul(case), case, inputs)
+        if isinstance(case, Ragged):
+            return _in_jax(_pallas_ragged_dot(case), case, inputs)
+    raise NotApplicable
+
+
+def _pallas_matmul(case: Product) -> Callable[..., Result]:
     divides = case.m % 256 == 0 and case.n % 256 == 0 and case.k % 64 == 0
     plain = case.order == "NN" and case.batch is None and case.dtype != "float32"
-    if jax.default_backend() != "gpu" or not divides or not plain:
+    if not divides or not plain:
         raise NotApplicable
     from jax.experimental.pallas.ops.gpu import hopper_matmul_mgpu as example
 
@@ -102,7 +112,27 @@ def _pallas_example(case: Case, inputs: InputSets) -> Contender:
         grid_tile_width=8,
         cluster_dimension=example.MatmulDimension.M,
     )
-    return _in_jax(lambda lhs, rhs: example.matmul(lhs, rhs, None, config), case, inputs)
+    return lambda lhs, rhs: example.matmul(lhs, rhs, None, config)
+
+
+def _pallas_ragged_dot(case: Ragged) -> Callable[..., Result]:
+    if case.backward or case.n % 128 or case.k % 64:
+        raise NotApplicable
+    from jax.experimental.pallas.ops.gpu import ragged_dot_mgpu as example
+
+    def ragged_dot(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
+        return example.ragged_dot(
+            lhs,
+            rhs,
+            group_sizes=sizes,
+            block_m=128,
+            block_n=128,
+            block_k=64,
+            max_concurrent_steps=6,
+            grid_block_n=8,
+        )
+
+    return functools.partial(case.through, ragged_dot)
 
 
 # Beside XLA. By name: the module that the peer needs, and its set-up.

@@ -7,6 +7,7 @@ from jax_gpumem.bench._case import Case
 from jax_gpumem.bench._fused import Fused, Gated, Mlp
 from jax_gpumem.bench._movements import Copy, Gather, ScatterAdd, SegmentSum, Transpose
 from jax_gpumem.bench._products import Product
+from jax_gpumem.bench._ragged import Ragged
 
 RANDOM = "random"
 
@@ -61,6 +62,12 @@ FAMILIES: dict[str, tuple[Case, ...]] = {
         Gated("gated", 16384, 3072, 1024),
     ),
     "mlp": (Mlp("mlp gelu", 16384, 3072, 768), Mlp("mlp swiglu", 8192, 14336, 4096)),
+    "ragged": (
+        Ragged(8, 16384, 14336, 4096),
+        Ragged(128, 65536, 1536, 2048),
+        Ragged(128, 512, 1536, 2048),
+        Ragged(32, 32768, 2048, 2048, backward=True),
+    ),
     RANDOM: random_products(100, seed=0),
     "memory": (
         Copy(512),
@@ -78,12 +85,14 @@ FAMILIES: dict[str, tuple[Case, ...]] = {
 def parse(text: str) -> Case:
     """Reads a case's name."""
     plain = " ".join(text.lower().replace("\N{MULTIPLICATION SIGN}", "x").split())
-    for kind in (Product, Fused, Gated, Mlp, Copy, Transpose, Gather, SegmentSum, ScatterAdd):
+    movements = Copy, Transpose, Gather, SegmentSum, ScatterAdd
+    for kind in (Product, Fused, Gated, Mlp, Ragged, *movements):
         if case := kind.parse(plain):
             return case
     raise ValueError(
         f"{text!r} is not of the form '[NN|NT|TN|TT] [bfloat16|float16|float32] [Bx]MxNxK',"
         " 'fused bias_gelu|relu2|bias_silu_residual MxNxK', 'gated MxNxK', 'mlp gelu|swiglu MxNxK',"
+        " 'ragged [fwd+bwd] G<groups> MxNxK',"
         " 'copy N MiB', 'transpose [DTYPE] (SHAPE) (AXES)', 'gather [DTYPE] [sorted|equal] M of"
         " NxW' or 'segment_sum|scatter_add [DTYPE] [sorted|equal] MxW into N'"
     )

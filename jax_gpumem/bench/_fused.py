@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import jax_gpumem as gm
 from jax_gpumem._options import Implementation
 from jax_gpumem._timing import normal
-from jax_gpumem.bench._case import Case, Inputs, Result
+from jax_gpumem.bench._case import Case, Inputs, Result, forward_and_backward
 
 _DTYPE = jnp.dtype(jnp.bfloat16)
 Shapes = tuple[tuple[int, ...], ...]
@@ -178,7 +178,7 @@ class Mlp(_Layer):
             hidden = gm.gated_matmul(*parameters[:3], implementation=implementation)
             return gm.matmul(hidden, parameters[3], implementation=implementation)
 
-        return _forward_and_backward(swiglu if self.gated else gelu, inputs)
+        return forward_and_backward(swiglu if self.gated else gelu, inputs)
 
     def xla(self, *inputs: jax.Array) -> Result:
         def gelu(*parameters: jax.Array) -> jax.Array:
@@ -188,13 +188,8 @@ class Mlp(_Layer):
         def swiglu(*parameters: jax.Array) -> jax.Array:
             return _swiglu(*parameters[:3]) @ parameters[3]
 
-        return _forward_and_backward(swiglu if self.gated else gelu, inputs)
+        return forward_and_backward(swiglu if self.gated else gelu, inputs)
 
 
 def _swiglu(x: jax.Array, w_gate: jax.Array, w_up: jax.Array) -> jax.Array:
     return jax.nn.silu(x @ w_gate) * (x @ w_up)
-
-
-def _forward_and_backward(layer: Callable[..., jax.Array], inputs: Inputs) -> Result:
-    output, pull_back = jax.vjp(layer, *inputs[:-1])
-    return output, *pull_back(inputs[-1])

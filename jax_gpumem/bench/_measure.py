@@ -95,6 +95,7 @@ def measure(
         try:
             contender = _contenders.peer(name, case, inputs)
             check(contender.first_result())
+            contender.run(1)  # It is another program, which could fail in the midst of the timing.
             contenders[name] = contender
         except NotApplicable:
             continue
@@ -128,7 +129,7 @@ def _checker(programs: Programs, inputs: Inputs, xla_result: Result) -> Callable
 
 def _worst_errors(case: Case, inputs: Inputs, result: Result) -> list[jax.Array]:
     """For each array of the result. It is traced with 64-bit types enabled."""
-    exact = case.xla(
+    exact = case.reference(
         *(x.astype(float) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in inputs)
     )
     return [
