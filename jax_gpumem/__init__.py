@@ -14,8 +14,9 @@ from jax_gpumem._ops.copy import copy
 from jax_gpumem._ops.dot_general import dot_general
 from jax_gpumem._ops.einsum import einsum
 from jax_gpumem._ops.fused_matmul import fused_matmul, gated_matmul
+from jax_gpumem._ops.fused_ragged_dot import fused_ragged_dot, gated_ragged_dot
 from jax_gpumem._ops.matmul import matmul
-from jax_gpumem._ops.ragged_dot import ragged_dot, ragged_dot_general
+from jax_gpumem._ops.ragged_dot import ragged_dot, ragged_dot_general, summed_ragged_dot
 from jax_gpumem._ops.scatter_reduce import scatter_reduce
 from jax_gpumem._ops.segment_sum import segment_sum
 from jax_gpumem._ops.take import take
@@ -42,7 +43,9 @@ __all__ = [
     "einsum",
     "explain",
     "fused_matmul",
+    "fused_ragged_dot",
     "gated_matmul",
+    "gated_ragged_dot",
     "include_dir",
     "matmul",
     "options",
@@ -51,6 +54,7 @@ __all__ = [
     "ragged_dot_general",
     "scatter_reduce",
     "segment_sum",
+    "summed_ragged_dot",
     "take",
     "transpose",
 ]

@@ -1,4 +1,4 @@
-"""The three forms of a ragged product, which are one another's derivatives."""
+"""The forms of a ragged product, which are one another's derivatives."""
 
 import enum
 
@@ -23,12 +23,29 @@ class Form(enum.Enum):
         contracted = 1 if self is Form.ROWS else 2
         return lax.RaggedDotDimensionNumbers((((1,), (contracted,)), ((), ())), (0,), (0,))
 
+    def letters(self, indexed: "Side | None" = None) -> list[str]:
+        """Those of each side. An indexed array has `t` rows of its own."""
+        sides = self.value.replace("->", ",").split(",")
+        return [x.replace("r", "t") if i == indexed else x for i, x in enumerate(sides)]
 
-def as_int32(sizes: jax.Array) -> jax.Array:
-    """Sizes that do not fit are clipped, and so stay too large or too small."""
-    if sizes.dtype != jnp.int32 and sizes.dtype.itemsize >= 4:
-        sizes = jnp.clip(sizes, 0, 2**31 - 1)
-    return sizes.astype(jnp.int32)
+
+class Side(enum.IntEnum):
+    """One of a product's arrays.
+
+    Where one is *indexed*, row r of the product is its row `indices[r]`: an operand is gathered,
+    and a result is summed. An index that is out of range reads zeros, and is added nowhere.
+    """
+
+    LHS = 0
+    RHS = 1
+    OUT = 2
+
+
+def as_int32(numbers: jax.Array) -> jax.Array:
+    """Those that do not fit are clipped, and so stay too large or negative."""
+    if numbers.dtype != jnp.int32 and numbers.dtype.itemsize >= 4:
+        numbers = jnp.clip(numbers, -1 if numbers.dtype.kind == "i" else 0, 2**31 - 1)
+    return numbers.astype(jnp.int32)
 
 
 def within_rows(sizes: jax.Array, rows: Size) -> jax.Array:

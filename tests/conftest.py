@@ -15,7 +15,7 @@ import jax
 import pytest
 
 from jax_gpumem._card import HOPPER, Card
-from jax_gpumem._cuda import resources
+from jax_gpumem._cuda import compiler, resources
 from tests.helpers import ON_CUDA, ON_PALLAS
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -56,6 +56,20 @@ def edit_header(monkeypatch, tmp_path):
         path.write_text(path.read_text().replace(old, new))
 
     return edit
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """Each kernel that has been lowered so far, compiled afresh and with nothing in its log."""
+    kernels = []
+
+    def build(name, source, arch):
+        kernels.append(compiler.compile_uncached(name, source, arch)._replace(symbol=name))
+        assert kernels[-1].log == ""  # ptxas reports serialised wgmma only here.
+        return kernels[-1].cubin
+
+    monkeypatch.setattr(compiler, "cubin_for", build)
+    return kernels
 
 
 @pytest.fixture

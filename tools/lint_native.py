@@ -13,14 +13,13 @@ from header_dirs import header_dirs
 from jax_gpumem import GemmConfig
 from jax_gpumem._card import Card
 from jax_gpumem._contraction import Contraction
-from jax_gpumem._cuda.gemm import plan
+from jax_gpumem._cuda.gemm import plan, ragged
 from jax_gpumem._cuda.gemm.finish_parts import FinishParts
-from jax_gpumem._cuda.gemm.ragged import HopperRaggedGemm
 from jax_gpumem._epilogue.extraction import extract
 from jax_gpumem._gemm import ragged_planner
 from jax_gpumem._gemm.arrangement import arrange
 from jax_gpumem._gemm.fusion import Fusion, operand_stack
-from jax_gpumem._ragged import Form
+from jax_gpumem._ragged import Form, Side
 
 ROOT = Path(__file__).resolve().parents[1]
 TOOLS = Path(sys.executable).parent
@@ -66,9 +65,10 @@ def kernel_source(arch: str) -> str:
     gemms = [plan(problem, config, card) for x, config in KERNELS if x == arch]
     gemms.append(plan(problem, GemmConfig(stages=3), card, fusion(2)))
     gemms.append(FinishParts.after(plan(problem, GemmConfig(), card, fusion(1))))
-    for form in (Form.ROWS, Form.DEPTH) if arch == "sm_90a" else ():
-        ragged = ragged_planner.arrange(form, dict.fromkeys("grkmn", 256), dtype, dtype)
-        gemms.append(HopperRaggedGemm(ragged, GemmConfig(stages=4), card, form=form))
+    for form, gathered in (Form.ROWS, Side.LHS), (Form.DEPTH, None):
+        sizes = dict.fromkeys("grtkmn", 256)
+        grouped = ragged_planner.arrange(form, sizes, dtype, dtype, gathered=gathered)
+        gemms.append(ragged.plan(grouped, GemmConfig(), card))
     source = "".join(gemm.source().replace("Config", f"Config{i}") for i, gemm in enumerate(gemms))
     headers = sorted((ROOT / "ffi/include/gpumem").glob("*.cuh"))
     includes = "".join(f'#include "gpumem/{header.name}"\n' for header in headers)

@@ -3,22 +3,24 @@
 // One warp fills a ring of shared-memory stages by TMA, as on Hopper. Another multiplies them into
 // one of two accumulators in tensor memory, while four more store the other accumulator. A seventh
 // asks for further tiles. In a pair of CTAs, the leader's MMA warp multiplies for both.
+//
+// A ragged product is the same kernel, with other `Operands` and their own scheduler.
 #pragma once
 
 #include "fused_store.cuh"
-#include "gemm_operands.cuh"
+#include "gather_loader.cuh"
 #include "gpumem/cluster.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/dynamic_tile_scheduler.cuh"
 #include "gpumem/shared_memory.cuh"
 #include "gpumem/tcgen05_main_loop.cuh"
 #include "gpumem/tensor_copy.cuh"
-#include "gpumem/tile_scheduler.cuh"
 #include "gpumem/tmem.cuh"
 #include "gpumem/tmem_allocation.cuh"
 #include "gpumem/tmem_epilogue.cuh"
 #include "gpumem/tmem_pipeline.cuh"
 #include "gpumem/warp.cuh"
+#include "ragged_operands.cuh"
 
 namespace gpumem::kernels {
 
@@ -31,11 +33,14 @@ class BlackwellGemm {
   static constexpr u32 kSchedulerWarp = kMmaWarp + 1;
   static constexpr u32 kCtaGroup = Config::kCtaGroup;
 
-  using Operands = GemmOperands<Config, /*ConsumerWarps=*/1>;
+  using Operands = OperandsOf<Config, /*ConsumerWarps=*/1, TmaGather>;
   using Cluster = typename Operands::Cluster;
   using Order = typename Operands::Order;
   using Accumulators = TmemPipeline<2, Config::kTileN, Cluster>;
-  using Store = GemmStore<Config>;
+  using Store = StoreOf<Config>;
+  using Shape = typename Operands::Shape;
+  using Tile = typename Operands::Tile;
+  using SourceA = typename Operands::SourceA;
   using SourceB = typename Operands::SourceB;
   using Destination = DestinationOf<Config, typename Store::Destination>;
 
@@ -65,8 +70,8 @@ class BlackwellGemm {
   static_assert(2 * Config::kSharedBytes > kSharedBytesPerSm, "a CTA must have its SM to itself");
 
  public:
-  static GPUMEM_DEVICE void run(const TensorMap& a, const SourceB& b, const Destination& c,
-                                const GemmShape& shape, u32 band) {
+  static GPUMEM_DEVICE void run(const SourceA& a, const SourceB& b, const Destination& c,
+                                const Shape& shape, u32 band) {
     Shared& shared = *external_memory<Shared>();
     const u32 warp = warp_index();
     if (warp == kLoadWarp && elect_one_sync()) {
@@ -85,14 +90,13 @@ class BlackwellGemm {
     synchronise_cluster();
     const TmemAddress tmem = shared.tmem;
 
-    const Order order(shape, band);
     if constexpr (Config::kDynamicSchedule) {
-      const DynamicScheduler scheduler(order, shared.mailbox,
+      const DynamicScheduler scheduler(Order(shape, band), shared.mailbox,
                                        /*reads_ahead=*/warp < kEpilogueWarps);
       if (warp == kSchedulerWarp && block_rank_in_cluster() == 0) scheduler.ask_until_refused();
       work(shared, scheduler, warp, tmem, a, b, c, shape);
     } else {
-      work(shared, StaticTileScheduler(order), warp, tmem, a, b, c, shape);
+      work(shared, Operands::scheduler(shape, band), warp, tmem, a, b, c, shape);
     }
 
     // After this nothing reads tensor memory, and no CTA will signal another.
@@ -103,17 +107,17 @@ class BlackwellGemm {
  private:
   template <class Scheduler>
   static GPUMEM_DEVICE void work(Shared& shared, const Scheduler& scheduler, u32 warp,
-                                 TmemAddress tmem, const TensorMap& a, const SourceB& b,
-                                 const Destination& c, const GemmShape& shape) {
-    const u32 k_blocks = Operands::k_blocks(shape);
+                                 TmemAddress tmem, const SourceA& a, const SourceB& b,
+                                 const Destination& c, const Shape& shape) {
     if (warp == kLoadWarp) {
       Operands::produce(shared.pipeline, shared.buffers, scheduler, a, b, shape);
     } else if (warp == kMmaWarp && Cluster::leads_group()) {
       typename Operands::Ring::Consumer stages(shared.pipeline);
       typename Accumulators::Producer accumulators(shared.accumulators, tmem);
-      scheduler.for_each_tile([&](const WorkTile& /*tile*/) {
-        tcgen05_main_loop<Config::kKGroupSize>(stages, shared.buffers, k_blocks,
-                                               accumulators.acquire());
+      scheduler.for_each_tile([&](const Tile& tile) {
+        auto&& reader = Operands::reader(stages, shared.buffers, tile);
+        tcgen05_main_loop<Config::kKGroupSize>(
+            reader, shared.buffers, Operands::k_blocks(shape, tile), accumulators.acquire());
         accumulators.commit();
       });
     } else if (warp < kEpilogueWarps) {

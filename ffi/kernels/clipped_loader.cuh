@@ -59,7 +59,7 @@ class ClippedTileLoader : TmaTileLoader<Side, Tile, Cluster, BatchAxes, Eviction
       // A box that lies outside reads the start of the matrix instead.
       const u32 origin = start_of(row) < inside_ ? origin_ : 0 - start_of(row);
       const TensorMap& map = is_whole(row) ? source_.whole : source_.edge;
-      this->load_box(map, destination, full, tile, origin, k_block, row);
+      this->load_box(map, destination, full, tile, origin, k_block * Tile::kBlockK, row);
     }
   }
 

@@ -4,10 +4,10 @@
 // `kProducts` products and the bits of each of `kOperands` operands, and gives `kResults` floats.
 #pragma once
 
+#include "global_array.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/partial_tile.cuh"
 #include "gpumem/store.cuh"
-#include "gpumem/tensor_copy.cuh"
 #include "gpumem/vector.cuh"
 #include "gpumem/work_tile.cuh"
 
@@ -21,18 +21,12 @@ struct OperandForm {
   u32 batch_axes;
 };
 
-// It has a tensor map if TMA moves it, and strides if not.
-struct FusedArray {
-  const TensorMap* map;
-  StridedMatrices strided;
-};
-
 // The first `kTmaOperands` of `Config::kForms` arrive by TMA. C++ has no empty array, so both lists
 // of operands have a spare entry.
 template <class Config>
 struct FusedArrays {
-  FusedArray results[Config::kResults];
-  FusedArray operands[Config::kOperands + 1];
+  GlobalArray results[Config::kResults];
+  GlobalArray operands[Config::kOperands + 1];
 };
 
 // What a kernel writes to: `Plain`, unless it has an epilogue.

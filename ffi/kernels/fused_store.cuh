@@ -112,11 +112,7 @@ class FusedStore {
 
  private:
   GPUMEM_DEVICE const typename Store::Destination& destination(u32 result) const {
-    if constexpr (Store::kByTma) {
-      return *arrays_.results[result].map;
-    } else {
-      return arrays_.results[result].strided;
-    }
+    return part_of<typename Store::Destination>(arrays_.results[result]);
   }
 
   // Within the tile.

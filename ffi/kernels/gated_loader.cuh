@@ -30,12 +30,17 @@ class GatedTileLoader {
   GPUMEM_DEVICE explicit GatedTileLoader(const TwoWeights& weights)
       : first_(Cluster::leads_group() ? weights.gate : weights.up), second_(weights.up) {}
 
-  GPUMEM_DEVICE void load(Tile& destination, Mbarrier& full, WorkTile tile, u32 k_block) const {
+  GPUMEM_DEVICE void load(Tile& destination, Mbarrier& full, const WorkTile& tile,
+                          u32 k_block) const {
+    load_from(destination, full, tile, k_block * Tile::kBlockK);
+  }
+
+  GPUMEM_DEVICE void load_from(Tile& destination, Mbarrier& full, WorkTile tile, u32 k) const {
     // The loader would move a pair's second CTA on to the next columns.
     if (!Cluster::leads_group()) tile.n -= Half::kExtent;
     Half* halves = reinterpret_cast<Half*>(&destination);
-    first_.load(halves[0], full, tile, k_block);
-    if constexpr (!kPaired) second_.load(halves[1], full, tile, k_block);
+    first_.load_from(halves[0], full, tile, k);
+    if constexpr (!kPaired) second_.load_from(halves[1], full, tile, k);
   }
 
  private:

@@ -53,6 +53,14 @@ struct Loading<TwoWeights, Operand::B, Tile, Cluster, Axes, Hint> {
   }
 };
 
+// TMA where it can address the result's rows.
+template <class Config>
+using GemmStore = typename detail::Conditional<
+    Config::kResultAlignment == 16,
+    TmaChunkStore<Config::kResultType, Config::kStagingBuffers, (1U << Config::kBatchRank) - 1,
+                  Config::kEvictionC>,
+    CopierChunkStore<Config::kResultType, Config::kResultAlignment>>::Type;
+
 template <class Config, u32 ConsumerWarps,
           class Grid = ClusterGrid<Config::kClusterM, Config::kClusterN, Config::kCtaGroup>>
 struct GemmOperands {
@@ -74,6 +82,11 @@ struct GemmOperands {
   using B = Loading<SourceB, Operand::B, TileB, Cluster, Config::kBatchAxesB, Config::kEvictionB>;
   using Ring = Pipeline<Config::kStages, ConsumerWarps, Cluster>;
   using Buffers = OperandStage<TileA, TileB>[Config::kStages * Config::kKGroupSize];
+  using Shape = GemmShape;
+  using Tile = WorkTile;
+  using Scheduler = StaticTileScheduler<Order>;
+
+  static constexpr u32 kLoadingWarps = 1;
 
   static_assert(Config::kBoxRowsA == A::Loader::kBoxRows &&
                     Config::kBoxRowsB == B::Loader::kBoxRows,
@@ -86,6 +99,21 @@ struct GemmOperands {
 
   static GPUMEM_DEVICE u32 k_blocks(const GemmShape& shape) {
     return ceil_div(shape.k, TileA::kBlockK);
+  }
+
+  static GPUMEM_DEVICE Scheduler scheduler(const GemmShape& shape, u32 band) {
+    return Scheduler(Order(shape, band));
+  }
+
+  static GPUMEM_DEVICE u32 k_blocks(const GemmShape& shape, const WorkTile& /*tile*/) {
+    return k_blocks(shape);
+  }
+
+  // What a tile's main loop acquires its stages from.
+  static GPUMEM_DEVICE typename Ring::Consumer& reader(typename Ring::Consumer& consumer,
+                                                       Buffers& /*buffers*/,
+                                                       const WorkTile& /*tile*/) {
+    return consumer;
   }
 
   static GPUMEM_DEVICE void load_tile(typename Ring::Producer& producer, Buffers& buffers,
@@ -102,8 +130,8 @@ struct GemmOperands {
   }
 
   // The whole of the loading warp's work, in a persistent kernel.
-  template <class Scheduler>
-  static GPUMEM_DEVICE void produce(Ring& pipeline, Buffers& buffers, const Scheduler& scheduler,
+  template <class AnyScheduler>
+  static GPUMEM_DEVICE void produce(Ring& pipeline, Buffers& buffers, const AnyScheduler& scheduler,
                                     const SourceA& a, const SourceB& b, const GemmShape& shape) {
     typename Ring::Producer producer(pipeline);
     scheduler.for_each_tile([&](const WorkTile& tile) {
@@ -123,13 +151,5 @@ struct GemmOperands {
     }
   }
 };
-
-// TMA where it can address the result's rows.
-template <class Config>
-using GemmStore = typename detail::Conditional<
-    Config::kResultAlignment == 16,
-    TmaChunkStore<Config::kResultType, Config::kStagingBuffers, (1U << Config::kBatchRank) - 1,
-                  Config::kEvictionC>,
-    CopierChunkStore<Config::kResultType, Config::kResultAlignment>>::Type;
 
 }  // namespace gpumem::kernels

@@ -4,20 +4,22 @@
 // cluster. One or two consumer warpgroups multiply the stages with wgmma, each for its own rows of
 // the tile, and store each finished tile while they multiply the next. In the ping-pong schedule
 // the two take whole tiles in turn instead, so that one stores while the other multiplies.
+//
+// A ragged product is the same kernel, with other `Operands`.
 #pragma once
 
 #include "fused_store.cuh"
-#include "gemm_operands.cuh"
+#include "gather_loader.cuh"
 #include "gpumem/cluster.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/shared_memory.cuh"
 #include "gpumem/tensor_copy.cuh"
-#include "gpumem/tile_scheduler.cuh"
 #include "gpumem/turns.cuh"
 #include "gpumem/warp.cuh"
 #include "gpumem/wgmma.cuh"
 #include "gpumem/wgmma_epilogue.cuh"
 #include "gpumem/wgmma_main_loop.cuh"
+#include "ragged_operands.cuh"
 
 namespace gpumem::kernels {
 
@@ -28,10 +30,12 @@ class HopperGemm {
   static constexpr u32 kRowsPerConsumer = Config::kTileM / kConsumersPerTile;
   static constexpr u32 kSlabs = kRowsPerConsumer / kWgmmaM;
 
-  using Operands = GemmOperands<Config, kConsumersPerTile * kWarpsPerWarpgroup>;
+  using Operands = OperandsOf<Config, kConsumersPerTile * kWarpsPerWarpgroup, AsyncCopyGather>;
   using Ring = typename Operands::Ring;
-  using Scheduler = StaticTileScheduler<typename Operands::Order>;
-  using Store = GemmStore<Config>;
+  using Scheduler = typename Operands::Scheduler;
+  using Shape = typename Operands::Shape;
+  using Tile = typename Operands::Tile;
+  using Store = StoreOf<Config>;
   using Destination = DestinationOf<Config, typename Store::Destination>;
   using Epilogue = typename detail::Conditional<
       Config::kFused,
@@ -62,7 +66,7 @@ class HopperGemm {
  public:
   static GPUMEM_DEVICE void run(const typename Operands::SourceA& a,
                                 const typename Operands::SourceB& b, const Destination& c,
-                                const GemmShape& shape, u32 band) {
+                                const Shape& shape, u32 band) {
     Shared& shared = *external_memory<Shared>();
     const u32 warp = warp_index();
     if (warp == kConsumerWarps && elect_one_sync()) {
@@ -79,11 +83,10 @@ class HopperGemm {
       __syncthreads();
     }
 
-    const Scheduler scheduler(typename Operands::Order(shape, band));
-    const u32 k_blocks = Operands::k_blocks(shape);
+    const Scheduler scheduler = Operands::scheduler(shape, band);
     if (warp >= kConsumerWarps) {
       if constexpr (kMovesRegisters) warpgroup_release_registers<kProducerRegisters>();
-      if (warp == kConsumerWarps) {
+      if (warp - kConsumerWarps < Operands::kLoadingWarps) {
         Operands::produce(shared.pipeline, shared.buffers, scheduler, a, b, shape);
       }
     } else {
@@ -92,9 +95,9 @@ class HopperGemm {
       const u32 first_row = Config::kPingPong ? 0 : warpgroup * kRowsPerConsumer;
       Epilogue epilogue = make_epilogue(shared, c, shape, warp, first_row);
       if constexpr (Config::kPingPong) {
-        consume_in_turns(shared, scheduler, k_blocks, warpgroup, epilogue);
+        consume_in_turns(shared, scheduler, shape, warpgroup, epilogue);
       } else {
-        consume(shared, scheduler, k_blocks, first_row, epilogue);
+        consume(shared, scheduler, shape, first_row, epilogue);
       }
     }
   }
@@ -114,36 +117,53 @@ class HopperGemm {
     }
   }
 
-  static GPUMEM_DEVICE void consume(Shared& shared, const Scheduler& scheduler, u32 k_blocks,
+  static GPUMEM_DEVICE void consume(Shared& shared, const Scheduler& scheduler, const Shape& shape,
                                     u32 first_row, Epilogue& epilogue) {
     typename Ring::Consumer consumer(shared.pipeline);
-    scheduler.for_each_tile([&](const WorkTile& tile) {
+    scheduler.for_each_tile([&](const Tile& tile) {
+      const u32 k_blocks = Operands::k_blocks(shape, tile);
+      if (Config::kRaggedRows && tile.m + first_row >= end_row_of(tile)) {
+        return stand_by(consumer, k_blocks);
+      }
       if constexpr (Config::kFused) epilogue.expect(tile);
       WgmmaAccumulator<Config::kTileN> accumulators[kSlabs];
-      wgmma_main_loop<Config::kKGroupSize>(consumer, shared.buffers, first_row, k_blocks,
+      auto&& reader = Operands::reader(consumer, shared.buffers, tile);
+      wgmma_main_loop<Config::kKGroupSize>(reader, shared.buffers, first_row, k_blocks,
                                            accumulators, [&] { epilogue.step(); });
       epilogue.take(accumulators, tile);
     });
     epilogue.drain();
   }
 
+  // For a warpgroup whose rows are all past its group: the other then has the tensor cores to
+  // itself.
+  static GPUMEM_DEVICE void stand_by(typename Ring::Consumer& consumer, u32 stages) {
+#pragma unroll 1
+    for (u32 i = 0; i < stages; ++i) {
+      consumer.acquire();
+      __syncwarp();
+      consumer.release();
+    }
+  }
+
   static GPUMEM_DEVICE void consume_in_turns(Shared& shared, const Scheduler& scheduler,
-                                             u32 k_blocks, u32 warpgroup, Epilogue& epilogue) {
+                                             const Shape& shape, u32 warpgroup,
+                                             Epilogue& epilogue) {
     typename Ring::Consumer consumer(shared.pipeline);
     Turns::Player turn(shared.turns, warpgroup);
-    const u32 stages_per_tile = ceil_div(k_blocks, Config::kKGroupSize);
     u32 tiles = 0;
-    scheduler.for_each_tile([&](const WorkTile& tile) {
-      if (tiles++ % 2 != warpgroup) return consumer.skip(stages_per_tile);
+    scheduler.for_each_tile([&](const Tile& tile) {
+      const u32 k_blocks = Operands::k_blocks(shape, tile);
+      u32 stages_left = ceil_div(k_blocks, Config::kKGroupSize);
+      if (tiles++ % 2 != warpgroup) return consumer.skip(stages_left);
       if constexpr (Config::kFused) epilogue.expect(tile);
       WgmmaAccumulator<Config::kTileN> accumulators[kSlabs];
-      u32 stages_left = stages_per_tile;
+      auto&& reader = Operands::reader(consumer, shared.buffers, tile);
       turn.wait();
       // The turn passes while the last stage is being multiplied, so the tensor cores never idle.
-      wgmma_main_loop<Config::kKGroupSize>(consumer, shared.buffers, 0, k_blocks, accumulators,
-                                           [&] {
-                                             if (--stages_left == 0) turn.pass();
-                                           });
+      wgmma_main_loop<Config::kKGroupSize>(reader, shared.buffers, 0, k_blocks, accumulators, [&] {
+        if (--stages_left == 0) turn.pass();
+      });
       epilogue.take(accumulators, tile);
     });
     epilogue.drain();

@@ -8,45 +8,77 @@
 
 namespace gpumem::kernels {
 
-// A tile's first batch coordinate is its group. The second is the row of the result at which its
-// stores must stop, and lives there so that it stays with a tile whose stores are deferred.
-GPUMEM_DEVICE u32 end_row_of(const WorkTile& tile) { return tile.batch[1]; }
-
-// Elements of K. A tile with none is all zeros.
-struct Depth {
-  u32 begin;
-  u32 end;
+// Whichever of M and K is ragged counts the rows of all the groups.
+struct RaggedShape : GemmShape {
+  RaggedGroups groups;
 };
 
-// Each group of A's rows meets its own B. `visit(tile, depth)` is called by whole warps.
-template <u32 TileM, u32 TileN, class Cluster, class Visit>
-GPUMEM_DEVICE void for_each_tile_of_ragged_rows(const RaggedGroups& groups, GemmShape shape,
-                                                u32 band, Visit visit) {
-  GroupCursor<TileM * Cluster::kX> cursor(groups, ceil_div(shape.n, TileN * Cluster::kY));
-  for (u32 next = blockIdx.x / Cluster::kSize;; next += gridDim.x / Cluster::kSize) {
-    u32 block = next;
-    Group group{};
-    if (!cursor.find(block, group)) return;
-    shape.m = group.end - group.begin;
-    WorkTile tile = BandedTileOrder<TileM, TileN, 0, Cluster>(shape, band).tile_in(block);
-    tile.m += group.begin;
-    tile.batch[0] = group.index;
-    tile.batch[1] = group.end;
-    visit(tile, Depth{.begin = 0, .end = group.index < groups.count ? shape.k : 0});
-  }
-}
+// It sums the elements of K from `k_begin` up to `k_end`, which are never none.
+//
+// The first batch coordinate is its group. The second is the row of the result at which its stores
+// must stop, and lives there so that it stays with a tile whose stores are deferred.
+struct RaggedTile : WorkTile {
+  u32 k_begin;
+  u32 k_end;
+};
 
-// Each group of K gives its own result.
-template <u32 TileM, u32 TileN, class Cluster, class Visit>
-GPUMEM_DEVICE void for_each_tile_of_ragged_depth(const RaggedGroups& groups, const GemmShape& shape,
-                                                 u32 band, Visit visit) {
-  GroupCursor<1> cursor(groups, 0);
-  const BandedTileOrder<TileM, TileN, 1, Cluster> order(shape, band);
-  StaticTileScheduler(order).for_each_tile([&](WorkTile tile) {
-    const Group group = cursor.group(tile.batch[0]);
-    tile.batch[1] = shape.m;
-    visit(tile, Depth{.begin = group.begin, .end = group.end});
-  });
-}
+GPUMEM_DEVICE u32 end_row_of(const WorkTile& tile) { return tile.batch[1]; }
+
+// With `RaggedDepth`, each group of K gives a result of its own. Without, each group of A's rows
+// meets its own B, in tiles that start where the group does.
+template <bool RaggedDepth, u32 TileM, u32 TileN, u32 BlockK, class Cluster>
+class RaggedTileScheduler {
+ public:
+  GPUMEM_DEVICE RaggedTileScheduler(const RaggedShape& shape, u32 band)
+      : shape_(shape), band_(band) {}
+
+  // Whole warps call it.
+  template <class Visit>
+  GPUMEM_DEVICE void for_each_tile(Visit visit) const {
+    if constexpr (RaggedDepth) {
+      deal_matrices(visit);
+    } else {
+      deal_rows(visit);
+    }
+  }
+
+ private:
+  template <class Visit>
+  GPUMEM_DEVICE void deal_rows(Visit visit) const {
+    const u32 columns = ceil_div(shape_.n, TileN * Cluster::kY);
+    GroupCursor<TileM * Cluster::kX> cursor(shape_.groups, columns);
+    for (u32 next = blockIdx.x / Cluster::kSize;; next += gridDim.x / Cluster::kSize) {
+      u32 block = next;
+      Group group{};
+      if (!cursor.find(block, group)) return;
+      const GemmShape own{.m = group.end - group.begin, .n = shape_.n, .k = shape_.k, .batch = {}};
+      WorkTile tile = BandedTileOrder<TileM, TileN, 0, Cluster>(own, band_).tile_in(block);
+      tile.m += group.begin;
+      tile.batch[0] = group.index;
+      tile.batch[1] = group.end;
+      visit(summing(tile, 0, group.index < shape_.groups.count ? shape_.k : 0));
+    }
+  }
+
+  template <class Visit>
+  GPUMEM_DEVICE void deal_matrices(Visit visit) const {
+    GroupCursor<1> cursor(shape_.groups, 0);
+    const BandedTileOrder<TileM, TileN, 1, Cluster> order(shape_, band_);
+    StaticTileScheduler(order).for_each_tile([&](const WorkTile& tile) {
+      const Group group = cursor.group(tile.batch[0]);
+      visit(summing(tile, group.begin, group.end));
+    });
+  }
+
+  // A tile with nothing to sum takes one block from beyond the end of K, which loads as zeros. So
+  // no role has a special case, and every element of the result is written.
+  GPUMEM_DEVICE RaggedTile summing(const WorkTile& tile, u32 begin, u32 end) const {
+    const u32 beyond = round_up(shape_.k, BlockK);
+    return begin < end ? RaggedTile{tile, begin, end} : RaggedTile{tile, beyond, beyond + BlockK};
+  }
+
+  RaggedShape shape_;
+  u32 band_;
+};
 
 }  // namespace gpumem::kernels

@@ -1,9 +1,13 @@
-// Stores a ragged product's chunks, and leaves alone the rows of the next group.
+// Stores the chunks of a product with ragged rows, and leaves alone those of the next group.
 #pragma once
 
+#include "global_array.cuh"
+#include "gpumem/bulk_group.cuh"
+#include "gpumem/cluster.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/store.cuh"
-#include "gpumem/tensor_copy.cuh"
+#include "gpumem/swizzle.cuh"
+#include "gpumem/tile_store.cuh"
 #include "gpumem/vector.cuh"
 #include "gpumem/warp.cuh"
 #include "gpumem/work_tile.cuh"
@@ -11,69 +15,60 @@
 
 namespace gpumem::kernels {
 
-// One array, whose rows are a multiple of 16 bytes.
-struct RaggedResult {
-  const TensorMap& map;
-  StridedMatrices strided;
-};
+// Like a TmaChunkStore. Where a group ends within a chunk, the lanes copy its rows from staging.
+template <Dtype Type, u32 Buffers>
+class RaggedChunkStore : TmaChunkStore<Type, Buffers, 0> {
+  using Whole = TmaChunkStore<Type, Buffers, 0>;
 
-// A chunk that a group's end cuts goes straight from registers; the rest, through `Whole`.
-template <class Whole>
-class RaggedStore {
  public:
-  using Chunk = typename Whole::Chunk;
+  using typename Whole::Chunk;
+  using typename Whole::Staging;
+  using Whole::drain;
+  using Destination = GlobalArray;
+  static constexpr bool kByTma = false;
 
-  GPUMEM_DEVICE RaggedStore(const RaggedResult& result, u32 rows, u32 columns,
-                            typename Whole::Staging& staging)
-      : whole_(result.map, rows, columns, staging), strided_(result.strided), columns_(columns) {}
+  // The result's rows are a multiple of 16 bytes.
+  GPUMEM_DEVICE RaggedChunkStore(const GlobalArray& result, u32 rows, u32 columns, Staging& staging)
+      : Whole(*result.map, rows, columns, staging), result_(result), columns_(columns) {}
 
   GPUMEM_DEVICE void store(const Chunk& chunk, const WorkTile& tile, u32 row, u32 column) {
-    if (tile.m + row + Chunk::kRows <= end_row_of(tile)) {
-      whole_.store(chunk, tile, row, column);
-    } else if (tile.m + row < end_row_of(tile)) {
-      store_fragments(chunk, tile, tile.m + row, tile.n + column);
-    }
+    store_to(result_, chunk, tile, row, column);
   }
 
-  // The `Warps` warps from 0 on all call it.
-  template <u32 TileM, u32 TileN, u32 Warps>
-  GPUMEM_DEVICE void store_zeros(const WorkTile& tile) const {
-    constexpr u32 kWidth = 16 / kElementBytes;
-#pragma unroll 1
-    for (u32 i = threadIdx.x; i < TileM * TileN / kWidth; i += Warps * kWarpSize) {
-      const u32 row = tile.m + i / (TileN / kWidth);
-      const u32 column = tile.n + i % (TileN / kWidth) * kWidth;
-      if (row < end_row_of(tile) && column < columns_) put(tile, row, column, Vector<u32, 4>{});
-    }
-  }
+  GPUMEM_DEVICE void store_to(const GlobalArray& result, const Chunk& chunk, const WorkTile& tile,
+                              u32 row, u32 column) {
+    row += tile.m;
+    column += tile.n;
+    if (row >= end_row_of(tile) || column >= columns_) return;
 
-  GPUMEM_DEVICE void drain() { whole_.drain(); }
+    const u8* staged = Whole::stage(chunk);
+    if (row + Chunk::kRows <= end_row_of(tile)) [[likely]] {
+      return Whole::send(*result.map, staged, tile, row, column);
+    }
+    copy_rows(result.strided, staged, row, end_row_of(tile), column);
+    // Staging is reused by counting groups, so each buffer needs one.
+    if (elect_one_sync()) cp_async_bulk_commit_group();
+  }
 
  private:
-  static constexpr u32 kElementBytes = Chunk::kBytes / (Chunk::kRows * Chunk::kColumns);
-  static constexpr u32 kWordsPerPair = kElementBytes / 2;
+  using Unit = Vector<u32, 4>;
+  static constexpr u32 kUnitsPerRow = kSwizzleRowBytes / sizeof(Unit);
 
-  GPUMEM_DEVICE void store_fragments(const Chunk& chunk, const WorkTile& tile, u32 first_row,
-                                     u32 first_column) const {
-#pragma unroll
-    for (u32 pair = 0; pair < Chunk::kValuesPerLane / 2; ++pair) {
-      const u32 row = first_row + pair % 2 * 8 + lane_index() / 4;
-      const u32 column = first_column + pair / 2 * 8 + lane_index() % 4 * 2;
-      Vector<u32, kWordsPerPair> words;
-#pragma unroll
-      for (u32 i = 0; i < kWordsPerPair; ++i) words[i] = chunk.words[pair * kWordsPerPair + i];
-      if (row < end_row_of(tile) && column < columns_) put(tile, row, column, words);
+  // A loop, since it runs beside a tile's accumulators and its held chunks.
+  GPUMEM_DEVICE void copy_rows(const StridedMatrices& result, const u8* staged, u32 first_row,
+                               u32 end_row, u32 first_column) const {
+    const u32 column = first_column + lane_index() % kUnitsPerRow * (sizeof(Unit) / size_of(Type));
+    const u32 units = column < columns_ ? (end_row - first_row) * kUnitsPerRow : 0;
+#pragma unroll 1
+    for (u32 i = lane_index(); i < units; i += kWarpSize) {
+      u8* place = result.at({}, first_row + i / kUnitsPerRow, u64{column} * size_of(Type));
+      gpumem::store(reinterpret_cast<Unit*>(place),
+                    *reinterpret_cast<const Unit*>(staged + Swizzle128B::apply(i * sizeof(Unit))));
     }
+    __syncwarp();
   }
 
-  template <class Words>
-  GPUMEM_DEVICE void put(const WorkTile& tile, u32 row, u32 column, const Words& words) const {
-    u8* place = strided_.at(tile, row, u64{column} * kElementBytes);
-    gpumem::store(reinterpret_cast<Words*>(place), words);
-  }
-
-  Whole whole_;
-  StridedMatrices strided_;
+  const GlobalArray& result_;
   u32 columns_;
 };
 

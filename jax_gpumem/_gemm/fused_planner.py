@@ -13,7 +13,7 @@ from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.fusion import Fusion, as_one_product, tma_operands
 
 # Each half of a gated tile must be whole panels, and whole chunks of the result.
-_GATED_WIDTHS = (128, 256)
+GATED_WIDTHS = (128, 256)
 # Microseconds for one element on one SM, as measured on an H100: an operation, rounding and storing
 # a result, and waiting for a whole matrix that TMA has not fetched ahead.
 _OPERATION, _RESULT, _DIRECT_READ = 0.8e-5, 4e-5, 15e-5
@@ -29,16 +29,24 @@ _MIN_STAGES = 4
 def choose_config(problem: Arrangement, fusion: Fusion, card: Card) -> GemmConfig:
     products = fusion.expression.products
     wide = as_one_product(problem, products)
-    plain = planner.choose_config(wide, card)
+    if card.compute_capability != HOPPER:
+        return planner.choose_config(wide, card)
     # A split kernel has too few tiles for the epilogue to matter.
-    if card.compute_capability != HOPPER or (products == 1 and budget.is_split(plain)):
+    if products == 1 and budget.is_split(plain := planner.choose_config(wide, card)):
         return plain
     table = _candidates(products > 1, _is_light(fusion))
     work, m = cost.Workload.of(wide), nominal(wide.m.size)
-    turns = table.turns(table.blocks(work, m), card)
+    epilogues = exposed_microseconds(problem, fusion, table, table.blocks(work, m), card)
+    return table.configs[np.argmin(cost.microseconds(work, m, table, card) + epilogues)]
+
+
+def exposed_microseconds(
+    problem: Arrangement, fusion: Fusion, table: cost.Table, blocks: np.ndarray, card: Card
+) -> np.ndarray:
+    """What the epilogue adds to the time of each config, which has so many `blocks`."""
+    turns = table.turns(blocks, card)
     exposed = 1 + (turns - 1) * np.where(table.ping_pong, _SHARE_IN_PING_PONG, 1)
-    each = [_epilogue_microseconds(problem, fusion, x, card) for x in table.configs]
-    return table.configs[np.argmin(cost.microseconds(work, m, table, card) + exposed * each)]
+    return exposed * [_epilogue_microseconds(problem, fusion, x, card) for x in table.configs]
 
 
 def fitted(
@@ -47,7 +55,7 @@ def fitted(
     """The config with its stages, and how many operands get buffers for TMA beside them."""
     is_persistent = budget.is_persistent(config)
     if fusion.expression.products > 1:
-        if not is_persistent or config.tile_n not in _GATED_WIDTHS:
+        if not is_persistent or config.tile_n not in GATED_WIDTHS:
             raise Obstacle("only the persistent kernels, with a tile_n of 128 or 256, make both")
         if problem.swapped:
             raise Obstacle("the weights do not give the result's contiguous axis")
@@ -75,7 +83,7 @@ def _candidates(gated: bool, light: bool) -> cost.Table:
         [
             config
             for config in menu.COOPERATIVE + menu.PING_PONG
-            if (not gated or config.tile_n in _GATED_WIDTHS)
+            if (not gated or config.tile_n in GATED_WIDTHS)
             and (light or budget.accumulator_registers(config) <= _ROOMY_ACCUMULATORS)
         ]
     )

@@ -33,9 +33,10 @@ def run_fused(
     lhs: jax.Array,
     rhs: Sequence[jax.Array],
     operands: Sequence[tuple[jax.Array, Labels]],
+    result_shape: Sequence[Size],
 ) -> list[jax.Array]:
     """Like `run`, with an `rhs` for each product, and the epilogue's operands with their axes."""
-    sizes = contraction.sizes(lhs.shape, rhs[0].shape)
+    sizes = dict(zip(contraction.out, result_shape, strict=True))
     matrices = [(lhs, contraction.lhs), *((x, contraction.rhs) for x in rhs)]
     a, *b = reversed(matrices) if problem.swapped else matrices
     stacks = [_to_stack(*a, problem.a), *(_to_stack(*x, problem.b) for x in b)]

@@ -10,10 +10,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_gpumem._epilogue.dataflow import Dataflow
 from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._ops.epilogues import accumulator_dtype, check_callable, fuse_tree, gate_and_up
 from jax_gpumem._ops.reroute import call_rerouted
 from jax_gpumem._options import Implementation
 from jax_gpumem._rules.dot import dot_p
-from jax_gpumem._rules.fused import Products, fuse
+from jax_gpumem._rules.fused import Products
 from jax_gpumem._rules.request import Request
 
 
@@ -38,11 +39,11 @@ def fused_matmul(
     Raises:
       UnsupportedError: the named implementation cannot run this product or this epilogue.
     """
-    _check_callable("epilogue", epilogue)
+    check_callable("epilogue", epilogue)
     request = Request.of("fused_matmul", implementation, config)
     dtype = _usual_dtype(a, b, preferred_element_type)
     products = _products(request, a, [b], precision, dtype)
-    return _fuse_tree(products, lambda sums: epilogue(sums, *operands), dtype)
+    return fuse_tree(products, lambda sums: epilogue(sums, *operands), dtype)
 
 
 def gated_matmul(
@@ -61,22 +62,12 @@ def gated_matmul(
     The two weights have one shape, and are read where they lie. `activation` is an epilogue, as
     for `fused_matmul`.
     """
-    _check_callable("activation", activation)
+    check_callable("activation", activation)
     request = Request.of("gated_matmul", implementation, config)
     dtypes = [_usual_dtype(x, w, preferred_element_type) for w in (w_gate, w_up)]
-    if np.shape(w_gate) != np.shape(w_up):
-        raise ValueError(
-            f"w_gate and w_up must have one shape; got {np.shape(w_gate)} and {np.shape(w_up)}"
-        )
-    weights = [jnp.asarray(w, jnp.result_type(w_gate, w_up)) for w in (w_gate, w_up)]
     dtype = jnp.result_type(*dtypes)
-    products = _products(request, x, weights, precision, dtype)
-    return _fuse_tree(products, lambda gate, up: activation(gate) * up, dtype)
-
-
-def _check_callable(name: str, function: Any) -> None:
-    if not callable(function):
-        raise TypeError(f"{name} must be a function; got {type(function).__name__}")
+    products = _products(request, x, gate_and_up(w_gate, w_up), precision, dtype)
+    return fuse_tree(products, lambda gate, up: activation(gate) * up, dtype)
 
 
 def _usual_dtype(a: ArrayLike, b: ArrayLike, preferred: DTypeLike | None) -> np.dtype:
@@ -89,10 +80,7 @@ def _products(
     request: Request, a: ArrayLike, matrices: list[Any], precision: Any, dtype: np.dtype
 ) -> Products:
     """The operands and parameters that `matmul` would hand to its primitive."""
-    kinds = (np.dtype(jnp.float32), dtype, jnp.result_type(a), jnp.result_type(matrices[0]))
-    # Double precision stays double, and complex stays complex.
-    wide = (x for x in kinds if jnp.issubdtype(x, jnp.inexact) and x.itemsize >= 4)
-    accumulator = functools.reduce(np.promote_types, wide)
+    accumulator = accumulator_dtype(dtype, a, matrices[0])
     matmul = functools.partial(
         call_rerouted, request, jnp.matmul, precision=precision, preferred_element_type=accumulator
     )
@@ -102,21 +90,3 @@ def _products(
     (lhs,) = flow.evaluate(dot.arguments[:1], {left: jnp.asarray(a)})
     rhs = [flow.evaluate(dot.arguments[1:], {right: jnp.asarray(x)})[0] for x in matrices]
     return Products(lhs, rhs, dict(dot.equation.params))
-
-
-def _fuse_tree(products: Products, function: Callable[..., Any], dtype: np.dtype) -> Any:
-    structures = []
-
-    def flat(*sums: jax.Array) -> list[jax.Array]:
-        results, structure = jax.tree.flatten(function(*sums))
-        structures.append(structure)
-        return [_as_float(jnp.asarray(x), dtype) for x in results]
-
-    results = fuse(products, flat, dtype, strict=True)
-    return jax.tree.unflatten(structures[0], results)
-
-
-def _as_float(result: jax.Array, dtype: np.dtype) -> jax.Array:
-    """The kernel rounds what is float32 or narrower."""
-    fits = result.dtype in (jnp.float32, jnp.bfloat16, jnp.float16)
-    return result if fits else result.astype(dtype)

@@ -1,21 +1,25 @@
 import functools
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.extend.core import concrete_or_error
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._ops.indices import integers
+from jax_gpumem._ops.ragged_axes import on_matrices
+from jax_gpumem._ops.reroute import DEFAULT_PRECISION, call_rerouted
 from jax_gpumem._options import Implementation
-from jax_gpumem._ragged import Form, as_int32
+from jax_gpumem._ragged import Form, Side, as_int32
 from jax_gpumem._rules import ragged
+from jax_gpumem._rules.ragged.primitive import with_rows_gathered
 from jax_gpumem._rules.request import Request
-
-# None would be resolved again, against a later `jax.default_matmul_precision`.
-_DEFAULT_PRECISION = (lax.Precision.DEFAULT, lax.Precision.DEFAULT)
 
 
 def ragged_dot(
@@ -28,6 +32,7 @@ def ragged_dot(
     out_sharding: Any = None,
     *,
     reduction_order: Any = None,
+    lhs_indices: ArrayLike | None = None,
     implementation: Implementation | None = None,
     config: GemmConfig | None = None,
 ) -> jax.Array:
@@ -35,16 +40,22 @@ def ragged_dot(
 
     A negative size counts as 0, groups are cut at the last row, and rows that are in no group give
     zeros. `implementation` and `config` are as in `matmul`.
+
+    With `lhs_indices`, the product's rows are `lhs[lhs_indices]`, which the kernel gathers as it
+    loads them. An index that is negative or too large stands for a row of zeros.
     """
-    return _general(
-        Request.of("ragged_dot", implementation, config),
-        (lhs, rhs, group_sizes),
-        Form.ROWS.dimension_numbers,
-        {"precision": precision, "preferred_element_type": preferred_element_type},
-        group_offset=group_offset,
-        out_sharding=out_sharding,
-        reduction_order=reduction_order,
+    request = Request.of("ragged_dot", implementation, config)
+    numerics = {"precision": precision, "preferred_element_type": preferred_element_type}
+    xla_only = _given(
+        group_offset=group_offset, out_sharding=out_sharding, reduction_order=reduction_order
     )
+    if lhs_indices is not None:
+        call = prepare(request, lhs, rhs, group_sizes, lhs_indices, **numerics)
+        if not xla_only:
+            return ragged.ragged_dot(call.lhs, call.rhs, *call.routing, **call.params)
+        (lhs,) = with_rows_gathered([call.lhs], Side.LHS, call.routing[1])
+    operands = lhs, rhs, group_sizes
+    return _general(request, operands, Form.ROWS.dimension_numbers, numerics, xla_only)
 
 
 def ragged_dot_general(
@@ -63,17 +74,108 @@ def ragged_dot_general(
 ) -> jax.Array:
     """`jax.lax.ragged_dot_general`, with its arguments, dtype rules and errors.
 
-    The kernel takes products of matrices, with no batch axes. The rest is as in `ragged_dot`.
+    Each set of group sizes in a batch takes a launch. The rest is as in `ragged_dot`.
     """
     return _general(
         Request.of("ragged_dot_general", implementation, config),
         (lhs, rhs, group_sizes),
         ragged_dot_dimension_numbers,
         {"precision": precision, "preferred_element_type": preferred_element_type},
-        group_offset=group_offset,
-        out_sharding=out_sharding,
-        reduction_order=reduction_order,
+        _given(
+            group_offset=group_offset, out_sharding=out_sharding, reduction_order=reduction_order
+        ),
     )
+
+
+def summed_ragged_dot(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    group_sizes: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: int,
+    *,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    implementation: Implementation | None = None,
+    config: GemmConfig | None = None,
+) -> jax.Array:
+    """`segment_sum(ragged_dot(lhs, rhs, group_sizes), segment_ids, num_segments)`.
+
+    It undoes `lhs_indices`, and its gradients gather the cotangent's rows in their loads. A row
+    whose id is negative or too large is dropped.
+    """
+    request = Request.of("summed_ragged_dot", implementation, config)
+    numerics = {"precision": precision, "preferred_element_type": preferred_element_type}
+    call = prepare(request, lhs, rhs, group_sizes, None, **numerics)
+    ids = _row_indices(request, "segment_ids", segment_ids)
+    if ids.shape != call.lhs.shape[:1]:
+        raise ValueError(
+            f"segment_ids needs an id for each of lhs's {len(call.lhs)} rows; got {len(ids)}"
+        )
+    size = concrete_or_error(operator.index, num_segments, "summed_ragged_dot's num_segments")
+    if not 0 <= size < 2**31:
+        raise ValueError(f"num_segments must be at least 0 and below 2^31; got {size}")
+    params = call.params | {"indexed": Side.OUT, "segments": size}
+    return ragged.ragged_dot(call.lhs, call.rhs, *call.routing, ids, **params)
+
+
+class Call(NamedTuple):
+    """The primitive's operands and parameters, for a product of ragged rows."""
+
+    lhs: jax.Array
+    rhs: jax.Array
+    routing: tuple[jax.Array, ...]
+    params: dict[str, Any]
+    dtype: np.dtype
+    """The result's."""
+
+
+def prepare(
+    request: Request, lhs: Any, rhs: Any, sizes: Any, lhs_indices: Any, **numerics: Any
+) -> Call:
+    jax_s_own = functools.partial(lax.ragged_dot, **numerics)
+    result, params = _resolved(request, jax_s_own, (lhs, rhs, sizes))
+    lhs, rhs, sizes = map(jnp.asarray, (lhs, rhs, sizes))
+    if (lhs.ndim, rhs.ndim, sizes.ndim) != (2, 3, 1):
+        raise ValueError(
+            f"{request.op} needs shapes [rows, k], [groups, k, n] and [groups]; got {lhs.shape},"
+            f" {rhs.shape} and {sizes.shape}"
+        )
+    routing: tuple[jax.Array, ...] = (as_int32(sizes),)
+    if lhs_indices is not None:
+        routing += (_row_indices(request, "lhs_indices", lhs_indices),)
+        params["indexed"] = Side.LHS
+    return Call(lhs, rhs, routing, params | {"form": Form.ROWS}, result.dtype)
+
+
+def _row_indices(request: Request, name: str, indices: Any) -> jax.Array:
+    if isinstance(indices, np.ndarray) and indices.dtype.kind in "iu":
+        # Unless 64-bit types are on, JAX would wrap them.
+        indices = np.where((indices >= 0) & (indices < 2**31), indices.astype(np.int32), -1)
+    indices = integers(request.op, name, indices)
+    if indices.ndim != 1:
+        raise ValueError(f"{request.op} needs a vector for {name}; got shape {indices.shape}")
+    return as_int32(indices)
+
+
+def _given(**keywords: Any) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if value is not None}
+
+
+def _resolved(
+    request: Request, jax_s_own: Callable[..., jax.Array], operands: tuple[Any, ...]
+) -> tuple[jax.ShapeDtypeStruct, dict[str, Any]]:
+    """The result, and the parameters but for `form`. Tracing JAX's function raises its errors."""
+    traced, result = jax.make_jaxpr(jax_s_own, return_shape=True)(*operands)
+    params = traced.eqns[-1].params
+    dtype = params["preferred_element_type"]
+    return result, {
+        "request": request,
+        "indexed": None,
+        "segments": None,
+        "precision": params["precision"] or DEFAULT_PRECISION,
+        "preferred_element_type": None if dtype is None else jnp.dtype(dtype),
+    }
 
 
 def _general(
@@ -81,43 +183,21 @@ def _general(
     operands: tuple[ArrayLike, ...],
     numbers: lax.RaggedDotDimensionNumbers,
     numerics: dict[str, Any],
-    **xla_only: Any,
+    xla_only: dict[str, Any],
 ) -> jax.Array:
-    xla_only = {name: value for name, value in xla_only.items() if value is not None}
     jax_s_own: Callable[..., jax.Array] = functools.partial(
         lax.ragged_dot_general, ragged_dot_dimension_numbers=numbers, **numerics, **xla_only
     )
-    # Tracing it raises JAX's errors, and resolves the precision.
-    resolved = jax.make_jaxpr(jax_s_own)(*operands).eqns[-1].params
+    result, params = _resolved(request, jax_s_own, operands)
     lhs, rhs, sizes = map(jnp.asarray, operands)
-    try:
-        if xla_only:
-            raise Obstacle(f"only XLA implements {', '.join(xla_only)}")
-        form, lhs, rhs = _in_a_form(lhs, rhs, sizes, numbers)
-    except Obstacle as obstacle:
-        request.allow_fallback(obstacle)
+    if xla_only:
+        request.allow_fallback(Obstacle(f"only XLA implements {', '.join(xla_only)}"))
         return jax_s_own(lhs, rhs, sizes)
-    dtype = resolved["preferred_element_type"]
-    return ragged.ragged_dot(
-        *(lhs, rhs, as_int32(sizes)),
-        form=form,
-        request=request,
-        precision=resolved["precision"] or _DEFAULT_PRECISION,
-        preferred_element_type=None if dtype is None else jnp.dtype(dtype),
-    )
-
-
-def _in_a_form(
-    lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, numbers: lax.RaggedDotDimensionNumbers
-) -> tuple[Form, jax.Array, jax.Array]:
-    (contracted, rhs_contracted), (batch, _) = numbers.dot_dimension_numbers
-    (ragged_axis,), group_axes = numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions
-    ranks = lhs.ndim, rhs.ndim - len(group_axes), sizes.ndim, len(contracted), len(batch)
-    if ranks != (2, 2, 1, 1, 0):
-        raise Obstacle("the kernel takes matrices, with one contracted axis and no batch axes")
-    lhs = jnp.moveaxis(lhs, ragged_axis, 0)
-    if not group_axes:
-        return Form.DEPTH, lhs, jnp.moveaxis(rhs, rhs_contracted[0], 0)
-    is_last = rhs_contracted[0] == max({0, 1, 2} - {*group_axes})
-    form = Form.ROWS_BY_TRANSPOSE if is_last else Form.ROWS
-    return form, lhs, jnp.moveaxis(rhs, group_axes[0], 0)
+    dense = numbers.dot_dimension_numbers
+    if numbers.lhs_ragged_dimensions[0] in dense[1][0]:
+        # Groups of a batch axis change nothing.
+        return call_rerouted(
+            request, lax.dot_general, lhs, rhs, dimension_numbers=dense, **numerics
+        )
+    multiply = functools.partial(ragged.ragged_dot, **params)
+    return on_matrices(multiply, lhs, rhs, as_int32(sizes), numbers, result)

@@ -20,7 +20,7 @@ from jax_gpumem._rules.dot import dot_p, needs_jax_s_own, transposed_sharding
 from jax_gpumem._rules.request import Request
 
 # None would be resolved again, against a later `jax.default_matmul_precision`.
-_DEFAULT_PRECISION = (lax.Precision.DEFAULT, lax.Precision.DEFAULT)
+DEFAULT_PRECISION = (lax.Precision.DEFAULT, lax.Precision.DEFAULT)
 
 
 def call_rerouted(
@@ -67,7 +67,7 @@ def _our_dot(eqn: Any, request: Request) -> Any:
     ranks = (operand.aval.ndim for operand in eqn.invars)
     params = {
         "contraction": Contraction.from_dimension_numbers(rest.pop("dimension_numbers"), *ranks),
-        "precision": rest.pop("precision") or _DEFAULT_PRECISION,
+        "precision": rest.pop("precision") or DEFAULT_PRECISION,
         "preferred_element_type": rest.pop("preferred_element_type"),
         "out_sharding": rest.pop("out_sharding"),
         "request": request,

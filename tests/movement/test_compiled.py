@@ -16,22 +16,17 @@ IDS = spec(5000, dtype=np.int32)
 
 
 @pytest.fixture
-def sass_of(monkeypatch, tmp_path, x64):
+def sass_of(built, tmp_path, x64):
     """The code of each kernel that a function launches, by name, which has no spills."""
 
     def build(fn, *args):
-        kernels = {}
-
-        def compile_and_keep(name, source, arch):
-            compiled = compiler.compile_uncached(name, source, arch)
-            assert compiled.log == ""
-            kernels[name.removeprefix("gpumem_")] = disassembled(compiled.cubin, tmp_path).sass
-            return compiled.cubin
-
-        monkeypatch.setattr(compiler, "cubin_for", compile_and_keep)
+        built.clear()
         with gm.options(implementation="cuda"):
             lower_for_hopper(lambda *args: fn(*args), *args)
-        return kernels
+        return {
+            kernel.symbol.removeprefix("gpumem_"): disassembled(kernel.cubin, tmp_path).sass
+            for kernel in built
+        }
 
     return build
 

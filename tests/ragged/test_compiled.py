@@ -6,33 +6,49 @@ import jax
 import pytest
 
 import jax_gpumem as gm
-from jax_gpumem._cuda import compiler
 from tests.cuda_tools import disassembled
 from tests.helpers import BF16, F32, absent_card, needs_cuda_tools, spec
 
 pytestmark = needs_cuda_tools
 
 
-@pytest.mark.parametrize(("dtype", "groups"), [(BF16, 4), (BF16, 1024), (F32, 32)])
-def test_three_launches_with_no_spills(dtype, groups, monkeypatch, tmp_path):
-    built = []
-
-    def build(name, source, arch):
-        built.append(compiler.compile_uncached(name, source, arch))
-        return built[-1].cubin
-
-    def step(x, w, sizes, g):
-        y, pull_back = jax.vjp(lambda x, w: gm.ragged_dot(x, w, sizes, implementation="cuda"), x, w)
+def with_gradients(fn, differentiated):
+    def step(g, *arguments):
+        rest = arguments[differentiated:]
+        y, pull_back = jax.vjp(lambda *xs: fn(*xs, *rest), *arguments[:differentiated])
         return y, *pull_back(g)
 
-    monkeypatch.setattr(compiler, "cubin_for", build)
+    return step
+
+
+@pytest.mark.parametrize(("dtype", "groups"), [(BF16, 4), (BF16, 1024), (F32, 32)])
+def test_three_launches_with_no_spills(dtype, groups, built, tmp_path):
     x, w = spec(8192, 1024, dtype=dtype), spec(groups, 1024, 1024, dtype=dtype)
     card = jax.sharding.make_single_device_sharding(absent_card(major=9))
-    sizes = spec(groups, dtype="int32")
-    program = jax.jit(step, out_shardings=card).lower(x, w, sizes, x).compile()
+    step = jax.jit(with_gradients(gm.ragged_dot, 2), out_shardings=card)
+    with gm.options(implementation="cuda"):
+        lowered = step.lower(x, x, w, spec(groups, dtype="int32"))
     assert len(built) == 3
     for kernel in built:
-        assert kernel.log == ""  # ptxas reports serialised wgmma only here.
         assert len(re.findall(r"HGMMA.*gsb0", disassembled(kernel.cubin, tmp_path).sass)) == 1
     if dtype == BF16:
-        assert program.memory_analysis().temp_size_in_bytes < 1024
+        assert lowered.compile().memory_analysis().temp_size_in_bytes < 1024
+
+
+@pytest.mark.parametrize(("arch", "gather"), [("sm_90a", "LDGSTS"), ("sm_100a", "GATHER4")])
+def test_an_expert_layer_gathers_in_its_loads(arch, gather, built, tmp_path):
+    def layer(x, w_gate, w_up, w_down, factor, sizes, token):
+        scaled = lambda gate: jax.nn.silu(gate) * factor[:, None]  # noqa: E731
+        hidden = gm.gated_ragged_dot(x, w_gate, w_up, sizes, activation=scaled, lhs_indices=token)
+        return gm.summed_ragged_dot(hidden, w_down, sizes, token, len(x))
+
+    x, w, w_down = spec(4096, 1024), spec(64, 1024, 512), spec(64, 512, 1024)
+    routing = spec(32768, dtype=F32), spec(64, dtype="int32"), spec(32768, dtype="int32")
+    with gm.options(arch=arch, implementation="cuda"):
+        traced = jax.jit(with_gradients(layer, 5)).trace(x, x, w, w, w_down, *routing)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "stablehlo.gather" not in text
+    gemms = [kernel for kernel in built if "gemm" in kernel.symbol]
+    gathering = [gather in disassembled(kernel.cubin, tmp_path).sass for kernel in gemms]
+    # The gate, three weight gradients and the hidden rows' gradient; and the three that are summed.
+    assert (gathering.count(True), gathering.count(False)) == (5, 3)

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import jax_gpumem as gm
+from jax_gpumem._ragged import Form
+from tests.fused.test_kernels import every_kind
 from tests.gemm.test_values import config
-from tests.helpers import BF16, F16, F32, assert_same, integers, into_poison
+from tests.helpers import BF16, F16, F32, assert_same, integers, into_poison, on_cpu
 from tests.ragged import reference
 from tests.simulator.in_jax import only_without_a_gpu
 
@@ -16,23 +18,87 @@ SMALL = config(64, 64, stages=2)
 LARGEST = 2**31 - 1
 
 
-def forward_and_backward(config, x, w, g, sizes):
-    y, pull_back = jax.vjp(functools.partial(gm.ragged_dot, group_sizes=sizes, config=config), x, w)
+def forward_and_backward(product, x, w, g, *routing):
+    y, pull_back = jax.vjp(lambda x, w: product(x, w, *routing), x, w)
     return y, *pull_back(g)
+
+
+def drawn(shapes, sizes, rows, dtype):
+    """`x`, `w` and `g`. The weights of an empty group must reach nothing."""
+    x, w, g = (integers(shape, dtype, seed) for seed, shape in enumerate(shapes))
+    w[[span.start == span.stop for span in reference.spans(sizes, rows)]] = np.nan
+    return x, w, g
+
+
+def assert_each_same(product, arguments, expected):
+    ours = functools.partial(forward_and_backward, product)
+    for i, array in enumerate(expected):
+        assert_same(into_poison(lambda *xs, i=i: ours(*xs)[i], *arguments), array)
 
 
 def check(shape, sizes, config=SMALL, dtype=BF16):
     m, n, k = shape
-    shapes = (m, k), (len(sizes), k, n), (m, n)
-    x, w, g = (integers(shape, dtype, seed) for seed, shape in enumerate(shapes))
-    # Rows that are in no group, and the weights of an empty one, must reach nothing.
-    spans = reference.spans(sizes, m)
-    x[spans[-1].stop :] = g[spans[-1].stop :] = np.nan
-    w[[rows.start == rows.stop for rows in spans]] = np.nan
-    ours = functools.partial(forward_and_backward, config)
+    x, w, g = drawn([(m, k), (len(sizes), k, n), (m, n)], sizes, m, dtype)
+    # Nor must rows that are in no group.
+    end = reference.spans(sizes, m)[-1].stop
+    x[end:] = g[end:] = np.nan
     arguments = x, w, g, np.array(sizes, np.int32)
-    for i, expected in enumerate(reference.forward_and_backward(*arguments)):
-        assert_same(into_poison(lambda *xs, i=i: ours(*xs)[i], *arguments), expected)
+    product = functools.partial(gm.ragged_dot, config=config)
+    assert_each_same(product, arguments, reference.forward_and_backward(*arguments))
+
+
+def indices_into(table, sizes, rows):
+    """Some repeat or are out of range. Only the rows in no group pick the table's NaN."""
+    table[-1] = np.nan
+    indices = np.random.default_rng(0).integers(0, len(table) - 1, rows, np.int32)
+    indices[1:8:2] = [-1, len(table), LARGEST, -LARGEST - 1][: len(indices[1:8:2])]
+    indices[reference.spans(sizes, rows)[-1].stop :] = len(table) - 1
+    return indices
+
+
+def check_gathered(shape, sizes, config=SMALL, dtype=BF16, table_rows=23):
+    m, n, k = shape
+    x, w, g = drawn([(table_rows, k), (len(sizes), k, n), (m, n)], sizes, m, dtype)
+    indices = indices_into(x, sizes, m)
+    y, rows, dw = reference.forward_and_backward(reference.gathered(x, indices), w, g, sizes)
+
+    def product(x, w, sizes, indices):
+        return gm.ragged_dot(x, w, sizes, lhs_indices=indices, config=config)
+
+    expected = y, reference.summed(rows, indices, table_rows), dw
+    assert_each_same(product, (x, w, g, np.int32(sizes), indices), expected)
+
+
+def check_summed(shape, sizes, config=SMALL, dtype=BF16, table_rows=23):
+    m, n, k = shape
+    x, w, g = drawn([(m, k), (len(sizes), k, n), (table_rows, n)], sizes, m, dtype)
+    ids = indices_into(g, sizes, m)
+    rows, dx, dw = reference.forward_and_backward(x, w, reference.gathered(g, ids), sizes)
+    product = functools.partial(gm.summed_ragged_dot, num_segments=table_rows, config=config)
+    expected = reference.summed(rows, ids, table_rows), dx, dw
+    assert_each_same(product, (x, w, g, np.int32(sizes), ids), expected)
+
+
+def check_fused(shape, sizes, config=SMALL, dtype=BF16, gathers=False):
+    """An epilogue with each kind of operand, and a gate."""
+    m, n, k = shape
+    x, w = integers((23 if gathers else m, k), dtype, 1), integers((len(sizes), k, n), dtype, 2)
+    indices = np.arange(m, dtype=np.int32) * 7 % 25 - 1 if gathers else None
+    column = integers((m, 1), np.int8, 4)
+    operands = np.float32(0.5), integers((n,), dtype, 3), column, integers((m, n), dtype, 5, 50)
+    operands += (integers((m, n), F32, 6) > 0,)
+
+    def both(ops, keywords, x, w, sizes, *operands):
+        keywords = keywords | {"lhs_indices": indices}
+        scaled = {"activation": lambda gate: jax.nn.relu(gate) * column + 1}
+        return (
+            ops.fused_ragged_dot(x, w, sizes, every_kind, *operands, **keywords),
+            ops.gated_ragged_dot(x, w, w[::-1, ::-1], sizes, **scaled, **keywords),
+        )
+
+    arguments = x, w, np.int32(sizes), *operands
+    found = jax.jit(functools.partial(both, gm, {"config": config}))(*arguments)
+    assert_same(found, on_cpu(functools.partial(both, reference, {}), *arguments))
 
 
 # M, N and K, then the sizes.
@@ -43,8 +109,9 @@ CASES = {
     "a group of one row": ((32, 32, 64), [1, 15, 0, 16]),
     "negative, and past the end": ((100, 32, 64), [30, -5, -LARGEST, 50, LARGEST, LARGEST, 9]),
     "sizes beyond the first 32": ((90, 8, 8), [3, *[0] * 30, 5, 7, *[0] * 30, 70]),
-    "pairs within a group": ((330, 72, 136), [192, 129], config(64, 64, 2, stages=3)),
-    "the planner's tile, odd sides": ((150, 133, 21), [70, 77], None, F16),
+    "pairs within a group": ((200, 24, 72), [66, 129], config(64, 64, 2, stages=3)),
+    "an idle warpgroup, odd sides": ((150, 133, 21), [10, 137], config(128, 192), F16),
+    "ping-pong": ((200, 40, 72), [0, 131, 60], config(64, 64, ping_pong=True, stages=3)),
     "TF32, two slabs": ((70, 66, 41), [33, 2, 30], config(256, 64, cluster_n=2), F32),
 }
 
@@ -54,14 +121,49 @@ def test_every_element_forward_and_backward(place, case):
     check(*case)
 
 
+def test_gathered_rows(kernels):
+    check_gathered((150, 24, 136), [3, 0, 135], config(128, 64, 2, cluster_n=2, stages=2))
+
+
+def test_summed_rows(kernels):
+    check_summed((90, 77, 24), [70, 0, 9], config(64, 128, ping_pong=True, stages=2), F16)
+
+
+@pytest.mark.parametrize("gathers", [False, True])
+def test_epilogues_and_gates(kernels, gathers):
+    check_fused((60, 72, 72), [5, 0, 40], config(128 if gathers else 64, 128), gathers=gathers)
+
+
 @pytest.mark.parametrize(
     "place", [pytest.param("on the card", marks=pytest.mark.gpu)], indirect=True
 )
-@pytest.mark.parametrize("groups", [2, 33, 1024])
-@pytest.mark.parametrize("config", [None, gm.GemmConfig(), config(256, 128, cluster_n=2)], ids=str)
-def test_many_tiles_and_groups(place, groups, config):
+@pytest.mark.parametrize("check", [check, check_gathered, check_summed, check_fused])
+@pytest.mark.parametrize(("groups", "dtype"), [(2, BF16), (33, F32), (33, F16), (1024, BF16)])
+@pytest.mark.parametrize(
+    "config",
+    [None, gm.GemmConfig(), config(256, 128, cluster_n=2), config(128, 128, ping_pong=True)],
+    ids=str,
+)
+def test_many_tiles_and_groups(place, check, groups, dtype, config):
+    if check is check_fused:
+        groups = min(groups, 33)  # Its reference multiplies every row by every group's weights.
     rng = np.random.default_rng(groups)
-    check((9000, 384, 384), rng.multinomial(8900, rng.dirichlet([0.5] * groups)), config)
+    check((9000, 384, 384), rng.multinomial(8900, rng.dirichlet([0.5] * groups)), config, dtype)
+
+
+def test_pairs_never_span_two_groups_of_a_weight_gradient(place):
+    # Three tiles along M, so each group's last pair is half outside it.
+    tile = 64 if place == "simulated" else 128
+    x, g = integers((5 * tile, 3 * tile), seed=1), integers((5 * tile, 3 * tile), seed=2)
+    if place == "simulated":
+        g = g[:, :8]
+    sizes, numbers = np.int32([3 * tile, 2 * tile]), Form.DEPTH.dimension_numbers
+    product = functools.partial(
+        gm.ragged_dot_general, ragged_dot_dimension_numbers=numbers, config=config(tile, tile, 2)
+    )
+    w = np.zeros((2, x.shape[1], g.shape[1]), BF16)
+    expected = reference.forward_and_backward(x, w, g, sizes)[2]
+    assert_same(into_poison(product, x, g, sizes), expected)
 
 
 @pytest.mark.gpu
@@ -86,17 +188,28 @@ def test_chained_in_a_cuda_graph_with_new_sizes_and_buffers():
         assert_same(run(*kept[-1]), chain(exact, *arguments))
 
 
-# By name: the header, a text in it, and what replaces that.
+WRONG = AssertionError, "Arrays are not equal"
+# By name: the header, a text in it and what replaces that, then a check and how it fails.
 BUGS = {
-    "one operand is not cleared": ("masking_consumer.cuh", "clear_outside(stages_[stage].b);", ""),
-    "a chunk overruns its group": ("ragged_store.cuh", "row + Chunk::kRows <= end", "row < end"),
+    "one operand is not cleared": (
+        ("ragged_consumer.cuh", "clear_outside(stages_[stage].b);", ""),
+        *(check, WRONG),
+    ),
+    "a chunk overruns its group": (
+        ("ragged_store.cuh", "row + Chunk::kRows <= end", "row < end"),
+        *(check, WRONG),
+    ),
+    "an index is not checked": (
+        ("gather_loader.cuh", "row < source_.rows ?", "row != kNoRow ?"),
+        *(check_gathered, (jax.errors.JaxRuntimeError, "out of bounds")),
+    ),
 }
 
 
 @only_without_a_gpu
 @pytest.mark.parametrize("place", ["simulated"], indirect=True)
-@pytest.mark.parametrize("edit", BUGS.values(), ids=BUGS)
-def test_a_planted_bug_is_found(place, edit_header, edit):
+@pytest.mark.parametrize(("edit", "check", "failure"), BUGS.values(), ids=BUGS)
+def test_a_planted_bug_is_found(kernels, edit_header, edit, check, failure):
     edit_header(*edit)
-    with pytest.raises(AssertionError, match="Arrays are not equal"):
-        check((40, 8, 8), [5, 7, 9])
+    with pytest.raises(failure[0], match=failure[1]):
+        check((40, 8, 8), [9, 7, 9])

@@ -9,17 +9,11 @@ import pytest
 from jax import lax
 
 import jax_gpumem as gm
-from tests.helpers import BF16, F32, ON_CUDA, assert_same, integers, on_cpu, spec
+from tests.helpers import BF16, F32, assert_same, integers, on_cpu, spec
 from tests.ragged import reference
 
 X, W, G = integers((20, 8), F32, 1), integers((3, 8, 16), F32, 2), integers((20, 16), F32, 3)
 SIZES = np.int32([7, 0, 11])
-
-
-@pytest.fixture(params=["xla", ON_CUDA])
-def named(request):
-    with gm.options(implementation=request.param):
-        yield
 
 
 def numbers(lhs, rhs, ragged, groups=(), batch=((), ())):
@@ -42,12 +36,6 @@ def test_any_order_of_axes(named, lhs, rhs, dimensions):
 
     expected = on_cpu(product(lax.ragged_dot_general), lhs, rhs, SIZES)
     assert_same(jax.jit(product(gm.ragged_dot_general))(lhs, rhs, SIZES), expected)
-
-
-def by_masks(x, w, sizes):
-    """Unlike JAX's own ragged product, it has derivatives of every order."""
-    ends, rows = jnp.cumsum(sizes)[:, None], jnp.arange(len(x))
-    return jnp.einsum("gr,rk,gkn->rn", (ends - sizes[:, None] <= rows) & (rows < ends), x, w)
 
 
 def loss(product, x, w):
@@ -83,8 +71,7 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_transformations(named, transform):
-
-    assert_same(jax.jit(lambda: transform(gm.ragged_dot))(), transform(by_masks))
+    assert_same(jax.jit(lambda: transform(gm.ragged_dot))(), transform(reference.by_masks))
 
 
 @pytest.mark.parametrize(
@@ -108,26 +95,46 @@ def test_errors_are_jax_s(sizes, message):
         gm.ragged_dot(X, W, sizes)
 
 
-def test_batch_axes_are_left_to_jax():
-    dimensions = numbers(2, 2, 1, (1,), ((0,), (0,)))
-    arguments = X[None], W[None], SIZES, dimensions
-    assert_same(gm.ragged_dot_general(*arguments), lax.ragged_dot_general(*arguments))
-    with pytest.raises(gm.UnsupportedError, match="no batch axes"):
-        gm.ragged_dot_general(*arguments, implementation="cuda")
+# The shapes of lhs, rhs and the sizes, then the contracted, batch, ragged and group axes.
+MANY_AXES = {
+    "rows, with axes outside and inside": (
+        *((2, 3, 4, 7, 2, 5), (4, 3, 6, 2, 5, 2), (2, 3, 3)),
+        *(((2, 5), (0, 4)), ((0,), (3,)), 3, (1,)),
+    ),
+    "rows, with one set of sizes": ((3, 7, 4), (3, 5, 4), (3,), ((2,), (2,)), ((), ()), 1, (0,)),
+    "depth, with axes outside and inside": (
+        *((2, 3, 7, 2, 4, 3), (7, 3, 5, 2, 2), (2, 3, 3)),
+        *(((1, 2, 3), (1, 0, 4)), ((0,), (3,)), 2, ()),
+    ),
+    "a ragged batch": ((7, 4, 5), (7, 5, 3), (3,), ((2,), (1,)), ((0,), (0,)), 0, ()),
+}
+
+
+@pytest.mark.parametrize("case", MANY_AXES.values(), ids=MANY_AXES)
+def test_any_number_of_axes(named, case):
+    lhs, rhs, sizes, contracted, batch, ragged, groups = case
+    dimensions = lax.RaggedDotDimensionNumbers((contracted, batch), (ragged,), groups)
+    arguments = integers(lhs, F32, 1), integers(rhs, F32, 2), abs(integers(sizes, np.int32, 3))
+
+    def product(general):
+        return functools.partial(general, ragged_dot_dimension_numbers=dimensions)
+
+    expected = on_cpu(product(lax.ragged_dot_general), *arguments)
+    assert_same(jax.jit(product(gm.ragged_dot_general))(*arguments), expected)
 
 
 @pytest.mark.parametrize(
     ("arch", "keywords", "cause"),
     [
-        ("sm_100a", {}, "the ragged kernel needs Hopper"),
-        ("sm_90a", {"implementation": "pallas"}, "no Pallas kernel"),
+        ("sm_80", {}, "the kernel needs Hopper"),
         ("sm_90a", {"precision": "highest"}, "precision is HIGHEST"),
         ("sm_90a", {"config": gm.GemmConfig(cluster_k=2)}, "a split K"),
-        ("sm_90a", {"config": gm.GemmConfig(tile_n=320)}, "at most 128 x 256"),
+        ("sm_90a", {"config": gm.GemmConfig(tile_n=320)}, "needs 160 accumulator registers"),
+        ("sm_100a", {"config": gm.GemmConfig(tile_m=64)}, "Blackwell needs tile_m=128"),
     ],
 )
 def test_what_the_kernel_lacks_is_named(arch, keywords, cause):
-    product = functools.partial(gm.ragged_dot, **{"implementation": "cuda"} | keywords)
+    product = functools.partial(gm.ragged_dot, implementation="cuda", **keywords)
     with gm.options(arch=arch), pytest.raises(gm.UnsupportedError, match=cause):
         gm.explain(product, X, W, SIZES)
 

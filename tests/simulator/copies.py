@@ -104,6 +104,20 @@ def _async_copy(warp, opcode, destination, source, size, source_size, policy=Non
     defer(warp, "cp.async", lambda: shared.put(to, data))
 
 
+@instruction("cp.async.mbarrier.arrive.noinc")
+def _arrive_after_copies(warp, opcode, place):
+    """It covers every copy that the warp has started, and they land together."""
+    copies, addresses = warp.state.pop("cp.async started", []), warp.addresses(place).tolist()
+
+    def land():
+        for finish in copies:
+            finish()
+        for address in addresses:
+            mbarrier_at(warp.cluster, address).update(arrivals=1)
+
+    warp.cluster.in_flight.append(land)
+
+
 def swizzled(addresses):
     return addresses ^ (addresses >> 3 & 0x70)
 

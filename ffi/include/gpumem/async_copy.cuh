@@ -29,6 +29,11 @@ GPUMEM_DEVICE u32 indivisible(u32 address) {
   return address ^ (this_lane & lower_lanes);
 }
 
+// One of the mbarrier's arrivals, made once this thread's copies so far have landed.
+GPUMEM_DEVICE void arrive_after_async_copies(u32 barrier_address) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier_address) : "memory");
+}
+
 }  // namespace detail
 
 // Copies the first `src_size` of `Bytes` bytes, and zeroes the rest. Both addresses are aligned to

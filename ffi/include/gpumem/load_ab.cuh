@@ -41,13 +41,20 @@ class TmaTileLoader {
   // One thread calls it.
   GPUMEM_DEVICE void load(Tile& destination, Mbarrier& full, const WorkTile& tile,
                           u32 k_block) const {
+    load_from(destination, full, tile, k_block * Tile::kBlockK);
+  }
+
+  // The same, for the block that starts at element `k`. In a K-major tile, that is a multiple of 16
+  // bytes.
+  GPUMEM_DEVICE void load_from(Tile& destination, Mbarrier& full, const WorkTile& tile,
+                               u32 k) const {
     u32 mn = Side == Operand::A ? tile.m : tile.n;
     if constexpr (Side == Operand::B && Cluster::kCtaGroup == 2) {
       mn += Cluster::peer_cta_coord().v * Tile::kExtent;
     }
 #pragma unroll
     for (u32 box = 0; box < kSliceRows / kBoxRows; ++box) {
-      load_box(map_, destination, full, tile, mn, k_block, first_row_ + box * kBoxRows);
+      load_box(map_, destination, full, tile, mn, k, first_row_ + box * kBoxRows);
     }
   }
 
@@ -56,8 +63,7 @@ class TmaTileLoader {
 
   // The box at `row` of the tile that starts at element `mn`.
   GPUMEM_DEVICE void load_box(const TensorMap& map, Tile& destination, Mbarrier& full,
-                              const WorkTile& tile, u32 mn, u32 k_block, u32 row) const {
-    const u32 k = k_block * Tile::kBlockK;
+                              const WorkTile& tile, u32 mn, u32 k, u32 row) const {
     const u32 in_panel = row % Tile::kBlockK;
     const auto coords = Tile::kOrder == Major::K
                             ? MatrixCoords<BatchAxes>(k, mn + row, tile)

@@ -17,8 +17,9 @@
 
 namespace gpumem {
 
-// Lives in shared memory. `Cluster` is a ClusterGrid.
-template <u32 Stages, u32 ConsumerWarps, class Cluster>
+// Lives in shared memory. `Cluster` is a ClusterGrid. A full barrier waits for `CopyingThreads`
+// more arrivals, from threads that fill part of the stage by cp.async.
+template <u32 Stages, u32 ConsumerWarps, class Cluster, u32 CopyingThreads = 0>
 class Pipeline {
   using Cursor = RingCursor<Stages>;
 
@@ -28,7 +29,7 @@ class Pipeline {
   // One thread of each CTA calls this. A cluster barrier must follow before any other use.
   GPUMEM_DEVICE void init() {
     for (u32 stage = 0; stage < Stages; ++stage) {
-      full_[stage].init(1);
+      full_[stage].init(1 + CopyingThreads);
       empty_[stage].init(kEmptyArrivals);
     }
     fence_mbarrier_init();

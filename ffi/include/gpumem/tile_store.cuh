@@ -102,6 +102,15 @@ class TmaChunkStore {
     // TMA would clip such a chunk, but its coordinates need not fit a signed integer.
     if (row >= rows_ || column >= columns_) return;
 
+    send(map, stage(chunk), tile, row, column);
+  }
+
+  // Call before exit: the staging memory must outlive the stores' reads.
+  GPUMEM_DEVICE void drain() { cp_async_bulk_wait_group_read<0>(); }
+
+ protected:
+  // Writes `chunk` to the next buffer, for any lane or TMA to read.
+  GPUMEM_DEVICE const u8* stage(const Chunk& chunk) {
     u8* buffer = staging_.buffers[next_];
     next_ = (next_ + 1) % Buffers;
     // Only the elected lane has stores to wait for; the others pass straight through.
@@ -110,15 +119,17 @@ class TmaChunkStore {
     chunk.write_swizzled(buffer);
     fence_async_view_proxy();
     __syncwarp();
+    return buffer;
+  }
+
+  static GPUMEM_DEVICE void send(const TensorMap& map, const u8* buffer, const WorkTile& tile,
+                                 u32 row, u32 column) {
     if (elect_one_sync()) {
       cp_async_bulk_tensor_global_shared_cta<Eviction>(
           buffer, map, MatrixCoords<BatchAxes>(column, row, tile).values);
       cp_async_bulk_commit_group();
     }
   }
-
-  // Call before exit: the staging memory must outlive the stores' reads.
-  GPUMEM_DEVICE void drain() { cp_async_bulk_wait_group_read<0>(); }
 
  private:
   const TensorMap& map_;

@@ -28,7 +28,7 @@ def plan(
     config_rules.check_for_card(config, card)
     if problem.is_symbolic:
         # Its grid and its strides would need sizes.
-        if config.mma_sync or budget.is_split(config):
+        if not budget.is_persistent(config):
             raise Obstacle(
                 "the shapes are symbolic, which rules out mma_sync, a split K and tiles under 64"
             )
@@ -42,7 +42,7 @@ def plan(
     ctas = budget.blocks(as_one_product(problem, products), config) * budget.cluster_size(config)
     one_cluster_per_block = not problem.is_symbolic and ctas <= _MAX_GRID
 
-    if config.mma_sync or budget.is_split(config):
+    if not budget.is_persistent(config):
         if not one_cluster_per_block:
             raise Obstacle(f"tiles of {config.tile_m} x {config.tile_n} would need 2^31 CTAs")
         kernel = MmaSyncGemm if config.mma_sync else HopperSplitGemm

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jax_gpumem._cuda.launch import Bytes, Parameter, Pointer, TiledTensorMap
+from jax_gpumem._cuda.launch import Bytes, Parameter, Pointer, TiledTensorMap, uint32
 from jax_gpumem._gemm.arrangement import MAX_BATCH_RANK, Arrangement, Stack, nominal
-from jax_gpumem._gemm.budget import ROW_BYTES
+from jax_gpumem._gemm.budget import CHUNK_ROWS, ROW_BYTES
 
 
 class Argument(NamedTuple):
@@ -61,6 +61,21 @@ def tensor_map(
         round_to_tf32=multiplied and stack.dtype == jnp.float32,
     )
     return Argument(name, {f"const __grid_constant__ TensorMap {name}": recipe})
+
+
+def global_array(
+    name: str, buffer: int, problem: Arrangement, stack: Stack, by_tma: bool, by_threads: bool
+) -> Argument:
+    """Of ffi/kernels/global_array.cuh. What TMA does not move, threads do."""
+    where = buffer, problem, stack
+    if not by_tma:
+        return braced(Argument("nullptr", {}), strided_matrices(name, *where))
+    mapped = tensor_map(name, *where, CHUNK_ROWS, multiplied=False)._replace(expression=f"&{name}")
+    return braced(mapped, strided_matrices(f"{name}_data", *where) if by_threads else braced())
+
+
+def number(name: str, value: int) -> Argument:
+    return Argument(name, {f"u32 {name}": uint32(value)})
 
 
 def _l2_promotion_bytes(problem: Arrangement, stack: Stack) -> int:

@@ -22,7 +22,7 @@ class FinishParts(Gemm):
 
     parts: int = 1
 
-    header = "finish_parts.cuh"
+    header, template = "finish_parts.cuh", "FinishParts"
 
     @classmethod
     def after(cls, gemm: Gemm) -> "FinishParts":

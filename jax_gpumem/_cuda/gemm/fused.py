@@ -7,7 +7,6 @@ from jax_gpumem._cuda.gemm.arguments import Argument, braced
 from jax_gpumem._cuda.gemm.scalar_code import function_source
 from jax_gpumem._epilogue.expression import OPERAND
 from jax_gpumem._gemm.arrangement import Arrangement, Stack
-from jax_gpumem._gemm.budget import CHUNK_ROWS
 from jax_gpumem._gemm.fusion import Fusion, tma_operands
 
 INCLUDES = '#include "scalar_math.cuh"\n'
@@ -44,23 +43,22 @@ class FusedArrays:
             + function_source(dataclasses.replace(expression, nodes=nodes))
         )
 
-    def argument(self, results_by_tma: bool) -> Argument:
+    def argument(self, results_by_tma: bool, by_threads_too: bool = False) -> Argument:
         operands = [
             self._array(f"x{i}", i, self.fusion.operands[i], by_tma=turn < self.tma_count)
             for turn, i in enumerate(self._order)
         ]
         results = (
-            self._array(f"c{i}", len(operands) + i, self.problem.c, results_by_tma)
+            self._array(f"c{i}", len(operands) + i, self.problem.c, results_by_tma, by_threads_too)
             for i in range(len(self.fusion.expression.results))
         )
         return braced(braced(*results), braced(*operands))
 
-    def _array(self, name: str, place: int, stack: Stack, by_tma: bool) -> Argument:
-        where = name, self.first_buffer + place, self.problem, stack
-        if not by_tma:
-            return braced(Argument("nullptr", {}), arguments.strided_matrices(*where))
-        parameters = arguments.tensor_map(*where, CHUNK_ROWS, multiplied=False).parameters
-        return Argument(f"{{&{name}, {{}}}}", parameters)
+    def _array(
+        self, name: str, place: int, stack: Stack, by_tma: bool, by_threads: bool = False
+    ) -> Argument:
+        buffer = self.first_buffer + place
+        return arguments.global_array(name, buffer, self.problem, stack, by_tma, by_threads)
 
     def _form(self, stack: Stack) -> str:
         along_m, along_n = (str(x in stack.runs).lower() for x in (self.problem.m, self.problem.n))

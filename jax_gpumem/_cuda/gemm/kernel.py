@@ -68,7 +68,8 @@ class Gemm(abc.ABC):
     """How many of the epilogue's whole matrices have buffers in shared memory."""
 
     header: ClassVar[str]
-    """It defines a template with this class's name."""
+    template: ClassVar[str]
+    """The class that `header` defines."""
 
     @abc.abstractmethod
     def _own_constants(self) -> Constants: ...
@@ -117,7 +118,7 @@ class Gemm(abc.ABC):
             header=self.header,
             includes=fused.INCLUDES * bool(members),
             members=textwrap.indent(members, "  "),
-            type=type(self).__name__,
+            type=self.template,
             name=self.name,
             constants="\n".join(
                 f"  static constexpr auto {key} = {_literal(value)};"
@@ -154,7 +155,7 @@ class Gemm(abc.ABC):
 
     @property
     def _matrices(self) -> int:
-        """The buffers before the epilogue's operands."""
+        """The buffers before the epilogue's operands, or the result."""
         return 1 + self._products
 
     @property
@@ -238,16 +239,20 @@ class Gemm(abc.ABC):
                 "{m, n, k, {batch0, batch1, batch2}}",
                 {**sizes, **{f"u32 batch{i}": x for i, x in enumerate(batch)}},
             ),
-            Argument("band", {"u32 band": uint32(self.config.band)}),
+            arguments.number("band", self.config.band),
         ]
 
     def _strided_matrices(self, buffer: int) -> Argument:
         return arguments.strided_matrices("ab"[buffer], buffer, self.problem, self._stack(buffer))
 
-    def _destination(self, by_tma: bool) -> Argument:
+    def _destination(self, by_tma: bool, by_threads: bool = False) -> Argument:
+        """`by_threads` is for a store that does both."""
         if self._fused_arrays:
-            return self._fused_arrays.argument(by_tma)
-        where = "c", C, self.problem, dataclasses.replace(self.problem.c, dtype=self.result.dtype)
+            return self._fused_arrays.argument(by_tma, by_threads)
+        c = dataclasses.replace(self.problem.c, dtype=self.result.dtype)
+        where = "c", self._matrices, self.problem, c
+        if by_threads:
+            return arguments.global_array(*where, by_tma, by_threads)
         if by_tma:
             return arguments.tensor_map(*where, budget.CHUNK_ROWS, multiplied=False)
         return arguments.strided_matrices(*where)

@@ -5,7 +5,7 @@ from jax_gpumem._cuda.gemm.kernel import A, B, Constants, Gemm
 
 
 class MmaSyncGemm(Gemm):
-    header = "mma_sync_gemm.cuh"
+    header, template = "mma_sync_gemm.cuh", "MmaSyncGemm"
 
     def _own_constants(self) -> Constants:
         return {}

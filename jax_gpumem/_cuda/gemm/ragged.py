@@ -1,29 +1,30 @@
-"""The kernel of ffi/kernels/hopper_ragged_gemm.cuh."""
+"""The persistent kernels, with the operands of ffi/kernels/ragged_operands.cuh."""
 
 import dataclasses
 
+from jax_gpumem._card import Card
 from jax_gpumem._cuda.gemm import arguments
-from jax_gpumem._cuda.gemm.arguments import Argument, braced
-from jax_gpumem._cuda.gemm.kernel import Constants
-from jax_gpumem._cuda.gemm.with_tma import HopperGemm
-from jax_gpumem._cuda.launch import Pointer, uint32
-from jax_gpumem._gemm import budget, ragged_planner
+from jax_gpumem._cuda.gemm.arguments import Argument, braced, number
+from jax_gpumem._cuda.gemm.kernel import A, B, Constants, Operand
+from jax_gpumem._cuda.gemm.with_tma import BlackwellGemm, HopperGemm, StoresChunks
+from jax_gpumem._cuda.launch import Pointer
+from jax_gpumem._gemm import budget, fused_planner, ragged_planner
+from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._gemm.fusion import Fusion
+from jax_gpumem._gemm.ragged_planner import UNIT_BYTES, RaggedArrangement
 from jax_gpumem._ragged import Form
-
-_SIZES, _RESULT = 2, 3
 
 
 @dataclasses.dataclass(frozen=True)
-class HopperRaggedGemm(HopperGemm):
-    """It takes `a`, `b` and the int32 group sizes."""
+class RaggedGemm(StoresChunks):
+    """After `a` and each `b`, it takes the int32 group sizes and any indices."""
 
-    form: Form = Form.ROWS
-
-    header = "hopper_ragged_gemm.cuh"
+    problem: RaggedArrangement
 
     @property
     def name(self) -> str:
-        return f"{super().name}_ragged_{'depth' if self.form is Form.DEPTH else 'rows'}"
+        axis = "depth" if self.problem.form is Form.DEPTH else "rows"
+        return f"{super().name}_ragged_{axis}" + "_gather" * (self.problem.gathered is not None)
 
     @property
     def _clips(self) -> bool:
@@ -31,30 +32,68 @@ class HopperRaggedGemm(HopperGemm):
 
     @property
     def _clusters(self) -> int:
-        most = ragged_planner.most_blocks(self.problem, self.form, self.config)
+        most = ragged_planner.most_blocks(self.problem, self.config, self.fusion)
         return min(most, self.card.sm_count)
 
-    def _own_constants(self) -> Constants:
-        return super()._own_constants() | {
-            "kRaggedDepth": self.form is Form.DEPTH,
-            "kHeldChunks": 0,  # Beside the stores at a group's end, any would spill.
+    @property
+    def _sizes_buffer(self) -> int:
+        return super()._matrices
+
+    @property
+    def _matrices(self) -> int:
+        return self._sizes_buffer + 1 + (self.problem.gathered is not None)
+
+    def _store_constants(self, staging_buffers: int) -> Constants:
+        return super()._store_constants(staging_buffers) | {
+            "kRaggedRows": self.problem.form is not Form.DEPTH,
+            "kRaggedDepth": self.problem.form is Form.DEPTH,
+            "kGathersA": self.problem.gathered == A,
+            "kGathersB": self.problem.gathered == B,
         }
+
+    def _source(self, operand: Operand) -> Argument:
+        if operand.buffer != self.problem.gathered:
+            return super()._source(operand)
+        indices = Argument("indices", {"const i32* indices": Pointer(self._sizes_buffer + 1)})
+        stack = self._stack(operand.buffer)
+        if self.card.has_tmem:
+            where = "table", operand.buffer, self.problem, stack
+            return braced(arguments.tensor_map(*where, box_rows=1, multiplied=True), indices)
+        table = Argument("table", {"const void* table": Pointer(operand.buffer)})
+        units = number("row_units", stack.shape[1] * stack.dtype.itemsize // UNIT_BYTES)
+        return braced(table, number("table_rows", stack.shape[0]), units, indices)
 
     def _arguments(self) -> list[Argument]:
         problem = self.problem
-        where = _RESULT, problem, problem.c
-        result = braced(
-            arguments.tensor_map("c", *where, budget.CHUNK_ROWS, multiplied=False),
-            arguments.strided_matrices("c_data", *where),
-        )
-        sizes = Argument("sizes", {"const i32* sizes": Pointer(_SIZES)})
-        rows = (problem.k if self.form is Form.DEPTH else problem.m).size
-        groups = braced(sizes, _number("groups", problem.batch_size), _number("rows", rows))
-        m, n, k = problem.m.size, problem.c.shape[-1], problem.k.size
-        batch = Argument("{groups, 1, 1}", {})
-        shape = braced(_number("m", m), _number("n", n), _number("k", k), batch)
-        return [*self._operand_maps(), result, groups, shape, _number("band", self.config.band)]
+        sizes = Argument("sizes", {"const i32* sizes": Pointer(self._sizes_buffer)})
+        groups = braced(sizes, number("groups", problem.batch_size), number("rows", problem.rows))
+        extents = map(number, "mnk", (problem.m.size, problem.c.shape[-1], problem.k.size))
+        return [
+            *self._operand_maps(),
+            self._destination(by_tma=True, by_threads=problem.form is not Form.DEPTH),
+            braced(braced(*extents, Argument("{groups, 1, 1}", {})), groups),
+            number("band", self.config.band),
+        ]
 
 
-def _number(name: str, value: int) -> Argument:
-    return Argument(name, {f"u32 {name}": uint32(value)})
+class HopperRaggedGemm(RaggedGemm, HopperGemm):
+    @property
+    def _held_chunks(self) -> int:
+        """Finding the groups' rows takes registers. Two chunks go straight to staging anyway."""
+        most = 4 if self.problem.form is Form.DEPTH else 2 if self.result.dtype.itemsize == 4 else 3
+        return min(super()._held_chunks, most)
+
+
+class BlackwellRaggedGemm(RaggedGemm, BlackwellGemm):
+    pass
+
+
+def plan(
+    problem: RaggedArrangement, config: GemmConfig | None, card: Card, fusion: Fusion | None = None
+) -> RaggedGemm:
+    """Completes `config`, or picks one. Raises an `Obstacle` if the card cannot run it."""
+    config, tma_operands = ragged_planner.complete(problem, config, card, fusion), 0
+    if fusion is not None:
+        config, tma_operands = fused_planner.fitted(problem, fusion, config, card)
+    kernel = BlackwellRaggedGemm if card.has_tmem else HopperRaggedGemm
+    return kernel(problem, budget.with_stages(config, card), card, fusion, tma_operands)

@@ -6,7 +6,6 @@ from jax_gpumem._card import MAX_SHARED_BYTES
 from jax_gpumem._cuda.gemm import arguments
 from jax_gpumem._cuda.gemm.arguments import Argument
 from jax_gpumem._cuda.gemm.kernel import B, C, Constants, Gemm, Operand
-from jax_gpumem._cuda.launch import uint32
 from jax_gpumem._gemm import budget
 from jax_gpumem._gemm.arrangement import TMA_GRANULE
 from jax_gpumem._gemm.budget import CHUNK_ROWS, PANEL
@@ -69,12 +68,14 @@ class _LoadsByTma(Gemm):
         return share // math.ceil(share / _MAX_BOX_ROWS) if k_major else math.gcd(share, PANEL)
 
 
-class _StoresChunks(_LoadsByTma):
+class StoresChunks(_LoadsByTma):
     def _store_constants(self, staging_buffers: int) -> Constants:
         return {
             "kStagingBuffers": staging_buffers,
             "kBoxRowsC": CHUNK_ROWS,
             "kEvictionC": self._eviction(C),
+            "kRaggedRows": False,
+            "kRaggedDepth": False,
         }
 
     def _arguments(self) -> list[Argument]:
@@ -92,8 +93,8 @@ class _StoresChunks(_LoadsByTma):
         return _MAX_CLUSTERS if self.problem.is_symbolic else min(super()._clusters, _MAX_CLUSTERS)
 
 
-class HopperGemm(_StoresChunks):
-    header = "hopper_gemm.cuh"
+class HopperGemm(StoresChunks):
+    header, template = "hopper_gemm.cuh", "HopperGemm"
 
     def _own_constants(self) -> Constants:
         return {
@@ -101,18 +102,20 @@ class HopperGemm(_StoresChunks):
             **self._store_constants(budget.STAGING_BUFFERS),
             "kConsumers": budget.consumers(self.config),
             "kPingPong": self.config.ping_pong,
-            "kHeldChunks": budget.held_chunks(
-                self.config, self.result.dtype.itemsize, self._stores_by_tma
-            ),
+            "kHeldChunks": self._held_chunks,
         }
+
+    @property
+    def _held_chunks(self) -> int:
+        return budget.held_chunks(self.config, self.result.dtype.itemsize, self._stores_by_tma)
 
     @property
     def _is_persistent(self) -> bool:
         return True
 
 
-class BlackwellGemm(_StoresChunks):
-    header = "blackwell_gemm.cuh"
+class BlackwellGemm(StoresChunks):
+    header, template = "blackwell_gemm.cuh", "BlackwellGemm"
 
     def _own_constants(self) -> Constants:
         return {
@@ -138,7 +141,7 @@ class BlackwellGemm(_StoresChunks):
 
 
 class HopperSplitGemm(_LoadsByTma):
-    header = "hopper_split_gemm.cuh"
+    header, template = "hopper_split_gemm.cuh", "HopperSplitGemm"
 
     def _own_constants(self) -> Constants:
         return {
@@ -153,5 +156,5 @@ class HopperSplitGemm(_LoadsByTma):
             self._destination(by_tma=False),
             *self._shape_and_band(),
             self._split_stride(),
-            Argument("layers", {"u32 layers": uint32(self.config.cluster_k)}),
+            arguments.number("layers", self.config.cluster_k),
         ]

@@ -21,14 +21,22 @@ from jax_gpumem._epilogue.expression import FLOATS
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._rules import jax_private
 from jax_gpumem._rules.dot import dot_p
+from jax_gpumem._rules.ragged.primitive import ragged_p
 from jax_gpumem._rules.request import Request
 
-# Operands: `lhs`, an `rhs` for each product, the epilogue's, and those that XLA prepared from them.
-# Parameters: `epilogue`, `dtype`, and `dot_p`'s.
+# Operands: `lhs`, an `rhs` for each product, the epilogue's, those that XLA prepared from them, and
+# a ragged product's routing. Parameters: `epilogue`, `dtype`, and `dot_p`'s or `ragged_p`'s.
 fused_p = core.Primitive("gpumem_fused_dot")
 fused_p.multiple_results = True
 
 Arrays = Sequence[jax.Array]
+
+
+def routing_among[T](arguments: Sequence[T], params: dict[str, Any]) -> Sequence[T]:
+    """Empty unless the products are ragged."""
+    if "form" not in params:
+        return ()
+    return arguments[-1:] if params["indexed"] is None else arguments[-2:]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,14 +46,27 @@ class Products:
     lhs: jax.Array
     rhs: Arrays
     params: dict[str, Any]
-    """`dot_p`'s."""
+    """`dot_p`'s, or `ragged_p`'s."""
+    routing: Arrays = ()
+    """A ragged product's group sizes, and any indices."""
+
+    @classmethod
+    def among(cls, arguments: Arrays, epilogue: "Epilogue", params: dict[str, Any]) -> "Products":
+        """From the primitive's own."""
+        lhs, rhs, _ = epilogue.split(arguments)
+        return cls(lhs, rhs, params, routing_among(arguments, params))
 
     @property
     def request(self) -> Request:
         return self.params["request"]
 
+    def multiply(self, lhs: jax.Array, rhs: jax.Array, **changes: Any) -> jax.Array:
+        """A product like these, of other matrices."""
+        primitive = ragged_p if self.routing else dot_p
+        return primitive.bind(lhs, rhs, *self.routing, **self.params | changes)
+
     def compute(self, **changes: Any) -> list[jax.Array]:
-        return [dot_p.bind(self.lhs, rhs, **self.params | changes) for rhs in self.rhs]
+        return [self.multiply(self.lhs, rhs, **changes) for rhs in self.rhs]
 
     def unfused(self, obstacle: Obstacle) -> list[jax.Array]:
         remark = f"XLA runs the epilogue, because {obstacle}"
@@ -124,7 +145,7 @@ def bind(
     prepared = epilogue.extraction.prepared and epilogue.extraction.prepare(
         lax.stop_gradient(list(operands))
     )
-    arguments = (products.lhs, *products.rhs, *operands, *prepared)
+    arguments = (products.lhs, *products.rhs, *operands, *prepared, *products.routing)
     return fused_p.bind(*arguments, epilogue=epilogue, dtype=dtype, **products.params)
 
 

@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching, partial_eval
 from jax_gpumem._epilogue import extraction
 from jax_gpumem._epilogue.extraction import Axes
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._rules.dot import batched_parameters, dot_p
+from jax_gpumem._rules.dot import batched_parameters
 from jax_gpumem._rules.fused.primitive import (
     Arrays,
     Epilogue,
@@ -23,20 +23,20 @@ from jax_gpumem._rules.fused.primitive import (
     fuse,
     fused_p,
     rounded,
+    routing_among,
 )
+from jax_gpumem._rules.ragged.transforms import in_a_loop
 
 
 def _jvp(
     primals: Arrays, tangents: Sequence[Any], *, epilogue: Epilogue, dtype: np.dtype, **params: Any
 ) -> tuple[Arrays, Sequence[Any]]:
-    count = 1 + epilogue.products + epilogue.operand_count
-    primals, tangents = primals[:count], tangents[:count]
-    if all(type(x) is ad.Zero for x in tangents):
-        lhs, rhs, operands = epilogue.split(primals)
-        results = bind(Products(lhs, rhs, params), epilogue, operands, dtype)
+    products = Products.among(primals, epilogue, params)
+    if all(type(x) is ad.Zero for x in tangents[: 1 + len(epilogue.jaxpr.in_avals)]):
+        results = bind(products, epilogue, epilogue.split(primals)[2], dtype)
         return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
     try:
-        return _jvp_by_slopes(primals, tangents, epilogue, dtype, params)
+        return _jvp_by_slopes(products, epilogue.split(primals)[2], tangents, epilogue, dtype)
     except Obstacle as obstacle:
         unfused = functools.partial(_unfused, epilogue, dtype, params, obstacle)
         moving = {i: x for i, x in enumerate(tangents) if type(x) is not ad.Zero}
@@ -44,19 +44,18 @@ def _jvp(
 
 
 def _jvp_by_slopes(
-    primals: Arrays,
+    products: Products,
+    operands: Arrays,
     tangents: Sequence[Any],
     epilogue: Epilogue,
     dtype: np.dtype,
-    params: dict[str, Any],
 ) -> tuple[Arrays, Arrays]:
     """The kernel also writes the derivative of each result by each input, element for element.
 
     Those slopes come from the float32 product, and are often all one array. A rounded product
     would put some elements on the wrong side of a ReLU.
     """
-    lhs, rhs, operands = epilogue.split(primals)
-    products = Products(lhs, rhs, params)
+    lhs, rhs = products.lhs, products.rhs
     lhs_dot, rhs_dots, operand_dots = epilogue.split(tangents)
     moving = [type(lhs_dot) is not ad.Zero or type(x) is not ad.Zero for x in rhs_dots]
     moving += [type(x) is not ad.Zero for x in operand_dots]
@@ -90,7 +89,7 @@ def _jvp_by_slopes(
     written = dict(zip(places, bind(products, forward, forward_operands, dtype), strict=True))
 
     # In the result's dtype, so that the backward products are too.
-    multiply = functools.partial(dot_p.bind, **params | {"preferred_element_type": dtype})
+    multiply = functools.partial(products.multiply, preferred_element_type=dtype)
     dots: list[Any] = []
     for matrix, matrix_dot in zip(rhs, rhs_dots, strict=True):
         pairs = ((lhs_dot, matrix), (lhs, matrix_dot))
@@ -154,8 +153,8 @@ def _unfused(
     obstacle: Obstacle,
     *arguments: jax.Array,
 ) -> list[jax.Array]:
-    lhs, rhs, operands = epilogue.split(arguments)
-    return rounded(epilogue(Products(lhs, rhs, params).unfused(obstacle), operands), dtype)
+    sums = Products.among(arguments, epilogue, params).unfused(obstacle)
+    return rounded(epilogue(sums, epilogue.split(arguments)[2]), dtype)
 
 
 def _batch(
@@ -168,8 +167,11 @@ def _batch(
     **params: Any,
 ) -> tuple[Arrays, list[int | None]]:
     count = len(epilogue.jaxpr.out_avals)
+    again = functools.partial(fused_p.bind, epilogue=epilogue, dtype=dtype, **params)
     if all(axis is None for axis in axes):
-        return fused_p.bind(*arguments, epilogue=epilogue, dtype=dtype, **params), [None] * count
+        return again(*arguments), [None] * count
+    if routing_among(arguments, params):
+        return in_a_loop(again, arguments, axes), [0] * count
     vmap = functools.partial(
         jax.vmap,
         axis_name=axis_data.name,

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
@@ -16,6 +15,7 @@ from jax_gpumem._rules.choice import Choice
 from jax_gpumem._rules.indexed import plans, reference
 from jax_gpumem._rules.movement_choice import Plan, check_while_tracing, choose_movement
 from jax_gpumem._rules.request import Request
+from jax_gpumem._rules.varying import varying_alike
 
 
 class Indexed:
@@ -32,13 +32,7 @@ class Indexed:
         if any(any(x.sharding.spec.partitions) or x.sharding.spec.unreduced for x in types):
             request.allow_fallback(Obstacle("an operand is sharded explicitly; use shard_map"))
             return self._xla(*operands, **params)
-        # Under shard_map, a cotangent varies wherever any operand does.
-        varying = frozenset().union(*(x.manual_axis_type.varying for x in types))
-        alike = (
-            lax.pcast(x, tuple(varying - type_.manual_axis_type.varying), to="varying")
-            for x, type_ in zip(operands, types, strict=True)
-        )
-        return self.primitive.bind(*alike, request=request, **params)
+        return self.primitive.bind(*varying_alike(*operands), request=request, **params)
 
     def _abstract_eval(
         self, *operands: ShapedArray, request: Request, **params: Any

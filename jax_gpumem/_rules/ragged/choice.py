@@ -1,93 +1,143 @@
 """Chooses the implementation of one ragged product."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.core import ShapedArray
 
-from jax_gpumem._card import HOPPER, Card
-from jax_gpumem._cuda.gemm.ragged import HopperRaggedGemm
+from jax_gpumem._card import Card
+from jax_gpumem._contraction import Labels
+from jax_gpumem._cuda.gemm import ragged as cuda_ragged
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._gemm import config_rules, ragged_planner, support
-from jax_gpumem._gemm.arrangement import Arrangement, Stack
+from jax_gpumem._gemm import config_rules, support
+from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._gemm.fusion import Fusion
+from jax_gpumem._gemm.product import FusedKernel, run_fused
+from jax_gpumem._gemm.ragged_planner import RaggedArrangement
 from jax_gpumem._options import Implementation
-from jax_gpumem._ragged import Form
-from jax_gpumem._rules.choice import BY_NAME, Choice, Function, choose
+from jax_gpumem._ragged import Side
+from jax_gpumem._rules import indexed, lowering
+from jax_gpumem._rules.choice import BY_NAME, Choice, choose
 from jax_gpumem._rules.dot_choice import describe_copies
 from jax_gpumem._rules.lowering import Site
+from jax_gpumem._rules.ragged.primitive import BY_ROWS, ragged_p, with_rows_gathered, xla_ragged_dot
+from jax_gpumem._rules.ragged.product import RaggedProduct, contraction_of
 from jax_gpumem._rules.request import Request
 
 
-def check_while_tracing(
-    request: Request, arrays: Sequence[ShapedArray], form: Form, precision: Any
-) -> None:
-    """Refuses what no GPU could run, at the user's own line rather than at lowering."""
-    if request.implementation in ("cuda", "pallas"):
-        try:
-            if problem := _arranged(request.implementation, arrays, form, precision):
-                ragged_planner.complete(problem, form, request.config)
-        except Obstacle as obstacle:
-            request.allow_fallback(obstacle)
+class RaggedKernel(NamedTuple):
+    launch: FusedKernel
+    """Takes the stacks `a` and `b`, the sizes and any indices, and an epilogue's operands."""
+    config: GemmConfig
+    problem: RaggedArrangement
+    indexed: Side | None
+
+    @property
+    def copies(self) -> str:
+        gathers_first = self.indexed is not self.problem.gathered
+        return "; XLA gathers the rows first" * gathers_first + describe_copies(self.problem)
+
+    def run(
+        self,
+        lhs: jax.Array,
+        rhs: Sequence[jax.Array],
+        routing: Sequence[jax.Array],
+        operands: Sequence[tuple[jax.Array, Labels]] = (),
+    ) -> list[jax.Array]:
+        if self.problem.gathered is None:
+            lhs, *rhs = with_rows_gathered((lhs, *rhs), self.indexed, *routing[1:])
+            routing = routing[:1]
+        matrices = 1 + len(rhs)
+
+        def kernel(*stacks: jax.Array) -> list[jax.Array]:
+            return self.launch(*stacks[:matrices], *routing, *stacks[matrices:])
+
+        contraction, shape = contraction_of(self.problem), self.problem.c.unpadded_shape
+        return run_fused(kernel, self.problem, contraction, lhs, rhs, operands, shape)
 
 
-def choose_ragged(xla: Function, site: Site) -> Choice:
-    admit, choose_kernel = functools.partial(_admit, site), functools.partial(_choose_kernel, site)
-    meaning = functools.partial(xla, **site.params)
-    return choose(site.request, site.target, meaning, admit, choose_kernel)
+def choose_ragged(site: Site) -> Choice:
+    if site.params["indexed"] is Side.OUT:
+        return _followed_by_sums(site)
+    xla = functools.partial(xla_ragged_dot, **site.params)
+    choose_kernel = functools.partial(_choose_kernel, site)
+    return choose(site.request, site.target, xla, functools.partial(admit, site), choose_kernel)
 
 
-def _admit(site: Site, card: Card) -> None:
-    if card.compute_capability != HOPPER:
-        raise Obstacle(f"the card is {card.arch}, and the ragged kernel needs Hopper (sm_90a)")
+def admit(site: Site, card: Card) -> None:
+    support.check_card(card)
     if site.request.implementation is None:
-        raise Obstacle("the ragged kernel has never run on a GPU, so it is chosen only by name")
+        raise Obstacle(
+            "the ragged kernels have never run on a GPU, so they are chosen only by name"
+        )
 
 
-def _arranged(
-    implementation: Implementation, arrays: Sequence[ShapedArray], form: Form, precision: Any
-) -> Arrangement | None:
-    """None if the product is empty, and needs no kernel."""
-    if implementation == "pallas":
-        raise Obstacle("there is no Pallas kernel for ragged products")
-    lhs, rhs, group_sizes, out = arrays
-    dtype = support.operand_dtype(lhs.dtype, rhs.dtype, out.dtype, precision)
-    letters = "g" + form.value.partition("->")[0].replace(",", "")
-    sizes = dict(zip(letters, (*group_sizes.shape, *lhs.shape, *rhs.shape), strict=True))
-    if not all(isinstance(size, int) for size in sizes.values()):
-        raise Obstacle("the shapes are symbolic")
-    if 0 in sizes.values():
-        return None
-    problem = ragged_planner.arrange(form, sizes, dtype, out.dtype)
-    stacks = {
-        "the left operand": problem.a,
-        "the right operand": problem.b,
-        "the result": problem.c,
-    }
-    support.check_not_too_long({name: stack.shape for name, stack in stacks.items()})
-    return problem
+def product_at(site: Site) -> RaggedProduct:
+    params = (site.params[name] for name in ("form", "indexed", "precision"))
+    return RaggedProduct(site.operands, site.results[0], *params)
+
+
+def plan_kernel(
+    site: Site,
+    implementation: Implementation,
+    problem: RaggedArrangement,
+    card: Card,
+    fusion: Fusion | None = None,
+) -> RaggedKernel:
+    request, side = site.request, site.params["indexed"]
+    if implementation == "cuda":
+        gemm = cuda_ragged.plan(problem, request.config, card, fusion)
+        return RaggedKernel(gemm.run, gemm.config, problem, side)
+    from jax_gpumem.pallas import _ragged as pallas  # Late: Pallas is slow to import.
+
+    config = pallas.plan(problem, problem.form, request.config, card, request.interpret, fusion)
+    launch = functools.partial(pallas.ragged_gemm, problem, problem.form, config, fusion)
+    return RaggedKernel(launch, config, problem, side)
 
 
 def _choose_kernel(site: Site, implementation: Implementation, card: Card) -> Choice:
-    form, (out,) = site.params["form"], site.results
-    problem = _arranged(implementation, (*site.operands, out), form, site.params["precision"])
+    problem, (out,) = product_at(site).arranged(implementation), site.results
     if problem is None:
         empty = "an empty product needs no kernel"
         return Choice(implementation, empty, lambda *_: jnp.zeros(out.shape, out.dtype))
-    config = ragged_planner.complete(problem, form, site.request.config)
-    config_rules.check(config, card)
-    gemm = HopperRaggedGemm(problem, config, card, form=form)
+    if site.request.config is not None:
+        config_rules.check(site.request.config, card)  # Tracing may have assumed another card.
+    kernel = plan_kernel(site, implementation, problem, card)
 
-    def function(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
-        (result,) = gemm.run(_as_stack(lhs, gemm.problem.a), _as_stack(rhs, gemm.problem.b), sizes)
-        return lax.slice(result, (0,) * result.ndim, out.shape)
+    def function(lhs: jax.Array, rhs: jax.Array, *routing: jax.Array) -> jax.Array:
+        return kernel.run(lhs, [rhs], routing)[0]
 
-    return Choice(implementation, BY_NAME + describe_copies(problem), function, config)
+    return Choice(implementation, BY_NAME + kernel.copies, function, kernel.config)
 
 
-def _as_stack(array: jax.Array, stack: Stack) -> jax.Array:
-    array = (array.mT if stack.transposed else array).astype(stack.dtype)
-    return jnp.pad(array, [(0, zeros) for zeros in stack.padding]) if stack.padded else array
+def _followed_by_sums(site: Site) -> Choice:
+    """The product writes every row, and `segment_sum` adds them in a fixed order."""
+    request, (out,), size = site.request, site.results, site.params["segments"]
+    product = dataclasses.replace(
+        site,
+        operands=site.operands[:-1],
+        values=site.values[:-1],
+        results=(out.update(shape=(site.operands[0].shape[0], out.shape[1])),),
+        params=site.params | {"indexed": None, "segments": None},
+    )
+
+    def function(*operands: jax.Array) -> jax.Array:
+        rows = ragged_p.bind(*operands[:-1], request=request, **product.params)
+        sums = request_for_sums(request)
+        return indexed.segment_sum(rows, operands[-1], indexing=BY_ROWS, size=size, request=sums)
+
+    first = choose_ragged(product)
+    reason = f"{first.reason}; segment_sum then adds the rows"
+    return dataclasses.replace(first, reason=reason, function=function, keeps_types=True)
+
+
+def request_for_sums(request: Request) -> Request:
+    """Pallas has no kernel for them."""
+    implementation = "xla" if request.implementation == "pallas" else request.implementation
+    return Request(request.op, implementation, None, request.card, interpret=False)
+
+
+lowering.register(ragged_p, choose_ragged)

@@ -1,6 +1,7 @@
 """What the primitive means, and how it is bound."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,40 +9,66 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
-from jax_gpumem._ragged import Form, within_rows
-from jax_gpumem._rules import lowering
-from jax_gpumem._rules.ragged.choice import check_while_tracing, choose_ragged
+from jax_gpumem._errors import Obstacle
+from jax_gpumem._indexing import Indexing
+from jax_gpumem._ragged import Form, Side, within_rows
+from jax_gpumem._rules.indexed import reference
+from jax_gpumem._rules.ragged.product import RaggedProduct
 from jax_gpumem._rules.request import Request
+from jax_gpumem._rules.varying import varying_alike
 
-# Operands: `lhs`, `rhs` and int32 `sizes`. Parameters: `form`, `request`, and
+# Operands: `lhs`, `rhs`, int32 `sizes`, and int32 `indices` if a side is indexed. Parameters:
+# `form`, `indexed`, `segments` (the rows of an indexed result), `request`, and
 # `lax.ragged_dot_general`'s `precision` (never None) and `preferred_element_type`.
 ragged_p = Primitive("gpumem_ragged_dot")
 
+BY_ROWS = Indexing(axis=0, from_end=False)
 
-def ragged_dot(*operands: jax.Array, request: Request, **params: Any) -> jax.Array:
-    types = list(map(jax.typeof, operands))
-    # Under shard_map, a cotangent varies wherever any operand does.
-    varying = frozenset().union(*(x.manual_axis_type.varying for x in types))
-    missing = (tuple(varying - x.manual_axis_type.varying) for x in types)
-    alike = map(functools.partial(lax.pcast, to="varying"), operands, missing)
-    return ragged_p.bind(*alike, request=request, **params)
+
+def ragged_dot(*operands: jax.Array, **params: Any) -> jax.Array:
+    return ragged_p.bind(*varying_alike(*operands), **params)
+
+
+def with_rows_gathered(
+    matrices: Sequence[jax.Array], indexed: Side | None, *indices: jax.Array
+) -> list[jax.Array]:
+    """The operands, as a product with no indices would take them."""
+    return [
+        reference.take(x, *indices, indexing=BY_ROWS, fill=bytes(x.dtype.itemsize))
+        if i == indexed
+        else x
+        for i, x in enumerate(matrices)
+    ]
 
 
 def xla_ragged_dot(
-    lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, form: Form, **params: Any
+    lhs: jax.Array,
+    rhs: jax.Array,
+    sizes: jax.Array,
+    *indices: jax.Array,
+    form: Form,
+    indexed: Side | None,
+    segments: Any,
+    **params: Any,
 ) -> jax.Array:
+    lhs, rhs = with_rows_gathered((lhs, rhs), indexed, *indices)
     sizes = within_rows(sizes, lhs.shape[0])
-    return lax.ragged_dot_general(lhs, rhs, sizes, form.dimension_numbers, **params)
-
-
-@ragged_p.def_abstract_eval
-def _abstract_eval(*operands: ShapedArray, request: Request, form: Form, **params: Any) -> Any:
-    meaning = functools.partial(
-        lax.ragged_dot_general, ragged_dot_dimension_numbers=form.dimension_numbers, **params
-    )
-    (out,) = jax.make_jaxpr(meaning)(*operands).out_avals
-    check_while_tracing(request, (*operands, out), form, params["precision"])
+    out = lax.ragged_dot_general(lhs, rhs, sizes, form.dimension_numbers, **params)
+    if indexed is Side.OUT:
+        return reference.segment_sum(out, *indices, indexing=BY_ROWS, size=segments)
     return out
 
 
-lowering.register(ragged_p, functools.partial(choose_ragged, xla_ragged_dot))
+@ragged_p.def_abstract_eval
+def _abstract_eval(*operands: ShapedArray, request: Request, **params: Any) -> Any:
+    (out,) = jax.make_jaxpr(functools.partial(xla_ragged_dot, **params))(*operands).out_avals
+    # Refuses what no GPU could run, at the user's own line rather than at lowering.
+    if request.implementation in ("cuda", "pallas"):
+        product = RaggedProduct(
+            operands, out, params["form"], params["indexed"], params["precision"]
+        )
+        try:
+            product.arranged(request.implementation)
+        except Obstacle as obstacle:
+            request.allow_fallback(obstacle)
+    return out

@@ -1,0 +1,162 @@
+// What a ragged product changes in the persistent GEMMs: the scheduler, where the loads start, a
+// gathered operand, and the store. The rest of GemmOperands, and the kernels, stay as they are.
+//
+// With ragged rows, a tile may load rows of the next group, whose sums are dropped. With a ragged
+// K, whole blocks are loaded, and what is not the group's is cleared.
+#pragma once
+
+#include "gather_loader.cuh"
+#include "gemm_operands.cuh"
+#include "gpumem/cluster.cuh"
+#include "gpumem/common.cuh"
+#include "gpumem/load_ab.cuh"
+#include "gpumem/mbarrier.cuh"
+#include "gpumem/operand_tile.cuh"
+#include "gpumem/pipeline.cuh"
+#include "gpumem/tensor_copy.cuh"
+#include "gpumem/warp.cuh"
+#include "ragged_consumer.cuh"
+#include "ragged_scheduler.cuh"
+#include "ragged_store.cuh"
+
+namespace gpumem::kernels {
+
+// Counts a loader's blocks of K from any element.
+template <class Loader, class Tile>
+struct ShiftedLoader {
+  GPUMEM_DEVICE void load(Tile& destination, Mbarrier& full, const WorkTile& tile,
+                          u32 k_block) const {
+    loader.load_from(destination, full, tile, first_k + k_block * Tile::kBlockK);
+  }
+
+  Loader loader;
+  u32 first_k;
+};
+
+// `Gather` is the card's loader from gather_loader.cuh.
+template <class Config, u32 ConsumerWarps, template <class> class Gather>
+class RaggedOperands : public GemmOperands<Config, ConsumerWarps> {
+  using Dense = GemmOperands<Config, ConsumerWarps>;
+  using TileA = typename Dense::TileA;
+  using TileB = typename Dense::TileB;
+  using Stage = OperandStage<TileA, TileB>;
+  template <bool Condition, class IfTrue, class IfFalse>
+  using If = typename detail::Conditional<Condition, IfTrue, IfFalse>::Type;
+
+  static constexpr u32 kBlockK = TileA::kBlockK;
+  static constexpr bool kDepth = Config::kRaggedDepth;
+  static constexpr bool kGathers = Config::kGathersA || Config::kGathersB;
+  using Gatherer = Gather<If<Config::kGathersB, TileB, TileA>>;
+  static constexpr u32 kGatherArrivals = kGathers ? Gatherer::kArrivals : 0;
+
+ public:
+  using typename Dense::Buffers;
+  using typename Dense::Cluster;
+  using SourceA = If<Config::kGathersA, typename Gatherer::Source, TensorMap>;
+  using SourceB = If<Config::kGathersB, typename Gatherer::Source, typename Dense::SourceB>;
+  using Shape = RaggedShape;
+  using Tile = RaggedTile;
+  using Scheduler =
+      RaggedTileScheduler<kDepth, Config::kTileM, Dense::kResultColumns, kBlockK, Cluster>;
+  using Ring = Pipeline<Config::kStages, ConsumerWarps, Cluster, kGatherArrivals>;
+  using Reader = RaggedConsumer<typename Ring::Consumer, Stage, kDepth, kGatherArrivals != 0>;
+
+  static constexpr u32 kLoadingWarps = kGathers ? Gatherer::kWarps : 1;
+
+  static_assert(Config::kKGroupSize == 1 && !Config::kClips && Config::kResultAlignment == 16);
+  // A CTA that sent its peers nothing could run a lap ahead of them.
+  static_assert(!(Config::kGathersA && Cluster::kY > 1) && !(Config::kGathersB && Cluster::kX > 1),
+                "a gathered operand is not shared");
+  static_assert(!kGathers || Cluster::kCtaGroup == 1, "a gather credits its own CTA's barrier");
+
+  static GPUMEM_DEVICE void prefetch_maps(const SourceA& a, const SourceB& b) {
+    if constexpr (!Config::kGathersA) Dense::A::prefetch(a);
+    if constexpr (!Config::kGathersB) Dense::B::prefetch(b);
+  }
+
+  static GPUMEM_DEVICE Scheduler scheduler(const Shape& shape, u32 band) { return {shape, band}; }
+
+  static GPUMEM_DEVICE u32 k_blocks(const Shape& /*shape*/, const Tile& tile) {
+    return ceil_div(tile.k_end - first_k_of<Stage>(tile), kBlockK);
+  }
+
+  static GPUMEM_DEVICE Reader reader(typename Ring::Consumer& consumer, Buffers& buffers,
+                                     const Tile& tile) {
+    return {consumer, buffers, tile};
+  }
+
+  static GPUMEM_DEVICE void produce(Ring& pipeline, Buffers& buffers, const Scheduler& scheduler,
+                                    const SourceA& a, const SourceB& b, const Shape& shape) {
+    typename Ring::Producer producer(pipeline);
+    scheduler.for_each_tile([&](const Tile& tile) {
+      if constexpr (Config::kGathersA) {
+        gather_tile(producer, buffers, Gatherer(a), from_start<TileB>(Dense::B::whole(b), tile),
+                    shape, tile);
+      } else if constexpr (Config::kGathersB) {
+        gather_tile(producer, buffers, Gatherer(b), from_start<TileA>(Dense::A::whole(a), tile),
+                    shape, tile);
+      } else {
+        const auto loader_a = from_start<TileA>(Dense::A::whole(a), tile);
+        const auto loader_b = from_start<TileB>(Dense::B::whole(b), tile);
+#pragma unroll 1
+        for (u32 k_block = 0; k_block < k_blocks(shape, tile); ++k_block) {
+          load_AB(producer, buffers, loader_a, loader_b, tile, k_block);
+        }
+      }
+    });
+    producer.drain();
+  }
+
+ private:
+  template <class OperandTile, class Loader>
+  static GPUMEM_DEVICE auto from_start(const Loader& loader, const Tile& tile) {
+    return ShiftedLoader<Loader, OperandTile>{loader, first_k_of<Stage>(tile)};
+  }
+
+  // As load_AB does, with the `other` operand still by TMA.
+  template <class Loader>
+  static GPUMEM_DEVICE void gather_tile(typename Ring::Producer& producer, Buffers& buffers,
+                                        Gatherer gatherer, const Loader& other, const Shape& shape,
+                                        const Tile& tile) {
+    constexpr u32 kBytes = Gatherer::kBytes + (Config::kGathersA ? sizeof(TileB) : sizeof(TileA));
+    const bool starts_tma = warp_index() % kLoadingWarps == 0;
+    if constexpr (!kDepth) gatherer.pick(tile.m, end_row_of(tile));
+#pragma unroll 1
+    for (u32 k_block = 0; k_block < k_blocks(shape, tile); ++k_block) {
+      const u32 k = tile.k_begin + k_block * kBlockK;
+      // Before the wait, which then hides the indices' latency.
+      if constexpr (kDepth) gatherer.pick(k, min(tile.k_end, shape.k));
+      const u32 stage = producer.acquire();
+      Mbarrier& full = producer.full(stage);
+      if (starts_tma && elect_one_sync()) {
+        full.arrive_and_expect_bytes(kBytes);
+        other.load(side<!Config::kGathersA>(buffers[stage]), full, tile, k_block);
+      }
+      const u32 column = !kDepth ? k : Config::kGathersA ? tile.m : tile.n;
+      gatherer.load(side<Config::kGathersA>(buffers[stage]), full, column);
+    }
+  }
+
+  template <bool IsA>
+  static GPUMEM_DEVICE auto& side(Stage& stage) {
+    if constexpr (IsA) {
+      return stage.a;
+    } else {
+      return stage.b;
+    }
+  }
+};
+
+// What a persistent kernel multiplies, and how it stores the result.
+template <class Config, u32 ConsumerWarps, template <class> class Gather>
+using OperandsOf = typename detail::Conditional<Config::kRaggedRows || Config::kRaggedDepth,
+                                                RaggedOperands<Config, ConsumerWarps, Gather>,
+                                                GemmOperands<Config, ConsumerWarps>>::Type;
+
+template <class Config>
+using StoreOf =
+    typename detail::Conditional<Config::kRaggedRows,
+                                 RaggedChunkStore<Config::kResultType, Config::kStagingBuffers>,
+                                 GemmStore<Config>>::Type;
+
+}  // namespace gpumem::kernels

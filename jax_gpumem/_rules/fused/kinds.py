@@ -1,0 +1,104 @@
+"""What the choice of a fused kernel needs of a dense product, and of a ragged one."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jax_gpumem._card import Card
+from jax_gpumem._contraction import Labels
+from jax_gpumem._cuda import gemm as cuda_gemm
+from jax_gpumem._gemm import support
+from jax_gpumem._gemm.arrangement import Arrangement
+from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._gemm.fusion import Fusion
+from jax_gpumem._gemm.product import FusedKernel, run_fused
+from jax_gpumem._options import Implementation
+from jax_gpumem._rules import ragged
+from jax_gpumem._rules.choice import Choice, check_measured, check_not_partitioned
+from jax_gpumem._rules.dot import xla_dot
+from jax_gpumem._rules.dot_choice import choose_dot, describe_copies, stored_product
+from jax_gpumem._rules.lowering import Site
+
+
+class Planned(NamedTuple):
+    run: Callable[..., list[jax.Array]]
+    """Takes `lhs`, and lists of the `rhs`, the routing, and the operands with their labels."""
+    config: GemmConfig
+    copies: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Dense:
+    site: Site
+    """That of one product alone."""
+
+    @property
+    def result_labels(self) -> Labels:
+        return self.site.params["contraction"].out
+
+    def admit(self, card: Card) -> None:
+        if self.site.request.implementation == "pallas":
+            support.check_card(card)
+        support.check_card_for_cuda_gemm(card)
+        if self.site.request.implementation is None:
+            check_not_partitioned(self.site.target)
+            check_measured(card)
+
+    def choose_alone(self) -> Choice:
+        return choose_dot(xla_dot, self.site)
+
+    def arranged(
+        self, implementation: Implementation, dtype: np.dtype, apart: Sequence[Labels]
+    ) -> Arrangement | None:
+        problem = stored_product(self.site).arranged(implementation, dtype, apart)
+        return problem.with_result_unpadded() if problem and implementation == "cuda" else problem
+
+    def plan(
+        self, implementation: Implementation, problem: Arrangement, fusion: Fusion, card: Card
+    ) -> Planned:
+        request, (out,) = self.site.request, self.site.results
+        kernel: FusedKernel
+        if implementation == "cuda":
+            gemm = cuda_gemm.plan(problem, request.config, card, fusion)
+            kernel, config = functools.partial(cuda_gemm.run_fused, gemm), gemm.config
+        else:
+            from jax_gpumem.pallas import _gemm as pallas  # Late: Pallas is slow to import.
+
+            config = pallas.plan(problem, request.config, card, request.interpret, fusion)
+            kernel = functools.partial(pallas.fused_gemm, problem, config, fusion)
+
+        def run(lhs: jax.Array, rhs: Any, _routing: Any, operands: Any) -> list[jax.Array]:
+            contraction = self.site.params["contraction"]
+            return run_fused(kernel, problem, contraction, lhs, rhs, operands, out.shape)
+
+        return Planned(run, config, describe_copies(problem))
+
+
+@dataclasses.dataclass(frozen=True)
+class Ragged:
+    site: Site
+
+    @property
+    def result_labels(self) -> Labels:
+        return tuple(map(ord, self.site.params["form"].letters()[-1]))
+
+    def admit(self, card: Card) -> None:
+        ragged.choice.admit(self.site, card)
+
+    def choose_alone(self) -> Choice:
+        return ragged.choice.choose_ragged(self.site)
+
+    def arranged(
+        self, implementation: Implementation, dtype: np.dtype, _apart: Sequence[Labels]
+    ) -> Arrangement | None:
+        return ragged.choice.product_at(self.site).arranged(implementation, dtype)
+
+    def plan(
+        self, implementation: Implementation, problem: Any, fusion: Fusion, card: Card
+    ) -> Planned:
+        kernel = ragged.choice.plan_kernel(self.site, implementation, problem, card, fusion)
+        return Planned(kernel.run, kernel.config, kernel.copies)
