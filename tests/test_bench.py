@@ -13,7 +13,7 @@ import pytest
 
 import jax_gpumem as gm
 from jax_gpumem import _timing
-from jax_gpumem.bench import _case, _contenders, _measure, _ragged
+from jax_gpumem.bench import _case, _contenders, _experts, _measure, _ragged
 from jax_gpumem.bench.__main__ import main
 from jax_gpumem.bench._families import FAMILIES, parse
 from jax_gpumem.bench._products import Product
@@ -36,7 +36,7 @@ LAYERS = [
     "mlp gelu 32x48x64",
     "mlp swiglu 32x48x64",
 ]
-GROUPED = ["ragged fwd+bwd G3 43x48x64"]
+GROUPED = ["ragged fwd+bwd G3 43x48x64", "experts G4 top2 21x24x32"]
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +53,8 @@ def drawn_by_numpy(monkeypatch):
         return jnp.asarray(random.standard_normal(shape).astype(dtype))
 
     random = np.random.default_rng(0)
-    monkeypatch.setattr(_ragged, "normal", normal)
+    for module in (_ragged, _experts):
+        monkeypatch.setattr(module, "normal", normal)
 
 
 def measured(case, implementation, peers):
@@ -61,7 +62,6 @@ def measured(case, implementation, peers):
     return _measure.measure("f", programs, peers, rounds=1, window_seconds=0.1)
 
 
-@functools.cache
 def in_float32(case):
     inputs = on_cpu(case.draw_inputs, jax.random.key(0))
     return [x.astype(np.float32) if x.dtype == BF16 else x for x in inputs]
@@ -116,8 +116,9 @@ def test_the_default_may_trail_xla_by_5_percent_or_2_microseconds(xla, ours, kee
 
 
 def test_ratio_is_against_the_fastest_peer():
-    row = _measure.Row("f", SMALL, {"ours": [1.0, 3.0], "xla": [5.0, 5.0], "torch": [3.0, 3.0]}, {})
-    assert (row.fastest_peer, row.ratio) == ("torch", 1.5)
+    windows = {"ours": [1.0, 3.0], "unfused": [2.5, 2.5], "xla": [5.0, 5.0], "torch": [3.0, 3.0]}
+    row = _measure.Row("f", SMALL, windows, {})
+    assert (row.fastest_peer, row.ratio, row.unfused_ratio) == ("torch", 1.5, 1.25)
 
 
 @pytest.mark.parametrize("error", [4.0, jnp.nan])
@@ -226,6 +227,25 @@ def test_ragged_sizes_are_uneven_and_empty_groups_move_no_bytes():
     assert decoding.bytes_moved == 2 * (512 * 2048 + used * 2048 * 1536 + 512 * 1536)
 
 
+@pytest.mark.usefixtures("drawn_by_numpy")
+@pytest.mark.parametrize("implementation", ["xla", ON_CUDA])
+def test_experts_are_set_against_xla_and_against_our_unfused_ops(implementation, tmp_path, capsys):
+    file = tmp_path / "out.json"
+    main(["--case", GROUPED[1], "--implementation", implementation, "--json", str(file)])
+    (row,) = json.loads(file.read_text())["rows"]
+    ours, unfused, xla = (row["seconds"][name] for name in ("ours", "unfused", "xla"))
+    assert (row["ratio"], row["unfused_ratio"]) == pytest.approx((xla / ours, unfused / ours))
+    assert f"{row['unfused_ratio']:.3f}" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("drawn_by_numpy")
+def test_no_token_is_near_a_tie_between_experts(monkeypatch):
+    monkeypatch.setattr(_experts, "_LEAST_LOGIT_GAP", 0.1)
+    x, router, *_ = in_float32(parse("experts G4 top2 100x8x32"))
+    logits = np.sort(x @ router)
+    assert (logits[:, -2] - logits[:, -3]).min() > 0.099
+
+
 def test_a_wrong_peer_is_left_out_with_the_reason(monkeypatch):
     wrong = types.SimpleNamespace(ragged_dot=lambda a, b, sizes: -a @ b[0])
     monkeypatch.setitem(sys.modules, "tokamax", wrong)
@@ -270,6 +290,7 @@ def test_case_names_parse():
         (["--case", "64x0x64"], "'64x0x64' is not of the form"),
         (["--case", "transpose (4, 4) (1, 1)"], "each of its shape's axes once"),
         (["--case", "fused tanh 8x8x8"], "'fused bias_gelu|relu2|bias_silu_residual MxNxK'"),
+        (["--case", "experts G2 top3 8x8x8"], "to more experts than there are"),
         (["--rounds", "0"], "--rounds must be at least 1"),
         (["--window", "nan"], "--window must be above 0"),
         (["--json", "absent/out.json"], "folder that exists"),

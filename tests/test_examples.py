@@ -1,8 +1,11 @@
 """The demo, the examples, and the code in the README and the docs."""
 
 import re
+import runpy
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from tests.helpers import ROOT, needs_cuda_tools, run_python
@@ -35,6 +38,35 @@ def test_example(name):
 def test_pallas_example(name):
     printed = run_python(f"import runpy; runpy.run_path('examples/{name}', run_name='__main__')")
     assert "agrees with jax.numpy" in printed
+
+
+def test_the_expert_layer_learns(capsys):
+    runpy.run_path(str(ROOT / "examples/expert_layer.py"), run_name="__main__")
+    losses = [float(x) for x in re.findall(r"loss (.+)", capsys.readouterr().out)]
+    assert losses == sorted(losses, reverse=True)
+    assert losses[-1] < losses[0] / 10
+
+
+def test_the_expert_layer_and_its_gradients_equal_a_dense_one_s():
+    example = runpy.run_path(str(ROOT / "examples/expert_layer.py"))
+
+    def dense(weights, x):
+        logits = x @ weights.router
+        shares = jax.nn.softmax(logits, where=logits >= logits.sort()[:, -example["TOP_K"], None])
+        hidden = jax.nn.silu(x @ weights.gate) * (x @ weights.up)
+        return jnp.einsum("te,etw->tw", shares, hidden @ weights.down)
+
+    def with_gradients(layer, weights, x, cotangent):
+        y, pull_back = jax.vjp(layer, weights, x)
+        return y, pull_back(cotangent)
+
+    random = np.random.default_rng(0)
+    weights = example["initial_weights"](random)
+    x, cotangent = random.standard_normal((2, 30, example["WIDTH"]), np.float32)
+    run = jax.jit(with_gradients, static_argnums=0)
+    with jax.default_matmul_precision("highest"):
+        results = [run(layer, weights, x, cotangent) for layer in (example["expert_layer"], dense)]
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-3), *results)
 
 
 @needs_cuda_tools

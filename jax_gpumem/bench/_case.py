@@ -16,7 +16,7 @@ Result = jax.Array | tuple[jax.Array, ...]
 
 
 class NotApplicable(Exception):
-    """This peer has no kernel for the case."""
+    """This contender has no kernel for the case."""
 
 
 class Case(abc.ABC):
@@ -30,6 +30,10 @@ class Case(abc.ABC):
 
     @abc.abstractmethod
     def ours(self, implementation: Implementation | None, *inputs: jax.Array) -> Result: ...
+
+    def unfused(self, implementation: Implementation | None, *inputs: jax.Array) -> Result:
+        """The same on our separate ops, which shows what fusing them gains."""
+        raise NotApplicable
 
     @abc.abstractmethod
     def xla(self, *inputs: jax.Array) -> Result: ...

@@ -1,5 +1,6 @@
 """Runs one case: checks every contender's result, then times those that are right."""
 
+import contextlib
 import dataclasses
 import functools
 import statistics
@@ -14,7 +15,7 @@ from jax_gpumem._timing import Pace, time_in_turns
 from jax_gpumem.bench import _contenders
 from jax_gpumem.bench._case import Case, Inputs, NotApplicable, Result
 
-OURS = "ours"
+OURS, UNFUSED = "ours", "unfused"
 ALLOWED_SHARE, ALLOWED_SECONDS = 0.05, 2e-6
 _ERROR_FACTOR = 2.0
 _WARM_UP_WINDOWS = 10
@@ -41,11 +42,15 @@ class Row:
 
     @property
     def fastest_peer(self) -> str:
-        return min((name for name in self.windows if name != OURS), key=self.seconds)
+        return min((name for name in self.windows if name not in (OURS, UNFUSED)), key=self.seconds)
 
     @property
     def ratio(self) -> float:
         return self.seconds(self.fastest_peer) / self.seconds(OURS)
+
+    @property
+    def unfused_ratio(self) -> float | None:
+        return self.seconds(UNFUSED) / self.seconds(OURS) if UNFUSED in self.windows else None
 
     @property
     def keeps_up_with_xla(self) -> bool:
@@ -66,7 +71,10 @@ class Programs:
         like = jax.eval_shape(case.draw_inputs, key)
         ours = functools.partial(case.ours, implementation)
         self.draw = jax.jit(case.draw_inputs).lower(key).compile()
-        self.ours = _contenders.compiled(ours, case, like)
+        self.own = {OURS: _contenders.compiled(ours, case, like)}
+        with contextlib.suppress(NotApplicable):
+            unfused = functools.partial(case.unfused, implementation)
+            self.own[UNFUSED] = _contenders.compiled(unfused, case, like)
         self.xla = _contenders.compiled(case.xla, case, like)
         entries = gm.explain(ours, *like)
         self.chosen = ", ".join(f"{x.implementation} {x.config or ''}".strip() for x in entries)
@@ -83,18 +91,20 @@ def measure(
     rounds: int,
     window_seconds: float,
 ) -> Row:
-    """XLA is always a peer. Raises `WrongResult` if our own result is wrong."""
+    """XLA is always a peer. Raises `WrongResult` if a result of our own is wrong."""
     case = programs.case
     inputs = [programs.draw(jax.random.key(seed)) for seed in range(case.set_count)]
-    contenders = {OURS: programs.ours(inputs), "xla": programs.xla(inputs)}
+    contenders = {name: program(inputs) for name, program in programs.own.items()}
+    contenders["xla"] = programs.xla(inputs)
     check = _checker(programs, inputs[0], contenders["xla"].first_result())
-    check(contenders[OURS].first_result())
+    for name in programs.own:
+        check(name, contenders[name].first_result())
 
     excluded = {}
     for name in (name for name in peers if name not in contenders):
         try:
             contender = _contenders.peer(name, case, inputs)
-            check(contender.first_result())
+            check(name, contender.first_result())
             contender.run(1)  # It is another program, which could fail in the midst of the timing.
             contenders[name] = contender
         except NotApplicable:
@@ -108,7 +118,9 @@ def measure(
     return Row(family, case, windows, excluded, programs.implementation, programs.chosen)
 
 
-def _checker(programs: Programs, inputs: Inputs, xla_result: Result) -> Callable[[Result], None]:
+def _checker(
+    programs: Programs, inputs: Inputs, xla_result: Result
+) -> Callable[[str, Result], None]:
     """Every element must be about as close to the float64 result as XLA's worst in that array."""
     case = programs.case
 
@@ -117,11 +129,12 @@ def _checker(programs: Programs, inputs: Inputs, xla_result: Result) -> Callable
 
     tolerances = [_ERROR_FACTOR * max(x, case.least_tolerance) for x in worst_errors(xla_result)]
 
-    def check(result: Result) -> None:
+    def check(name: str, result: Result) -> None:
         for error, tolerance in zip(worst_errors(result), tolerances, strict=True):
             if not error <= tolerance:
                 raise WrongResult(
-                    f"{case}: an element is off by {error:.3g}; the limit is {tolerance:.3g}"
+                    f"{case}: an element is off by {error:.3g} in {name};"
+                    f" the limit is {tolerance:.3g}"
                 )
 
     return check

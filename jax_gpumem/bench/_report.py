@@ -12,7 +12,7 @@ from rich.table import Table
 
 import jax_gpumem as gm
 from jax_gpumem.bench._families import RANDOM
-from jax_gpumem.bench._measure import ALLOWED_SECONDS, ALLOWED_SHARE, OURS, Row
+from jax_gpumem.bench._measure import ALLOWED_SECONDS, ALLOWED_SHARE, OURS, UNFUSED, Row
 
 
 def family_means(rows: Sequence[Row]) -> dict[str, float]:
@@ -41,11 +41,14 @@ def print_tables(rows: Sequence[Row], console: Console) -> None:
             collapse_padding=True,
         )
         table.add_column("case", no_wrap=True)
-        for heading in (*names, "ratio", "our rate"):
+        fusion = [f"{UNFUSED} / {OURS}"] if UNFUSED in names else []
+        for heading in (*names, "ratio", *fusion, "our rate"):
             table.add_column(heading, justify="right", no_wrap=True)
         for row in members:
             times = (f"{row.seconds(n) * 1e6:.1f}" if n in row.windows else "" for n in names)
-            table.add_row(str(row.case), *times, f"{row.ratio:.3f}", _rate(row))
+            ratios = (row.ratio, row.unfused_ratio) if fusion else (row.ratio,)
+            figures = ("" if ratio is None else f"{ratio:.3f}" for ratio in ratios)
+            table.add_row(str(row.case), *times, *figures, _rate(row))
         console.print(table)
         if family == RANDOM:
             console.print(shortfall(members))
@@ -67,6 +70,7 @@ def write_json(rows: Sequence[Row], path: Path) -> None:
                 "implementation": row.asked or "auto",
                 "chosen": row.chosen,
                 "ratio": row.ratio,
+                "unfused_ratio": row.unfused_ratio,
                 "keeps_up_with_xla": row.keeps_up_with_xla,
                 "fastest_peer": row.fastest_peer,
                 "seconds": {name: row.seconds(name) for name in row.windows},

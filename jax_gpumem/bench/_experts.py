@@ -1,0 +1,161 @@
+"""The workload that is a whole mixture-of-experts layer, in bfloat16."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import jax_gpumem as gm
+from jax_gpumem._options import Implementation
+from jax_gpumem._timing import normal
+from jax_gpumem.bench._case import Case, Inputs, Result, forward_and_backward
+from jax_gpumem.bench._ragged import DTYPE, SIZE, in_slices
+
+# Far more than float32 rounding moves a logit.
+_LEAST_LOGIT_GAP = 1e-3
+
+
+@dataclasses.dataclass(frozen=True)
+class Experts(Case):
+    """M tokens of K features, each sent to its `top` SwiGLU experts of width N.
+
+    The inputs are the tokens, the router, three stacks of weights and the output's cotangent. It
+    gives the output and each gradient.
+    """
+
+    experts: int
+    top: int
+    m: int
+    n: int
+    k: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        """Reads a name in lower case, such as "experts g128 top8 8192x768x2048"."""
+        match = re.fullmatch(rf"experts g{SIZE} top{SIZE} {SIZE}x{SIZE}x{SIZE}", text)
+        if match is None:
+            return None
+        case = cls(*map(int, match.groups()))
+        if case.top > case.experts:
+            raise ValueError(f"{text!r} sends a token to more experts than there are")
+        return case
+
+    def __str__(self) -> str:
+        return f"experts G{self.experts} top{self.top} {self.m}x{self.n}x{self.k}"
+
+    @property
+    def flops(self) -> int:
+        return 6 * self.m * self.k * (self.experts + 3 * self.top * self.n)
+
+    def _bytes(self, weighed_experts: int) -> int:
+        rows_of_k = 2 * self.m + self.experts + 3 * weighed_experts * self.n
+        return rows_of_k * self.k * DTYPE.itemsize
+
+    @property
+    def input_bytes(self) -> int:
+        """The weights of as many experts as are expected to get a token."""
+        idle_share = (1 - self.top / self.experts) ** self.m
+        return self._bytes(round(self.experts * (1 - idle_share)))
+
+    @property
+    def result_bytes(self) -> int:
+        return self._bytes(self.experts)
+
+    def draw_inputs(self, key: jax.Array) -> Inputs:
+        """Tokens near a tie are passed over, since each precision might break it its own way."""
+        x_key, cotangent_key, *keys = jax.random.split(key, 6)
+        up, down = (self.experts, self.k, self.n), (self.experts, self.n, self.k)
+        router, *weights = (
+            (normal(own, shape, jnp.float32) * shape[-2] ** -0.5).astype(DTYPE)
+            for own, shape in zip(keys, ((self.k, self.experts), up, up, down), strict=True)
+        )
+        candidates = normal(x_key, (2 * self.m, self.k), DTYPE)
+        # Or XLA might take the logits of the values before their rounding.
+        logits = _logits(*lax.optimization_barrier((candidates, router)))
+        last_chosen = lax.top_k(logits, self.top)[0][:, -1:]
+        near_tie = (logits > last_chosen - _LEAST_LOGIT_GAP).sum(axis=1) > self.top
+        x = candidates[jnp.argsort(near_tie)[: self.m]]
+        return x, router, *weights, normal(cotangent_key, x.shape, DTYPE)
+
+    def _routed(self, experts: Callable[..., jax.Array], inputs: Inputs) -> Result:
+        """`experts` gets each row's token and share, with the rows in order of their experts."""
+
+        def layer(x: jax.Array, router: jax.Array, *weights: jax.Array) -> jax.Array:
+            logits, chosen = lax.top_k(_logits(x, router), self.top)
+            order = jnp.argsort(chosen.ravel(), stable=True)
+            share = jax.nn.softmax(logits).reshape(-1, 1)[order]
+            sizes = (chosen.reshape(-1, 1) == jnp.arange(self.experts)).sum(axis=0)
+            return experts(x, order // self.top, share, sizes, *weights)
+
+        return forward_and_backward(layer, inputs)
+
+    def ours(self, implementation: Implementation | None, *inputs: jax.Array) -> Result:
+        def experts(*arrays: jax.Array) -> jax.Array:
+            x, token, share, sizes, w_gate, w_up, w_down = arrays
+            hidden = gm.gated_ragged_dot(
+                *(x, w_gate, w_up, sizes),
+                activation=lambda gate: jax.nn.silu(gate) * share,
+                lhs_indices=token,
+                implementation=implementation,
+            )
+            return gm.summed_ragged_dot(
+                hidden, w_down, sizes, token, self.m, implementation=implementation
+            )
+
+        return self._routed(experts, inputs)
+
+    def unfused(self, implementation: Implementation | None, *inputs: jax.Array) -> Result:
+        def experts(*arrays: jax.Array) -> jax.Array:
+            x, token, share, sizes, *weights = arrays
+            ragged_dot = functools.partial(gm.ragged_dot, implementation=implementation)
+            rows = gm.take(x, token, axis=0, implementation=implementation)
+            rows = _swiglu(ragged_dot, weights, sizes, rows, share)
+            return gm.segment_sum(rows, token, self.m, implementation=implementation)
+
+        return self._routed(experts, inputs)
+
+    def xla(self, *inputs: jax.Array) -> Result:
+        def experts(*arrays: jax.Array) -> jax.Array:
+            x, token, share, sizes, *weights = arrays
+            swiglu = functools.partial(_swiglu, lax.ragged_dot, weights)
+            rows = in_slices(swiglu, max(self.k, self.n), sizes, x[token], share)
+            return jax.ops.segment_sum(rows, token, self.m)
+
+        return self._routed(experts, inputs)
+
+    def reference(self, *inputs: jax.Array) -> Result:
+        """Each expert in turn takes every token, with a share of zero where it was not chosen."""
+
+        def layer(x: jax.Array, router: jax.Array, *weights: jax.Array) -> jax.Array:
+            @jax.checkpoint
+            def add_expert(total: jax.Array, expert: Inputs) -> tuple[jax.Array, None]:
+                share, w_gate, w_up, w_down = expert
+                hidden = jax.nn.silu(x @ w_gate) * (x @ w_up)
+                return total + (hidden * share[:, None]) @ w_down, None
+
+            logits = x @ router
+            shares = jax.nn.softmax(logits, where=logits >= logits.sort()[:, -self.top, None])
+            return lax.scan(add_expert, jnp.zeros_like(x), (shares.T, *weights))[0]
+
+        return forward_and_backward(layer, inputs)
+
+
+def _logits(x: jax.Array, router: jax.Array) -> jax.Array:
+    return jnp.matmul(x, router, preferred_element_type=jnp.float32)
+
+
+def _swiglu(
+    ragged_dot: Callable[..., jax.Array],
+    weights: Sequence[jax.Array],
+    sizes: jax.Array,
+    rows: jax.Array,
+    share: jax.Array,
+) -> jax.Array:
+    w_gate, w_up, w_down = weights
+    hidden = jax.nn.silu(ragged_dot(rows, w_gate, sizes)) * ragged_dot(rows, w_up, sizes) * share
+    return ragged_dot(hidden.astype(rows.dtype), w_down, sizes)
