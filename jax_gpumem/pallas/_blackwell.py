@@ -102,7 +102,7 @@ class BlackwellRoles:
         turn, accumulator = self._accumulator(tile)
         plgpu.barrier_wait(self.tmem_empty.at[turn])
 
-        @pl.loop(jnp.int32(0), jnp.int32(tiling.k_blocks))
+        @pl.loop(jnp.int32(0), tiling.blocks_of(tile))
         def _(k_block: jax.Array) -> None:
             stage = tiling.stage(tile, k_block)
             a, b = _ring.operands(tiling, ring, stage)

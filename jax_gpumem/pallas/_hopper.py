@@ -63,7 +63,7 @@ class HopperRoles:
         def accumulate(accumulator: Ref) -> jax.Array:
             def step(k_block: jax.Array, previous: jax.Array) -> jax.Array:
                 stage = tiling.stage(tile, k_block)
-                plgpu.barrier_wait(ring.full.at[stage])
+                self._await_block(tile, k_block, stage)
                 plgpu.wgmma(accumulator, *_ring.operands(tiling, ring, stage, rows))
                 # This block stays in flight, so it is the one before that can be released.
                 plgpu.wgmma_wait(1)
@@ -71,7 +71,7 @@ class HopperRoles:
                 return stage
 
             zero = jnp.int32(0)
-            last = jax.lax.fori_loop(zero, jnp.int32(tiling.k_blocks), step, zero)
+            last = jax.lax.fori_loop(zero, tiling.blocks_of(tile), step, zero)
             value = accumulator[...]
             plgpu.barrier_arrive(ring.empty.at[last])
             return value
@@ -87,3 +87,6 @@ class HopperRoles:
             return accumulator[...]
 
         yield pl.run_scoped(accumulate, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
+
+    def _await_block(self, tile: Tile, k_block: jax.Array, stage: jax.Array) -> None:
+        plgpu.barrier_wait(self.ring.full.at[stage])

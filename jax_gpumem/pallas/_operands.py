@@ -29,6 +29,8 @@ class Operands:
     stacks: tuple[Stack, ...]
     consumers: int
     chunk_shape: tuple[int, int]
+    row_step: int
+    """Each chunk starts at a multiple of this."""
 
     @property
     def shared_bytes(self) -> int:
@@ -80,7 +82,7 @@ class Operands:
             case (0,):
                 # Nothing clips its loads, so it has to reach the end of the last chunk.
                 array = jnp.moveaxis(array, stack.runs.index(self.problem.m), -1)
-                zeros = -array.shape[-1] % self.chunk_shape[0]
+                zeros = -array.shape[-1] % self.row_step + self.chunk_shape[0] - self.row_step
                 return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, zeros)])
         return array
 
@@ -93,7 +95,7 @@ class Reader:
     """For each operand, the axes along which it varies, and its elements."""
     scratch: Sequence[Ref]
 
-    def fetch(self, chunk: Chunk, shape: Sequence[int]) -> None:
+    def fetch(self, chunk: Chunk, shape: Sequence[int | jax.Array]) -> None:
         """Starts the loads of the matrices, unless the chunk is outside a result of this shape."""
         if not self.scratch:
             return

@@ -77,6 +77,9 @@ class Pipeline:
       scratch: for the kernel's `scratch_types`.
     """
 
+    _tiling_type = Tiling
+    _hopper_roles, _blackwell_roles = HopperRoles, BlackwellRoles
+
     def __init__(
         self,
         dtype: DTypeLike,
@@ -100,8 +103,8 @@ class Pipeline:
             self.config = _tiling.fitted(config, dtype, card, interpret)
         except Obstacle as obstacle:
             raise UnsupportedError(f"This Pipeline cannot run: {obstacle}.") from None
-        self._tiling = Tiling(card, self.config, dtype, depth, transpose_a, transpose_b)
-        self._roles = BlackwellRoles if card.has_tmem else HopperRoles
+        self._tiling = self._tiling_type(card, self.config, dtype, depth, transpose_a, transpose_b)
+        self._roles = self._blackwell_roles if card.has_tmem else self._hopper_roles
         self.consumers, self.consumer_rows = self._tiling.consumers, self._tiling.consumer_rows
         self.scratch = self._roles.scratch(self._tiling)
 

@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax_gpumem.pallas._shared_memory import Ref, swizzled
 from jax_gpumem.pallas._tiling import CLUSTER_M, CLUSTER_N, Tile, Tiling
 
+LOADS_PER_STAGE = 2
 # What a producing warp does for one tile, given the two operands.
 Feed = Callable[[Ref, Ref, Tile], None]
 
@@ -36,7 +37,7 @@ def ring_type(tiling: Tiling, empty: Any) -> Ring:
     return Ring(
         a=swizzled((stages, *a), tiling.dtype),
         b=swizzled((stages, *b), tiling.dtype),
-        full=plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+        full=plgpu.Barrier(num_arrivals=LOADS_PER_STAGE, num_barriers=tiling.full_barriers),
         empty=empty,
     )
 
@@ -54,15 +55,16 @@ def fill(tiling: Tiling, ring: Ring, a: Ref, b: Ref, tile: Tile) -> None:
         share_a = _halved(axis=int(tiling.transpose_a))
         share_b = _halved(axis=int(not tiling.transpose_b))
 
-    @pl.loop(jnp.int32(0), jnp.int32(tiling.k_blocks))
+    @pl.loop(jnp.int32(0), tiling.blocks_of(tile))
     def _(k_block: jax.Array) -> None:
         stage = tiling.stage(tile, k_block)
-        depth = pl.ds(k_block * tiling.tile_k, tiling.tile_k)
+        depth = pl.ds(tiling.block_start(tile, k_block), tiling.tile_k)
         block_a = a.at[_stored(rows, depth, tiling.transpose_a)]
         block_b = b.at[_stored(depth, columns, tiling.transpose_b)]
+        full = ring.full.at[tiling.load_barrier(tile, k_block, stage)]
         plgpu.barrier_wait(ring.empty.at[stage])
-        plgpu.copy_gmem_to_smem(block_a, ring.a.at[stage], ring.full.at[stage], **share_a)
-        plgpu.copy_gmem_to_smem(block_b, ring.b.at[stage], ring.full.at[stage], **share_b)
+        plgpu.copy_gmem_to_smem(block_a, ring.a.at[stage], full, **share_a)
+        plgpu.copy_gmem_to_smem(block_b, ring.b.at[stage], full, **share_b)
 
 
 def operands(

@@ -5,10 +5,12 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._options import current_options
 from jax_gpumem.pallas._pipeline import Pipeline
 from jax_gpumem.pallas._tiling import CLUSTER_M, CLUSTER_N, GRID, MAX_SIZE, WARPGROUP, Tile
@@ -40,18 +42,7 @@ class TileScheduler:
         total = math.prod((*batch, *self._blocks))
         if total > MAX_SIZE:
             raise ValueError(f"there are {total} clusters of tiles; the limit is {MAX_SIZE}")
-        resident = max(1, pipeline._tiling.card.sm_count // (config.cluster_m * config.cluster_n))
-        self.mesh: dict[str, Any] = {
-            "grid": (
-                min(total, _INTERPRETED_CLUSTERS if current_options().interpret else resident),
-            ),
-            "grid_names": (GRID,),
-            # A pair's axis must be the last.
-            "cluster": (config.cluster_n, config.cluster_m),
-            "cluster_names": (CLUSTER_N, CLUSTER_M),
-            "num_threads": pipeline.consumers + 1,
-            "thread_name": WARPGROUP,
-        }
+        self.mesh = persistent_mesh(pipeline, total)
 
     def for_each_tile(self, body: Callable[[Tile], None]) -> None:
         """Calls `body` on each tile of this CTA. It serves as a decorator, like `pl.loop`."""
@@ -61,6 +52,26 @@ class TileScheduler:
         def _(loop: Any) -> None:
             *batch, block = loop.index
             row, column = plgpu.planar_snake(block, (rows, columns), 0, min(config.band, rows))
-            m = (row * config.cluster_m + lax.axis_index(CLUSTER_M)) * config.tile_m
-            n = (column * config.cluster_n + lax.axis_index(CLUSTER_N)) * config.tile_n
-            body(Tile(m, n, loop.local_index, tuple(batch)))
+            body(Tile(*corner(config, row, column), loop.local_index, tuple(batch)))
+
+
+def persistent_mesh(pipeline: Pipeline, blocks: int) -> dict[str, Any]:
+    """Keywords for `plgpu.kernel`. A block is a cluster's tiles."""
+    config = pipeline.config
+    resident = max(1, pipeline._tiling.card.sm_count // (config.cluster_m * config.cluster_n))
+    return {
+        "grid": (min(blocks, _INTERPRETED_CLUSTERS if current_options().interpret else resident),),
+        "grid_names": (GRID,),
+        # A pair's axis must be the last.
+        "cluster": (config.cluster_n, config.cluster_m),
+        "cluster_names": (CLUSTER_N, CLUSTER_M),
+        "num_threads": pipeline.consumers + 1,
+        "thread_name": WARPGROUP,
+    }
+
+
+def corner(config: GemmConfig, row: jax.Array, column: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Where this CTA's tile starts, in the block at this row and column of blocks."""
+    m = (row * config.cluster_m + lax.axis_index(CLUSTER_M)) * config.tile_m
+    n = (column * config.cluster_n + lax.axis_index(CLUSTER_N)) * config.tile_n
+    return m, n

@@ -54,8 +54,11 @@ def swizzled(shape: Sequence[int], dtype: DTypeLike) -> Any:
     return swizzled_by(SWIZZLE_ATOM.row_bytes, shape, dtype)
 
 
-def swizzled_by(row_bytes: int, shape: Sequence[int], dtype: DTypeLike) -> Any:
-    atom = SWIZZLE_ATOM.rows, row_bytes // jnp.dtype(dtype).itemsize
+def swizzled_by(
+    row_bytes: int, shape: Sequence[int], dtype: DTypeLike, rows: int = SWIZZLE_ATOM.rows
+) -> Any:
+    """TMA can start at any multiple of `rows`."""
+    atom = rows, row_bytes // jnp.dtype(dtype).itemsize
     tiling = plgpu.TilingTransform(atom)  # type: ignore[abstract]
     swizzle = plgpu.SwizzleTransform(row_bytes)  # type: ignore[abstract]
     return plgpu.SMEM(tuple(shape), dtype, transforms=(tiling, swizzle))
@@ -87,7 +90,7 @@ class Chunk(NamedTuple):
         height, width = self.shape
         return tile[self.top : self.top + height, self.left : self.left + width]
 
-    def is_inside(self, shape: Sequence[int]) -> jax.Array:
+    def is_inside(self, shape: Sequence[int | jax.Array]) -> jax.Array:
         """TMA would clip, but Mosaic drops the coordinate of an axis that is one atom long."""
         return (self.row + self.top < shape[0]) & (self.column + self.left < shape[1])
 
@@ -103,16 +106,20 @@ def rows_of_chunks(
     ]
 
 
-def store_chunk(out: Ref, value: jax.Array, chunk: Chunk, staging: Ref, turn: int) -> None:
-    """`turn` counts the stores since the row of chunks began."""
+def stage_chunk(value: jax.Array, staging: Ref, turn: int) -> Ref:
+    """Gives the buffer, ready for TMA. `turn` counts the stores since the row of chunks began."""
     buffers = staging.shape[0]
     buffer = staging.at[turn % buffers]
-    rounded = lax.convert_element_type(value, out.dtype)
+    rounded = lax.convert_element_type(value, staging.dtype)
     # Each row of chunks starts at the first buffer, whichever was used last.
     plgpu.wait_smem_to_gmem(buffers - 1 if turn else 0, wait_read_only=True)
     buffer[...] = rounded
     plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(buffer, out.at[chunk.window])
+    return buffer
+
+
+def store_chunk(out: Ref, value: jax.Array, chunk: Chunk, staging: Ref, turn: int) -> None:
+    plgpu.copy_smem_to_gmem(stage_chunk(value, staging, turn), out.at[chunk.window])
 
 
 def store_tile(

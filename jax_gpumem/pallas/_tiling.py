@@ -104,6 +104,21 @@ class Tiling:
     def mma_rows(self) -> int:
         return budget.TMEM_LANES if self.card.has_tmem else budget.WGMMA_ROWS
 
+    @property
+    def full_barriers(self) -> int:
+        return self.stages
+
+    def blocks_of(self, tile: Tile) -> jax.Array:
+        """How many blocks of K it takes, which is at least 1."""
+        return jnp.int32(self.k_blocks)
+
+    def block_start(self, tile: Tile, k_block: jax.Array) -> jax.Array:
+        return k_block * self.tile_k
+
+    def load_barrier(self, tile: Tile, k_block: jax.Array, stage: jax.Array) -> jax.Array:
+        """Which of the full barriers hears of a block's bytes."""
+        return stage
+
     def stage(self, tile: Tile, k_block: jax.Array | int) -> jax.Array:
         """The ring runs on from tile to tile, so that the next tile's loads start early."""
         stages = jnp.int32(self.stages)

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 import jax_gpumem as gm
+from jax_gpumem._ragged import Form
 from tests.helpers import BF16, F16, F32, ROOT, absent_card, spec, stored_shapes, subscripts
 from tests.pallas import fused_kernels
 
@@ -30,6 +31,15 @@ def example(name, function, *shapes):
     return fn, *(spec(*shape) for shape in shapes)
 
 
+def ragged(form, dtype=BF16, **fields):
+    numbers, config = form.dimension_numbers, gm.GemmConfig(**fields) if fields else None
+    fn = functools.partial(
+        gm.ragged_dot_general, ragged_dot_dimension_numbers=numbers, config=config
+    )
+    rows, weights = spec(8192, 1024, dtype=dtype), spec(64, 1024, 1024, dtype=dtype)
+    return fn, rows, rows if form is Form.DEPTH else weights, spec(64, dtype=np.int32)
+
+
 def kernels(arch):
     yield "gemm", product("NN")
     yield "gemm transposed", product("TT", F16, F32)
@@ -38,6 +48,8 @@ def kernels(arch):
         yield "gemm tf32", product("NT", F32)
     yield "fused", fused_kernels.each_kind_of_operand()
     yield "fused operations", fused_kernels.every_operation()
+    yield "ragged rows", ragged(Form.ROWS)
+    yield "ragged depth", ragged(Form.DEPTH)
     yield "copy", (gm.copy, spec(2**32 + 1001, dtype=np.int8))
     yield "transpose", (gm.transpose, spec(1024, 2048))
     yield "transpose bytes", (gm.transpose, spec(96, 4, 5, 160, dtype=np.int8))

@@ -25,6 +25,8 @@ INSTRUCTIONS = {
         "gemm tf32": ["k8.f32.tf32.tf32"],
         "fused": ["m64n256k16.f32.bf16.bf16", "ld.global", *TMA],
         "fused operations": ["wgmma.mma_async", "ex2.approx"],
+        "ragged rows": ["m64n256k16.f32.bf16.bf16", "cp.async.bulk.tensor.3d.global"],
+        "ragged depth": ["m64n256k16.f32.bf16.bf16"],
         "logsumexp": ["wgmma.mma_async"],
         "chained": ["wgmma.mma_async"],
         **MOVES,
@@ -35,6 +37,8 @@ INSTRUCTIONS = {
         "gemm alone": ["tcgen05.mma.cta_group::1", "tcgen05.ld"],
         "fused": ["ld.global", *PAIR],
         "fused operations": ["tcgen05.mma.cta_group::1", "ex2.approx"],
+        "ragged rows": ["tcgen05.mma.cta_group::1", "cp.async.bulk.tensor.3d.global"],
+        "ragged depth": ["tcgen05.mma.cta_group::1"],
         "logsumexp": ["tcgen05.mma.cta_group::1"],
         "chained": ["tcgen05.mma.cta_group::1"],
         **MOVES,
@@ -57,5 +61,5 @@ def test_every_kernel_has_its_instructions_and_no_spills(arch, tmp_path):
         assert not re.search("serialized|setmaxnreg", kernel["log"]), name
         # That example holds a whole accumulator, which is the most that a Blackwell thread can.
         assert " 0 bytes spill stores" in kernel["log"] or name == "logsumexp", name
-    copied = {name for name, kernel in kernels.items() if kernel["temporary_bytes"]}
-    assert copied <= {"gemm tf32", "logsumexp"}
+        tables_of_groups = 8192 * name.startswith("ragged")
+        assert kernel["temporary_bytes"] <= tables_of_groups or name in ("gemm tf32", "logsumexp")
