@@ -13,12 +13,16 @@ SOURCE = KERNELS / "blackwell_copy.cu"
 @pytest.mark.parametrize(
     ("rows", "column", "swizzle", "eviction"),
     [
-        ([17, 2, 2, 9], 4, 0, "EVICT_NORMAL"),
-        ([0, 20, 19, 500], 32, 0, "EVICT_FIRST"),
-        ([5, 11, 3, 8], 8, 128, "EVICT_NORMAL"),
+        ([17, 2, 2, 9, 0, 1, 2, 3], 4, 0, "EVICT_NORMAL"),
+        ([0, 20, 19, 500, -(2**31), 2**31 - 1, 4, -1], 32, 0, "EVICT_FIRST"),
+        ([5, 11, 3, 8, 7, 7, 19, 0], 8, 128, "EVICT_NORMAL"),
+        # Copies that read nothing must still complete their bytes.
+        ([-1, -1, -1, -1, 1, 2, 3, 4], 0, 128, "EVICT_NORMAL"),
+        ([5, 11, 3, 8, 7, 7, 19, 0], 64, 128, "EVICT_NORMAL"),
     ],
 )
 def test_gather4(check, rows, column, swizzle, eviction):
+    """There are two copies, so the second starts in the middle of the swizzle's pattern."""
     x, rows = random((20, 48), np.uint32), np.int32(rows)
     tile = swizzled(elements_at(x, np.ix_(rows, range(column, column + 32))), swizzle)
     arguments = gm.TensorMap(x, (1, 32), swizzle=swizzle), column, rows, tile.nbytes

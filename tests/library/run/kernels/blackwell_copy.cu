@@ -5,10 +5,11 @@ __global__ void gather_rows(u32 eviction, const __grid_constant__ TensorMap x, i
                             const i32* rows, u32 bytes, u8* out) {
   __shared__ Landing landing;
   landing.expect(bytes);
-  if (threadIdx.x == 0) {
+  if (threadIdx.x < 2) {
     with_eviction(eviction, [&]<CacheEviction Eviction>() {
-      cp_async_bulk_tensor_2d_gather4<Eviction>(landing.tile.bytes, x, landing.barrier, column,
-                                                first<4>(rows));
+      cp_async_bulk_tensor_2d_gather4<Eviction>(landing.tile.bytes + threadIdx.x * bytes / 2, x,
+                                                landing.barrier, column,
+                                                first<4>(rows + 4 * threadIdx.x));
     });
   }
   landing.write_to(out);
