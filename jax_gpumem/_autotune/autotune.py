@@ -87,7 +87,7 @@ def jobs_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Job | 
 
 def _job_or_excuse(site: Site, _: choice.Choice) -> Job | str | None:
     """None for an op that has no config."""
-    if "contraction" not in site.params:
+    if site.params.keys().isdisjoint(("contraction", "form")):
         return None
     try:
         return _job(site)
@@ -97,6 +97,8 @@ def _job_or_excuse(site: Site, _: choice.Choice) -> Job | str | None:
 
 def _job(site: Site) -> Job:
     request = site.request
+    if "form" in site.params:
+        raise Obstacle("it is ragged")
     if "epilogue" in site.params:
         raise Obstacle("it has an epilogue")
     if request.implementation == "xla" or request.config is not None or request.interpret:

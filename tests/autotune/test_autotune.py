@@ -183,14 +183,16 @@ def test_blocks_of_a_shard_map_are_tuned_and_other_ops_are_excused(bench, folder
             local(a, b),
             gm.matmul(a, b),
             gm.matmul(whole_numbers, whole_numbers, implementation="xla"),
+            gm.ragged_dot(a, b[None], whole_numbers[0, :1]),
         )
 
     with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))):
         entries = gm.autotune(model, spec(32, 512), B, spec(8, 8, dtype=np.int32))
-    assert [entry.implementation for entry in entries] == ["cuda", "xla", "xla"]
+    assert [entry.implementation for entry in entries] == ["cuda", "xla", "xla", "xla"]
     assert [key.split()[1] for key in stored(folder)] == ["bfloat16[16,512]"]
     progress = capsys.readouterr().err
     assert "is not tuned: outside shard_map" in progress
+    assert "is not tuned: it is ragged" in progress
     assert 'is not tuned: it has a config, names "xla"' in progress
 
 
