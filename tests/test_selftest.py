@@ -72,11 +72,20 @@ def test_bad_arguments_are_named(capsys, argv, message):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("check", ["_other_shapes", "_permutations", "_indexing"])
+CHECKS = {
+    "products": _families._other_shapes,
+    "permutations": _families._permutations,
+    "indexing": _families._indexing,
+    "ragged": lambda: _families._ragged(rows=100),
+    "gathered": lambda: _families._ragged(gathers=True, rows=100),
+}
+
+
+@pytest.mark.parametrize("check", CHECKS.values(), ids=CHECKS)
 def test_the_checks_pass_on_xla_and_find_one_wrong_element(monkeypatch, check):
-    family = _families.Family("xla", getattr(_families, check))
+    family = _families.Family("xla", check)
     family.run()
-    for op in ("einsum", "transpose", "scatter_reduce"):
+    for op in ("einsum", "transpose", "scatter_reduce", "ragged_dot"):
         right = getattr(gm, op)
 
         def wrong(*args, right=right, **keywords):

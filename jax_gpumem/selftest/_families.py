@@ -106,6 +106,34 @@ def _epilogues() -> None:
     _compare("gated_matmul", gated, np.maximum(first, 0) * second)
 
 
+def _ragged(config: GemmConfig | None = None, gathers: bool = False, rows: int = 9000) -> None:
+    """Some of the 40 groups are empty, they end anywhere, and the last rows are in none."""
+    random = np.random.default_rng(0)
+    sizes = random.multinomial(rows - 50, random.dirichlet([0.2] * 40)).astype(np.int32)
+    shapes = (rows, 328), (len(sizes), 328, 520), (rows, 520)
+    x, w, g = (_integers(shape, "bfloat16", seed) for seed, shape in enumerate(shapes))
+    indices = random.integers(-9, rows + 9, rows, np.int32) if gathers else np.arange(rows)
+    picked = x[indices % rows].astype(np.float32) * (indices == indices % rows)[:, None]
+    y, dx, dw = (np.zeros(array.shape, np.float32) for array in (g, x, w))
+    for group, end in enumerate(np.cumsum(sizes)):
+        own, weights = slice(end - sizes[group], end), w[group].astype(np.float32)
+        y[own], dx[own], dw[group] = (
+            picked[own] @ weights,
+            g[own] @ weights.T,
+            picked[own].T @ g[own],
+        )
+
+    def product(x: jax.Array, w: jax.Array) -> jax.Array:
+        return gm.ragged_dot(x, w, sizes, lhs_indices=indices if gathers else None, config=config)
+
+    found, pull_back = jax.vjp(product, x, w)
+    _compare("ragged_dot", found, y)
+    found_dx, found_dw = pull_back(g)
+    _compare("its weight gradient", found_dw, dw)
+    if not gathers:  # A gather's gradient is a sum of rounded rows.
+        _compare("its input gradient", found_dx, dx)
+
+
 def _permutations() -> None:
     x = _integers((6, 264, 520), "bfloat16")
     _compare("copy", gm.copy(x.ravel()[1:]), x.ravel()[1:])
@@ -150,9 +178,13 @@ FAMILIES = {
     "cuda-gemm-split": Family("cuda", _split(tile_n=128, cluster_k=4, split_k=2), _is_hopper),
     "cuda-gemm-swapped": Family("cuda", _split(tile_m=16, tile_n=128, cluster_k=3), _is_hopper),
     "cuda-epilogues": Family("cuda", _epilogues, _is_ampere_or_later),
+    "cuda-ragged-one-cta": Family("cuda", functools.partial(_ragged, GemmConfig(cluster_m=1))),
+    "cuda-ragged-two-ctas": Family("cuda", functools.partial(_ragged, GemmConfig())),
+    "cuda-ragged-gather": Family("cuda", functools.partial(_ragged, gathers=True)),
     "pallas-permute": Family("pallas", _permutations),
     "pallas-gemm-one-cta": Family("pallas", _gemm(cluster_m=1)),
     "pallas-gemm-two-ctas": Family("pallas", _gemm()),
     "pallas-gemm-other-shapes": Family("pallas", _other_shapes),
     "pallas-epilogues": Family("pallas", _epilogues),
+    "pallas-ragged": Family("pallas", _ragged),
 }
