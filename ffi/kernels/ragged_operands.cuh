@@ -120,6 +120,7 @@ class RaggedOperands : public GemmOperands<Config, ConsumerWarps> {
                                         const Tile& tile) {
     constexpr u32 kBytes = Gatherer::kBytes + (Config::kGathersA ? sizeof(TileB) : sizeof(TileA));
     const bool starts_tma = warp_index() % kLoadingWarps == 0;
+    const u32 origin = Config::kGathersA ? tile.m : tile.n;
     if constexpr (!kDepth) gatherer.pick(tile.m, end_row_of(tile));
 #pragma unroll 1
     for (u32 k_block = 0; k_block < k_blocks(shape, tile); ++k_block) {
@@ -132,8 +133,7 @@ class RaggedOperands : public GemmOperands<Config, ConsumerWarps> {
         full.arrive_and_expect_bytes(kBytes);
         other.load(side<!Config::kGathersA>(buffers[stage]), full, tile, k_block);
       }
-      const u32 column = !kDepth ? k : Config::kGathersA ? tile.m : tile.n;
-      gatherer.load(side<Config::kGathersA>(buffers[stage]), full, column);
+      gatherer.load(side<Config::kGathersA>(buffers[stage]), full, kDepth ? origin : k);
     }
   }
 
