@@ -9,10 +9,12 @@ import jax_gpumem as gm
 from jax_gpumem._card import Card
 from jax_gpumem._contraction import Contraction
 from jax_gpumem._cuda import compiler
-from jax_gpumem._cuda.gemm import plan
+from jax_gpumem._cuda.gemm import plan, ragged
 from jax_gpumem._epilogue.extraction import extract
+from jax_gpumem._gemm import ragged_planner
 from jax_gpumem._gemm.arrangement import arrange
 from jax_gpumem._gemm.fusion import Fusion
+from jax_gpumem._ragged import Form, Side
 from tests.helpers import BF16
 
 
@@ -34,15 +36,31 @@ def gate_and_residual(product, up, residual):
 def planned(
     text="mk,kn->mn", dtype=BF16, result=None, arch="sm_100a", sizes=(), epilogue=None, **fields
 ):
-    """Other keywords make the config. An `epilogue` takes two products, and then whole matrices."""
+    """Other keywords make the config. An `epilogue` takes two products, and then whole matrices.
+
+    A ragged product's `text` is its form's, with `t` for a gathered operand's rows.
+    """
+    config, card = gm.GemmConfig(**fields), Card.from_arch(arch)
+    if "g" in text:
+        problem = _ragged(text, np.dtype(dtype), np.dtype(result or dtype), dict(sizes))
+        return ragged.plan(problem, config, card, _fusion(problem, epilogue))
     problem = arranged(text, dtype, result, sizes)
-    fusion = None
-    if epilogue:
-        matrices = (problem.c,) * (epilogue.__code__.co_argcount - 2)
-        elements = np.float32(0), np.float32(0), *(np.zeros((), x.dtype) for x in matrices)
-        jaxpr = jax.make_jaxpr(epilogue)(*elements)
-        fusion = Fusion(extract(jaxpr, products=2).expression, matrices)
-    return plan(problem, gm.GemmConfig(**fields), Card.from_arch(arch), fusion)
+    return plan(problem, config, card, _fusion(problem, epilogue))
+
+
+def _ragged(text, dtype, result, sizes):
+    gathered = next((Side(i) for i, x in enumerate(text.split(",")) if "t" in x), None)
+    extents = {letter: sizes.get(letter, 256) for letter in f"r{text}" if letter.isalpha()}
+    form = Form(text.replace("t", "r"))
+    return ragged_planner.arrange(form, extents, dtype, result, gathered=gathered)
+
+
+def _fusion(problem, epilogue):
+    if epilogue is None:
+        return None
+    matrices = (problem.c,) * (epilogue.__code__.co_argcount - 2)
+    elements = np.float32(0), np.float32(0), *(np.zeros((), x.dtype) for x in matrices)
+    return Fusion(extract(jax.make_jaxpr(epilogue)(*elements), products=2).expression, matrices)
 
 
 def compiled(gemm):

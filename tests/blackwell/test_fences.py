@@ -26,12 +26,16 @@ RULES = {
     "every lane has fenced before one signals": (BEFORE, WARP, SIGNAL),
     "staging is visible to TMA": (STAGING_WRITE, PROXY, "cp.async.bulk.tensor"),
     "every lane has fenced before one goes on": (PROXY, WARP, f"cp.async.bulk.tensor|{SIGNAL}"),
-    "an answer is read before the next is written": (r"get_first_ctaid", PROXY, SIGNAL),
 }
 KERNELS = {
     "pair": {},
     "one CTA": {"cluster_m": 1, "tile_n": 64, "result": F32},
     "gated": {"epilogue": gate},
+}
+RAGGED_KERNELS = {
+    "ragged rows": {"text": "rk,gkn->rn"},
+    "ragged depth": {"text": "rm,rn->gmn", "cluster_m": 1},
+    "gather": {"text": "tk,gkn->rn", "cluster_m": 1},
 }
 
 
@@ -68,10 +72,20 @@ def check(code, first, guard, last):
     assert unguarded([re.sub(guard, "", line) for line in code], first, guard, last)
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", KERNELS | RAGGED_KERNELS)
 @pytest.mark.parametrize(("first", "guard", "last"), RULES.values(), ids=RULES)
 def test_rule(kernel, first, guard, last):
-    check(instructions(**KERNELS[kernel]), first, guard, last)
+    check(instructions(**(KERNELS | RAGGED_KERNELS)[kernel]), first, guard, last)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_scheduler_answer_is_read_before_the_next_is_written(kernel):
+    check(instructions(**KERNELS[kernel]), "get_first_ctaid", PROXY, SIGNAL)
+
+
+@pytest.mark.parametrize("guard", [PROXY, WARP])
+def test_cleared_elements_are_visible_to_the_mma(guard):
+    check(instructions(**RAGGED_KERNELS["ragged depth"]), "st.shared", guard, "tcgen05.mma")
 
 
 # A residual's barriers hand over no tensor memory, which the rules above would assume.

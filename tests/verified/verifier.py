@@ -6,9 +6,11 @@ import os
 import re
 import subprocess
 
+import numpy as np
 import pytest
 
 from jax_gpumem._cuda.launch import Bytes, Dimension, Pointer
+from tests.verified import reference
 
 needs_the_verifier = pytest.mark.skipif(
     "SENTRYWARD" not in os.environ, reason="it takes minutes, so `make verify` runs it"
@@ -17,13 +19,17 @@ needs_the_verifier = pytest.mark.skipif(
 _ELEMENT_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
 
 
-def verify(gemm, launch, ptx, folder, check_product=True):
-    """Returns the verifier's report. Its "result" is "verified" or "race_free" if all is well."""
-    files = {"kernel.ptx": _without_bfi(ptx), "input.json": json.dumps(_launch_input(gemm, launch))}
+def verify(gemm, launch, ptx, folder, check_product=True, routing=()):
+    """Returns the verifier's report. Its "result" is "verified" or "race_free" if all is well.
+
+    `routing` holds a ragged product's group sizes, and any indices.
+    """
+    launch_input = json.dumps(_launch_input(gemm, launch, routing))
+    files = {"kernel.ptx": _without_ballots(_without_bfi(ptx)), "input.json": launch_input}
     command = [os.environ["SENTRYWARD"], "kernel.ptx", "--input", "input.json"]
     if check_product:
-        files["reference.py"] = _reference(gemm)
-        files["reference_binding.json"] = json.dumps(_binding(gemm))
+        files["reference.py"] = reference.source(gemm, routing)
+        files["reference_binding.json"] = json.dumps(_binding(gemm, routing))
         command += ["--reference", "reference.py"]
     for name, text in files.items():
         (folder / name).write_text(text)
@@ -48,21 +54,37 @@ def _without_bfi(ptx):
     return re.sub(r"bfi\.b32\s+(\S+), (\S+), (\S+), (\d+), (\d+);", spelled_out, ptx)
 
 
+def _without_ballots(ptx):
+    """It cannot evaluate a ballot either, so each lane's bit is passed round by shuffles."""
+
+    def spelled_out(match):
+        result, vote = match.groups()
+        exchanges = "".join(
+            f" shfl.sync.bfly.b32 bits, {result}, {2**i}, 31, -1; or.b32 {result}, {result}, bits;"
+            for i in range(5)
+        )
+        return (
+            f"{{ .reg .b32 bits; selp.b32 {result}, 1, 0, {vote}; mov.u32 bits, %laneid;"
+            f" shl.b32 {result}, {result}, bits;{exchanges} }}"
+        )
+
+    return re.sub(r"vote\.sync\.ballot\.b32\s+(\S+), (\S+), \S+;", spelled_out, ptx)
+
+
 def _strides(stack):
     return [math.prod(stack.shape[i + 1 :]) * stack.dtype.itemsize for i in range(len(stack.shape))]
 
 
-def _inputs(gemm):
-    """By name, in the launch's order. The one epilogue is `gate_and_residual`."""
-    problem = gemm.problem
-    return {"A": problem.a, "B": problem.b} | (
-        {"U": problem.b, "X": problem.c} if gemm.fusion else {}
-    )
+def _named(routing):
+    """Sizes and indices. An allocation's identity below is spelled for names of one letter."""
+    return zip("SI", routing, strict=False)
 
 
-def _launch_input(gemm, launch):
-    buffers = [*_inputs(gemm).items(), ("C", gemm.result)]
-    declarations, arguments, maps = [], [], []
+def _launch_input(gemm, launch, routing):
+    buffers = [*reference.inputs(gemm).items(), ("C", gemm.result)]
+    matrices = 3 if gemm.fusion else 2
+    buffers[matrices:matrices] = _named(routing)
+    declarations, arguments, maps, known_arrays = [], [], [], []
     for i, parameter in enumerate(launch.parameters):
         if isinstance(parameter, Bytes):
             value = int.from_bytes(parameter.value, "little")
@@ -76,6 +98,9 @@ def _launch_input(gemm, launch):
             arguments.append({"parameter": i, "type": "u32", "value": stack.shape[parameter.axis]})
         elif isinstance(parameter, Pointer):
             declarations.append(place | {"type": "pointer", "space": "global"})
+            if name in ("S", "I"):
+                words = [value % 2**32 for value in stack]  # It refuses negative numbers.
+                known_arrays.append({"parameter": i, "element_type": "u32", "shapes": [words]})
         else:
             declarations.append(place | {"type": "tensor_map"})
             maps.append(place | _tensor_map(parameter, stack))
@@ -90,6 +115,7 @@ def _launch_input(gemm, launch):
         "declarations": declarations,
         "arguments": arguments,
         "tma_descriptors": maps,
+        "shape_arrays": known_arrays,
         "assumptions": {"duplicate_tma_store_benign": False},
     }
 
@@ -109,31 +135,14 @@ def _tensor_map(tensor_map, stack):
     }
 
 
-def _reference(gemm):
-    """PyTorch source for the result."""
-    problem = gemm.problem
-
-    def as_matrices(name, stack, rows, columns):
-        batch = [run for run in reversed(problem.batch) if run in stack.runs]
-        return f"{name}.permute({[stack.runs.index(run) for run in (*batch, rows, columns)]})"
-
-    a = as_matrices("A", problem.a, problem.m, problem.k)
-    b, up = (as_matrices(name, problem.b, problem.k, problem.n) for name in "BU")
-    produced = [*reversed(problem.batch), problem.m, problem.n]
-    order = [produced.index(run) for run in problem.c.runs]
-    cast = {"bfloat16": "bfloat16", "float16": "half", "float32": "float"}[problem.c.dtype.name]
-    gate, up = (f"({a}.float() @ {x}.float()).permute({order})" for x in (b, up))
-    value = f"({gate} + 2 * {up} + X.float())" if gemm.fusion else gate
-    return f"def reference({', '.join(_inputs(gemm))}):\n    return {value}.{cast}()\n"
-
-
-def _binding(gemm):
+def _binding(gemm, routing):
     def allocation(name):
         return f"6:global1:{name}"
 
-    problem, operands = gemm.problem, _inputs(gemm)
+    problem, operands = gemm.problem, reference.inputs(gemm)
+    known = {name: np.array(values, np.int32) for name, values in _named(routing)}
     inputs = {
-        "allocations": {allocation(name): name for name in operands},
+        "allocations": {allocation(name): name for name in operands | known},
         "parameters": {},
         "layouts": {
             allocation(name): {
@@ -144,7 +153,7 @@ def _binding(gemm):
                 "source_strides_bytes": _strides(stack),
                 "target_strides_bytes": _strides(stack),
             }
-            for name, stack in operands.items()
+            for name, stack in (operands | known).items()
         },
     }
     result = {

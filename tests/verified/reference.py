@@ -1,0 +1,53 @@
+"""PyTorch source for what a kernel must compute. The one epilogue is `gate_and_residual`."""
+
+from jax_gpumem._ragged import Form, Side
+from tests.ragged.reference import spans
+
+_CASTS = {"bfloat16": "bfloat16", "float16": "half", "float32": "float"}
+
+
+def inputs(gemm):
+    """By name, in the launch's order."""
+    problem = gemm.problem
+    return {"A": problem.a, "B": problem.b} | (
+        {"U": problem.b, "X": problem.c} if gemm.fusion else {}
+    )
+
+
+def source(gemm, routing):
+    problem = gemm.problem
+    gate, up = (_ragged(problem, x, *routing) if routing else _dense(problem, x) for x in "BU")
+    value = f"({gate} + 2 * {up} + X.float())" if gemm.fusion else gate
+    return (
+        f"def reference({', '.join(inputs(gemm))}):\n"
+        "    import torch\n"  # The verifier's capture cannot see a module's globals.
+        f"    return {value}.{_CASTS[problem.c.dtype.name]}()\n"
+    )
+
+
+def _dense(problem, right):
+    def as_matrices(name, stack, rows, columns):
+        batch = [run for run in reversed(problem.batch) if run in stack.runs]
+        return f"{name}.permute({[stack.runs.index(run) for run in (*batch, rows, columns)]})"
+
+    a = as_matrices("A", problem.a, problem.m, problem.k)
+    b = as_matrices(right, problem.b, problem.k, problem.n)
+    produced = [*reversed(problem.batch), problem.m, problem.n]
+    return f"({a}.float() @ {b}.float()).permute({[produced.index(x) for x in problem.c.runs]})"
+
+
+def _ragged(problem, right, sizes, indices=None):
+    def rows(name, side, span):
+        if side is problem.gathered:
+            return f"torch.stack([{name}[i] for i in {indices[span]}]).float()"
+        return f"{name}[{span.start}:{span.stop}].float()"
+
+    def product(group, span):
+        left = rows("A", Side.LHS, span)
+        if problem.form is Form.DEPTH:
+            return f"{left}.T @ {rows(right, Side.RHS, span)}"
+        return f"{left} @ {right}[{group}].float()" + ".T" * (problem.form is not Form.ROWS)
+
+    groups = enumerate(spans(sizes, problem.rows))
+    parts = ", ".join(product(group, span) for group, span in groups if span.start < span.stop)
+    return f"torch.{'stack' if problem.form is Form.DEPTH else 'cat'}([{parts}])"
