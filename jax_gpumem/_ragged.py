@@ -1,6 +1,7 @@
 """The forms of a ragged product, which are one another's derivatives."""
 
 import enum
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -48,9 +49,22 @@ def as_int32(numbers: jax.Array) -> jax.Array:
     return numbers.astype(jnp.int32)
 
 
-def within_rows(sizes: jax.Array, rows: Size) -> jax.Array:
-    """As the kernel reads them: negative sizes count as 0, and groups are cut at the last row."""
+def group_bounds(sizes: jax.Array, rows: Size) -> jax.Array:
+    """Where each group starts, and then where the last one ends, as the kernels read the sizes.
+
+    Negative sizes count as 0, and groups are cut at the last row.
+    """
     limit = jnp.asarray(rows).astype(jnp.uint32)
     each = jnp.minimum(jnp.maximum(sizes, 0).astype(jnp.uint32), limit)
-    ends = lax.associative_scan(lambda a, b: jnp.minimum(a + b, limit), each)
-    return jnp.diff(ends, prepend=jnp.zeros(1, jnp.uint32)).astype(jnp.int32)
+    # The sum reaches the limit before it can wrap, and the maximum then keeps it there.
+    sums = unfused(lax.cumsum, jnp.pad(each, (1, 0)))
+    return unfused(lax.cummax, jnp.minimum(sums, limit)).astype(jnp.int32)
+
+
+def unfused(scan: Callable[[jax.Array], jax.Array], values: jax.Array) -> jax.Array:
+    """For a GPU, XLA would unroll one scan within the next, which takes minutes to compile."""
+    return lax.optimization_barrier(scan(values))
+
+
+def within_rows(sizes: jax.Array, rows: Size) -> jax.Array:
+    return jnp.diff(group_bounds(sizes, rows))

@@ -11,7 +11,7 @@ from jax_gpumem._gemm import budget, menu
 from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.fusion import Fusion
-from jax_gpumem._ragged import Form
+from jax_gpumem._ragged import Form, group_bounds
 from jax_gpumem.pallas import _gemm, _ragged_scheduler
 from jax_gpumem.pallas._ragged_depth import DepthPipeline
 from jax_gpumem.pallas._ragged_rows import RowsOutput, RowsPipeline
@@ -62,7 +62,7 @@ def ragged_gemm(
     """Gives an array like `c` for each result. What its padding holds is unspecified."""
     if form is Form.DEPTH:
         pipeline, output = _gemm.pipeline_for(problem, config, DepthPipeline), _gemm.Output()
-        tables = [_ragged_scheduler.group_bounds(sizes, problem.k.size)]
+        tables = [group_bounds(sizes, problem.k.size)]
         walk = functools.partial(
             _ragged_scheduler.for_each_tile_of_depth, problem, pipeline._tiling
         )

@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_gpumem._gemm.arrangement import SWIZZLE_ATOM, Arrangement
 from jax_gpumem._gemm.config import GemmConfig
-from jax_gpumem._ragged import Form, within_rows
+from jax_gpumem._ragged import Form, group_bounds, unfused
 from jax_gpumem.pallas._groups import Group, ceil_div, round_down
 from jax_gpumem.pallas._scheduler import corner
 from jax_gpumem.pallas._shared_memory import Ref
@@ -31,12 +31,7 @@ def row_tables(problem: Arrangement, config: GemmConfig, sizes: jax.Array) -> li
     bounds = jnp.append(group_bounds(sizes, problem.m.size), jnp.int32(problem.m.size))
     begins, ends = bounds[:-1], bounds[1:]
     blocks = ceil_div(ends - _first_row(begins), config.tile_m * config.cluster_m)
-    return [bounds, _offsets(jnp.where(ends > begins, blocks, 0))]
-
-
-def group_bounds(sizes: jax.Array, rows: int) -> jax.Array:
-    """Where each group starts, and then where the last one ends."""
-    return _offsets(within_rows(sizes, rows))
+    return [bounds, unfused(lax.cumsum, jnp.pad(jnp.where(ends > begins, blocks, 0), (1, 0)))]
 
 
 def for_each_tile_of_rows(
@@ -114,7 +109,3 @@ def _dense_blocks(problem: Arrangement, config: GemmConfig) -> tuple[int, int]:
 def _first_row(begin: jax.Array) -> jax.Array:
     """Of a group's first tile, since TMA loads whole atoms."""
     return round_down(begin, SWIZZLE_ATOM.rows)
-
-
-def _offsets(counts: jax.Array) -> jax.Array:
-    return jnp.pad(jnp.cumsum(counts, dtype=jnp.int32), (1, 0))

@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import jax_gpumem as gm
+from jax_gpumem._ragged import group_bounds
 from tests.helpers import BF16, F32, assert_same, integers, on_cpu, spec
 from tests.ragged import reference
 
@@ -79,6 +80,11 @@ def test_transformations(named, transform):
 )
 def test_sizes_are_cut_to_the_rows(named, sizes):
     assert_same(gm.ragged_dot(X, W, sizes), reference.forward_and_backward(X, W, G, sizes)[0])
+
+
+def test_bounds_stay_at_the_last_row_when_the_sum_wraps():
+    rows = 2**31 - 1
+    assert group_bounds(np.int32([3, rows, rows, 5, rows]), rows).tolist() == [0, 3, *[rows] * 4]
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(0, 8, 8), (8, 0, 8), (8, 8, 0)])
