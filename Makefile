@@ -24,8 +24,8 @@ install = $(PYTHON) -m pip install --quiet --no-build-isolation --no-deps .
 else
 PYTHON := $(VENV)/bin/python
 ENVIRONMENT := $(PYTHON)
-install = "$(UV)" pip install --quiet --python $(PYTHON) --editable ".[$(EXTRAS)]" \
-	$(addprefix --group ,$(1) $(PIN))
+install = "$(UV)" pip install --quiet --compile-bytecode --python $(PYTHON) \
+	--editable ".[$(EXTRAS)]" $(addprefix --group ,$(1) $(PIN))
 endif
 
 .PHONY: demo test verify lint bench bazel

@@ -9,6 +9,8 @@ if shutil.which("nvidia-smi") is None:
     # The CUDA plugin is installed only to compile, and would complain of having no card.
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
     os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
+    # The references are small, and run once: XLA takes longer to optimise them than to run them.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import hypothesis
 import jax

@@ -21,7 +21,7 @@ from jax_gpumem._cuda.launch import (
 )
 from tests.helpers import needs_cuda_tools, spec
 
-pytestmark = needs_cuda_tools
+pytestmark = [needs_cuda_tools, pytest.mark.xdist_group("launcher")]  # One worker builds it.
 
 # The first call of a program raises the former, and later ones the latter.
 LaunchFailed = (jax.errors.JaxRuntimeError, ValueError)

@@ -12,6 +12,7 @@ import numpy as np
 
 from jax_gpumem._cuda import resources
 
+HEADER = Path(__file__).with_name("emulator.h")
 REPLACED = ("async_copy", "bulk_copy", "bulk_group", "fence", "half", "load", "mbarrier")
 REPLACED += ("shared_memory", "store")
 FLAGS = ("-std=c++20", "-w", "-pthread", "-fsanitize=address,undefined", "-fno-sanitize-recover")
@@ -23,6 +24,17 @@ class Emulator:
         (folder / "gpumem").mkdir(parents=True, exist_ok=True)
         for header in REPLACED:
             (folder / f"gpumem/{header}.cuh").touch()
+        folders = (folder, HEADER.parent, *resources.source_dirs())
+        self.compiler = [os.environ.get("CXX", "c++"), *FLAGS, *(f"-I{path}" for path in folders)]
+        # Parsing it would be a third of every build. GCC finds this before the header itself.
+        self.compile(folder / "emulator.h.gch", "-xc++-header", HEADER)
+
+    def compile(self, output, *arguments, source=""):
+        if not output.exists():
+            partial = output.with_suffix(f".{os.getpid()}")
+            command = [*self.compiler, *arguments, "-o", partial]
+            subprocess.run(command, input=source.encode(), check=True)
+            partial.replace(output)  # Another worker may be building it too.
 
     def launch(self, kernel, *inputs, out):
         """Takes the place of `Kernel.__call__`."""
@@ -55,12 +67,5 @@ class Emulator:
             f" {kernel.name}({arguments}*static_cast<Kernel::Shape*>(a[{buffers}])); }}); }}"
         )
         program = self.folder / hashlib.sha256(source.encode()).hexdigest()
-        if not program.exists():
-            folders = (self.folder, Path(__file__).parent, *resources.source_dirs())
-            partial = program.with_suffix(f".{os.getpid()}")
-            command = [os.environ.get("CXX", "c++"), *FLAGS, *(f"-I{path}" for path in folders)]
-            subprocess.run(
-                [*command, "-xc++", "-", "-o", partial], input=source.encode(), check=True
-            )
-            partial.replace(program)  # Another worker may be building it too.
+        self.compile(program, "-xc++", "-", source=source)
         return program

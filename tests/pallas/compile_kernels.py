@@ -1,13 +1,10 @@
-"""Compiles each kernel through ptxas for an absent card, and prints the results as JSON.
+"""Compiles each kernel through ptxas for an absent card, and prints its name and temporary bytes.
 
 It is a process of its own, because Mosaic keeps the first architecture that it compiles for.
 """
 
 import functools
-import json
-import os
 import runpy
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -59,18 +56,8 @@ def kernels(arch):
 
 
 def main(arch):
-    dump = Path(os.environ["MOSAIC_GPU_DUMP_TO"])
     card = jax.sharding.make_single_device_sharding(absent_card(major=int(arch[3:-2])))
-    results = {}
     with gm.options(arch=arch, implementation="pallas"):
         for name, (fn, *args) in kernels(arch):
             program = jax.jit(fn, out_shardings=card).lower(*args).compile()
-            (ptx,), (log,) = dump.glob("*.ptx"), dump.glob("*.ptxas")
-            results[name] = {
-                "ptx": ptx.read_text(),
-                "log": log.read_text(),
-                "temporary_bytes": program.memory_analysis().temp_size_in_bytes,
-            }
-            for path in dump.iterdir():
-                path.unlink()
-    print(json.dumps(results))
+            print(f"\n== {name}: {program.memory_analysis().temp_size_in_bytes}", flush=True)

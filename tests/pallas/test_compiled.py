@@ -1,6 +1,5 @@
 """The Pallas kernels' PTX, and what ptxas says of it."""
 
-import json
 import re
 
 import pytest
@@ -47,19 +46,21 @@ INSTRUCTIONS = {
 
 
 @pytest.mark.parametrize("arch", INSTRUCTIONS)
-def test_every_kernel_has_its_instructions_and_no_spills(arch, tmp_path):
+def test_every_kernel_has_its_instructions_and_no_spills(arch):
+    # Dumping to a folder would add every compiler pass, and take twice as long.
     printed = run_python(
         f"from tests.pallas.compile_kernels import main; main({arch!r})",
         JAX_PLATFORMS="cpu",
-        MOSAIC_GPU_DUMP_TO=tmp_path,
+        MOSAIC_GPU_DUMP_PTX=1,
+        MOSAIC_GPU_DUMP_PTXAS=1,
     )
-    kernels = json.loads(printed.splitlines()[-1])
-    assert kernels.keys() == INSTRUCTIONS[arch].keys()
-    for name, kernel in kernels.items():
-        assert f"for '{arch}'" in kernel["log"], name
-        assert [x for x in INSTRUCTIONS[arch][name] if x not in kernel["ptx"]] == [], name
-        assert not re.search("serialized|setmaxnreg", kernel["log"]), name
+    kernels = re.findall(r"(.*?)\n== ([\w ]+): (\d+)\n", printed, re.DOTALL)
+    assert {name for _, name, _ in kernels} == INSTRUCTIONS[arch].keys()
+    for dump, name, temporary_bytes in kernels:
+        assert dump.count(".entry") == dump.count(f"for '{arch}'") == 1, name
+        assert [x for x in INSTRUCTIONS[arch][name] if x not in dump] == [], name
+        assert not re.search("ptxas.*(serialized|setmaxnreg)", dump), name
         # That example holds a whole accumulator, which is the most that a Blackwell thread can.
-        assert " 0 bytes spill stores" in kernel["log"] or name == "logsumexp", name
+        assert " 0 bytes spill stores" in dump or name == "logsumexp", name
         tables_of_groups = 8192 * name.startswith("ragged")
-        assert kernel["temporary_bytes"] <= tables_of_groups or name in ("gemm tf32", "logsumexp")
+        assert int(temporary_bytes) <= tables_of_groups or name in ("gemm tf32", "logsumexp")
