@@ -38,9 +38,10 @@ def _dense(problem, right):
 
 def _ragged(problem, right, sizes, indices=None):
     def rows(name, side, span):
-        if side is problem.gathered:
-            return f"torch.stack([{name}[i] for i in {indices[span]}]).float()"
-        return f"{name}[{span.start}:{span.stop}].float()"
+        picked = indices[span] if side is problem.gathered else range(span.start, span.stop)
+        if isinstance(picked, range):
+            return f"{name}[{picked.start}:{picked.stop}:{picked.step}].float()"
+        return f"torch.stack([{name}[i] for i in {picked}]).float()"
 
     def product(group, span):
         left = rows("A", Side.LHS, span)
