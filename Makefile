@@ -28,15 +28,19 @@ install = "$(UV)" pip install --quiet --compile-bytecode --python $(PYTHON) \
 	--editable ".[$(EXTRAS)]" $(addprefix --group ,$(1) $(PIN))
 endif
 
-.PHONY: demo test verify lint bench bazel
+.PHONY: demo test test-slow verify lint bench bazel
 
 demo: | $(ENVIRONMENT)
 	$(call install)
 	$(PYTHON) examples/demo.py
 
-test: | $(ENVIRONMENT)
+# A GPU is what the sweeps are for, so with one `make test` leaves nothing out.
+test: SELECTION := $(if $(GPU),,not slow)
+test-slow: SELECTION := slow
+test test-slow: | $(ENVIRONMENT)
 	$(call install,test)
-	$(PYTHON) -m pytest -q --numprocesses auto --maxprocesses 8 --dist loadgroup $(ARGS)
+	$(PYTHON) -m pytest -q --numprocesses auto --maxprocesses 8 --dist loadgroup \
+		-m "$(SELECTION)" $(ARGS)
 
 # The verifier needs PyTorch, so it has an environment of its own.
 verify: | $(ENVIRONMENT) .venv-verifier/bin/sentryward

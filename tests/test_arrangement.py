@@ -44,6 +44,7 @@ def kernel_in_numpy(problem, *operands):
     return jax.pure_callback(run, result, *operands)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [BF16, F32])
 @settings(max_examples=100)
 @given(contractions(sizes=(1, 2, 3, 8)))

@@ -128,6 +128,7 @@ def test_one_wrong_element_stops_the_run(monkeypatch, error):
         main(["--case", str(SMALL), "--peers", "xla"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MOVEMENTS)
 @pytest.mark.parametrize("implementation", ["xla", ON_CUDA])
 def test_movements_are_checked_too(implementation, monkeypatch, name):
@@ -141,6 +142,7 @@ def test_movements_are_checked_too(implementation, monkeypatch, name):
         measured(case, implementation, ["xla"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("implementation", ["xla", ON_CUDA])
 def test_layers_agree_with_their_peers(implementation, name):
@@ -227,6 +229,7 @@ def test_ragged_sizes_are_uneven_and_empty_groups_move_no_bytes():
     assert decoding.bytes_moved == 2 * (512 * 2048 + used * 2048 * 1536 + 512 * 1536)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("drawn_by_numpy")
 @pytest.mark.parametrize("implementation", ["xla", ON_CUDA])
 def test_experts_are_set_against_xla_and_against_our_unfused_ops(implementation, tmp_path, capsys):

@@ -45,6 +45,7 @@ def disassemble(tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize(("dtype", "suffix"), [(BF16, r"\.BF16"), (F16, "")])
 def test_sixteen_bit_storage_orders(disassemble, order, dtype, suffix):
@@ -63,6 +64,7 @@ def test_float32_uses_tf32(disassemble):
     assert "UTMALDG.2D.MULTICAST" in sass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tile_m", "tile_n"), TILES)
 @pytest.mark.parametrize("result", [BF16, F32])
 def test_every_tile_fits_its_registers_with_three_batch_axes(disassemble, tile_m, tile_n, result):

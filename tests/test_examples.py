@@ -15,6 +15,7 @@ def on_hopper():
     return getattr(jax.devices()[0], "compute_capability", None) == "9.0"
 
 
+@pytest.mark.slow
 def test_demo():
     printed = run_python("import runpy; runpy.run_path('examples/demo.py', run_name='__main__')")
     assert f"    {'cuda' if on_hopper() else 'xla'}: " in printed
@@ -23,6 +24,7 @@ def test_demo():
     assert "TFLOP/s" in printed
 
 
+@pytest.mark.slow
 @needs_cuda_tools
 @pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/[0-9]*.py")))
 def test_example(name):
@@ -34,6 +36,7 @@ def test_example(name):
     assert ("agrees with jax.numpy" if on_hopper() else "sm_90a, but did not run") in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/pallas_*.py")))
 def test_pallas_example(name):
     printed = run_python(f"import runpy; runpy.run_path('examples/{name}', run_name='__main__')")
@@ -69,6 +72,7 @@ def test_the_expert_layer_and_its_gradients_equal_a_dense_one_s():
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-3), *results)
 
 
+@pytest.mark.slow
 @needs_cuda_tools
 @pytest.mark.parametrize(
     ("page", "printed"),

@@ -97,6 +97,7 @@ def test_the_checks_pass_on_xla_and_find_one_wrong_element(monkeypatch, check):
         family.run()
 
 
+@pytest.mark.slow
 @needs_cuda_tools
 @pytest.mark.parametrize("name", _families.FAMILIES)
 def test_each_family_lowers_to_its_kernels(monkeypatch, name):

@@ -154,6 +154,7 @@ def test_an_unmeasured_card_gets_the_kernel_for_what_was_checked(bench, right, i
     )
 
 
+@pytest.mark.slow
 def test_each_product_is_measured_once_per_release_and_kept_through_an_interrupt(
     bench, folder, monkeypatch
 ):

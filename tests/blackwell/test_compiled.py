@@ -52,6 +52,7 @@ def test_a_cluster_of_pairs_multicasts_with_three_batch_axes(sass_of):
     assert "UTMASTG.5D" in sass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("result", "columns", "store"),
     [(BF16, 77, ".U16"), (BF16, 78, ""), (F16, 76, ".64"), (F32, 77, ""), (F32, 78, ".64")],

@@ -101,6 +101,7 @@ def test_the_forward_pass_is_one_launch_with_no_temporary():
     assert compiled.memory_analysis().temp_size_in_bytes < 32 * 1024  # The two index vectors.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "mma"), [("sm_90a", "HGMMA"), ("sm_100a", "UTCHMMA.2CTA"), ("sm_80", "HMMA")]
 )

@@ -163,6 +163,7 @@ def test_what_a_kernel_lacks_is_named(keywords, fields, cause):
         explain_one(**{"implementation": "cuda"} | keywords, config=gm.GemmConfig(**fields))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_86", "sm_90a", "sm_100a"])
 @settings(max_examples=6)
 @given(problems)

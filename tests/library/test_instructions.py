@@ -283,6 +283,7 @@ def test_load_ab_arms_once_for_the_whole_group(arch, arguments, loads, buffers_e
     assert re.search(rf"mov\.\w+ {register}, {buffers_expected * 16384};", ptx)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", CASES)
 def test_nvcc_takes_them_all(arch, tmp_path):
     assert b"case_0" in compile_with_nvcc(source_for(arch), arch, tmp_path)

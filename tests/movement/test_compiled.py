@@ -55,6 +55,7 @@ def test_transposes_copy_asynchronously_and_store_whole_vectors(sass_of, dtype):
     assert set(re.findall(r"\bSTG\S*", sass)) == {"STG.E.128"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "width"), [(BF16, 64), (F16, 3), (F32, 64), (np.int8, 64), (np.float64, 64)]
 )

@@ -16,6 +16,7 @@ def summed(rows, ids, size):
     return reduced_at(np.zeros((size, *rows.shape[1:]), rows.dtype), ids, rows, "add", False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "width"),
     [
@@ -63,6 +64,7 @@ def test_any_spread_of_indices(cuda, spread):
         assert_same(result, reduced_at(table, ids, rows, op))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [BF16, F16])
 def test_sixteen_bit_sums_accumulate_in_float32(implementation, dtype):
     ones, ids = np.ones((40_960, 128), dtype), np.full(40_960, 7)

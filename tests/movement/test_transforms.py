@@ -75,6 +75,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.slow
 @each_op
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_derivatives(implementation, name, transform):
@@ -111,6 +112,7 @@ def test_vmap_over_each_choice_of_arguments(implementation, name):
     check(every_vmap, name, implementation, arguments(3))
 
 
+@pytest.mark.slow
 @each_op
 @pytest.mark.parametrize("inner", [(0, 0, 0), (0, None, 0), (None, 0, None)], ids=str)
 def test_gradient_of_nested_vmaps(implementation, name, inner):
@@ -145,6 +147,7 @@ def test_gradient_under_shard_map(implementation, name, specs):
     assert_close(ours(*args), theirs(*args))
 
 
+@pytest.mark.slow
 @each_op
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 @pytest.mark.parametrize("batch_spec", [P(), P("d")], ids=str)

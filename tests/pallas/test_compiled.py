@@ -45,6 +45,7 @@ INSTRUCTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", INSTRUCTIONS)
 def test_every_kernel_has_its_instructions_and_no_spills(arch):
     # Dumping to a folder would add every compiler pass, and take twice as long.

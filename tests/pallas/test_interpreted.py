@@ -46,6 +46,7 @@ def check(text, shapes, dtype=BF16, result=None, config=None):
     assert_same(actual, exact_einsum(text, a, b).astype(result or dtype))
 
 
+@pytest.mark.slow
 @quick(max_examples=8)
 @given(st.data())
 def test_any_shape_order_and_dtype(interpreted, data):
@@ -56,6 +57,7 @@ def test_any_shape_order_and_dtype(interpreted, data):
     check(subscripts(order), stored_shapes(order, *sizes), dtype, result)
 
 
+@pytest.mark.slow
 @on_hopper
 @quick(max_examples=5)
 @given(contractions(sizes=(2, 3)))
@@ -148,6 +150,7 @@ def permutations(draw):
 DTYPES = [np.bool_, np.int8, BF16, F32, np.float64, np.complex64]
 
 
+@pytest.mark.slow
 @on_hopper
 @quick(max_examples=20)
 @given(permutations(), st.sampled_from(DTYPES))

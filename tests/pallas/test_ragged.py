@@ -31,6 +31,7 @@ def on_pallas():
         yield
 
 
+@pytest.mark.slow
 def test_one_program_takes_any_sizes(anywhere):
     product = functools.partial(gm.ragged_dot, config=SMALL)
     step = jax.jit(functools.partial(forward_and_backward, product))
@@ -39,11 +40,13 @@ def test_one_program_takes_any_sizes(anywhere):
         assert_same(step(*arguments), reference.forward_and_backward(*arguments))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("anywhere", ["sm_90a"], indirect=True)
 def test_pairs_stay_within_a_group_in_tf32(anywhere):
     check((140, 24, 72), [66, 69], config(64, 64, 2, stages=3), F32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("anywhere", ["sm_100a"], indirect=True)
 def test_epilogues_and_gates(anywhere):
     check_fused((60, 40, 24), [5, 0, 40], SMALL, gathers=True)

@@ -35,6 +35,7 @@ def test_three_launches_with_no_spills(dtype, groups, built, tmp_path):
         assert lowered.compile().memory_analysis().temp_size_in_bytes < 1024
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arch", "gather"), [("sm_90a", "LDGSTS"), ("sm_100a", "GATHER4")])
 def test_an_expert_layer_gathers_in_its_loads(arch, gather, built, tmp_path):
     def layer(x, w_gate, w_up, w_down, factor, sizes, token):
