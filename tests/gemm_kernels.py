@@ -1,5 +1,6 @@
 """A GEMM kernel as an op would build it."""
 
+import dataclasses
 import re
 
 import jax
@@ -38,7 +39,8 @@ def planned(
 ):
     """Other keywords make the config. An `epilogue` takes two products, and then whole matrices.
 
-    A ragged product's `text` is its form's, with `t` for a gathered operand's rows.
+    A ragged product's `text` is its form's, with `t` for a gathered operand's rows. Among its
+    `sizes`, "terms" counts the products that it adds.
     """
     config, card = gm.GemmConfig(**fields), Card.from_arch(arch)
     if "g" in text:
@@ -52,7 +54,8 @@ def _ragged(text, dtype, result, sizes):
     gathered = next((Side(i) for i, x in enumerate(text.split(",")) if "t" in x), None)
     extents = {letter: sizes.get(letter, 256) for letter in f"r{text}" if letter.isalpha()}
     form = Form(text.replace("t", "r"))
-    return ragged_planner.arrange(form, extents, dtype, result, gathered=gathered)
+    problem = ragged_planner.arrange(form, extents, dtype, result, gathered=gathered)
+    return dataclasses.replace(problem, terms=sizes.get("terms", 1))
 
 
 def _fusion(problem, epilogue):

@@ -47,19 +47,31 @@ class AsyncCopyGather {
     const i32* indices;
   };
 
+  struct Indices {
+    i32 of[kRows / kRowStep];
+  };
+
   GPUMEM_DEVICE explicit AsyncCopyGather(const Source& source) : source_(source) {}
 
-  // Picks the rows that the list has from `first` on, and before `end`.
-  GPUMEM_DEVICE void pick(u32 first, u32 end) {
+  // This thread's share of what the list has from `first` on, and before `end`.
+  GPUMEM_DEVICE Indices read(u32 first, u32 end) const {
+    Indices indices;
 #pragma unroll
     for (u32 i = 0; i < kRows / kRowStep; ++i) {
-      const u32 row =
-          index_at(source_.indices, first + i * kRowStep + thread() / kUnitsPerRow, end);
+      indices.of[i] = index_at(source_.indices, first + i * kRowStep + thread() / kUnitsPerRow, end);
+    }
+    return indices;
+  }
+
+  GPUMEM_DEVICE void pick(const Indices& indices) {
+#pragma unroll
+    for (u32 i = 0; i < kRows / kRowStep; ++i) {
+      const u32 row = indices.of[i];
       starts_[i] = row < source_.rows ? row * source_.row_units : kNoRow;
     }
   }
 
-  // Copies those rows, from element `column` on.
+  // Copies the rows that were picked, from element `column` on.
   GPUMEM_DEVICE void load(Tile& destination, Mbarrier& full, u32 column) const {
     // The rows that a thread copies are whole atoms apart, and so share their swizzle.
     const u32 swizzled = Swizzle128B::apply(thread() * sizeof(Unit));
@@ -100,14 +112,22 @@ class TmaGather {
     const i32* indices;
   };
 
+  struct Indices {
+    i32 of[4];
+  };
+
   GPUMEM_DEVICE explicit TmaGather(const Source& source) : source_(source) {}
 
-  GPUMEM_DEVICE void pick(u32 first, u32 end) {
+  GPUMEM_DEVICE Indices read(u32 first, u32 end) const {
+    Indices indices;
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) {
-      picked_[i] = index_at(source_.indices, first + own_row() + i, min(end, first + kRows));
+      indices.of[i] = index_at(source_.indices, first + own_row() + i, min(end, first + kRows));
     }
+    return indices;
   }
+
+  GPUMEM_DEVICE void pick(const Indices& indices) { picked_ = indices; }
 
   GPUMEM_DEVICE void load(Tile& destination, Mbarrier& full, u32 column) const {
     if (own_row() < kRows) {
@@ -115,7 +135,7 @@ class TmaGather {
       for (u32 panel = 0; panel < Tile::kExtent; panel += kRows) {
         cp_async_bulk_tensor_2d_gather4<CacheEviction::EVICT_NORMAL, detail::TargetOf<kRows>>(
             destination.rows[panel + own_row()], source_.table, full,
-            static_cast<i32>(column + panel), picked_);
+            static_cast<i32>(column + panel), picked_.of);
       }
     }
     __syncwarp();
@@ -125,7 +145,7 @@ class TmaGather {
   static GPUMEM_DEVICE u32 own_row() { return 4 * lane_index(); }
 
   Source source_;
-  i32 picked_[4];
+  Indices picked_;
 };
 
 }  // namespace gpumem::kernels

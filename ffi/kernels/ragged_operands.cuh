@@ -33,6 +33,12 @@ struct ShiftedLoader {
   u32 first_k;
 };
 
+// One operand of each of two products, which are added as if they were one with both their Ks.
+struct TwoTerms {
+  const TensorMap& first;
+  const TensorMap& second;
+};
+
 // `Gather` is the card's loader from gather_loader.cuh.
 template <class Config, u32 ConsumerWarps, template <class> class Gather>
 class RaggedOperands : public GemmOperands<Config, ConsumerWarps> {
@@ -48,12 +54,15 @@ class RaggedOperands : public GemmOperands<Config, ConsumerWarps> {
   static constexpr bool kGathers = Config::kGathersA || Config::kGathersB;
   using Gatherer = Gather<If<Config::kGathersB, TileB, TileA>>;
   static constexpr u32 kGatherArrivals = kGathers ? Gatherer::kArrivals : 0;
+  static constexpr bool kTwoTerms = Config::kTerms == 2;
+  template <bool Gathered, class Plain>
+  using Source = If<Gathered, typename Gatherer::Source, If<kTwoTerms, TwoTerms, Plain>>;
 
  public:
   using typename Dense::Buffers;
   using typename Dense::Cluster;
-  using SourceA = If<Config::kGathersA, typename Gatherer::Source, TensorMap>;
-  using SourceB = If<Config::kGathersB, typename Gatherer::Source, typename Dense::SourceB>;
+  using SourceA = Source<Config::kGathersA, TensorMap>;
+  using SourceB = Source<Config::kGathersB, typename Dense::SourceB>;
   using Shape = RaggedShape;
   using Tile = RaggedTile;
   using Scheduler =
@@ -68,16 +77,21 @@ class RaggedOperands : public GemmOperands<Config, ConsumerWarps> {
   static_assert(!(Config::kGathersA && Cluster::kY > 1) && !(Config::kGathersB && Cluster::kX > 1),
                 "a gathered operand is not shared");
   static_assert(!kGathers || Cluster::kCtaGroup == 1, "a gather credits its own CTA's barrier");
+  static_assert(!kTwoTerms || !(kGathers || kDepth), "only plain rows have a second term");
 
   static GPUMEM_DEVICE void prefetch_maps(const SourceA& a, const SourceB& b) {
-    if constexpr (!Config::kGathersA) Dense::A::prefetch(a);
-    if constexpr (!Config::kGathersB) Dense::B::prefetch(b);
+    if constexpr (kTwoTerms) {
+      Dense::prefetch_maps(a.first, b.first);
+    } else {
+      if constexpr (!Config::kGathersA) Dense::A::prefetch(a);
+      if constexpr (!Config::kGathersB) Dense::B::prefetch(b);
+    }
   }
 
   static GPUMEM_DEVICE Scheduler scheduler(const Shape& shape, u32 band) { return {shape, band}; }
 
   static GPUMEM_DEVICE u32 k_blocks(const Shape& /*shape*/, const Tile& tile) {
-    return ceil_div(tile.k_end - first_k_of<Stage>(tile), kBlockK);
+    return Config::kTerms * blocks_of_a_term(tile);
   }
 
   static GPUMEM_DEVICE Reader reader(typename Ring::Consumer& consumer, Buffers& buffers,
@@ -95,22 +109,35 @@ class RaggedOperands : public GemmOperands<Config, ConsumerWarps> {
       } else if constexpr (Config::kGathersB) {
         gather_tile(producer, buffers, Gatherer(b), from_start<TileA>(Dense::A::whole(a), tile),
                     shape, tile);
+      } else if constexpr (kTwoTerms) {
+        load_term(producer, buffers, a.first, b.first, tile);
+        load_term(producer, buffers, a.second, b.second, tile);
       } else {
-        const auto loader_a = from_start<TileA>(Dense::A::whole(a), tile);
-        const auto loader_b = from_start<TileB>(Dense::B::whole(b), tile);
-#pragma unroll 1
-        for (u32 k_block = 0; k_block < k_blocks(shape, tile); ++k_block) {
-          load_AB(producer, buffers, loader_a, loader_b, tile, k_block);
-        }
+        load_term(producer, buffers, a, b, tile);
       }
     });
     producer.drain();
   }
 
  private:
+  static GPUMEM_DEVICE u32 blocks_of_a_term(const Tile& tile) {
+    return ceil_div(tile.k_end - first_k_of<Stage>(tile), kBlockK);
+  }
+
   template <class OperandTile, class Loader>
   static GPUMEM_DEVICE auto from_start(const Loader& loader, const Tile& tile) {
     return ShiftedLoader<Loader, OperandTile>{loader, first_k_of<Stage>(tile)};
+  }
+
+  static GPUMEM_DEVICE void load_term(typename Ring::Producer& producer, Buffers& buffers,
+                                      const TensorMap& a, const typename Dense::SourceB& b,
+                                      const Tile& tile) {
+    const auto loader_a = from_start<TileA>(Dense::A::whole(a), tile);
+    const auto loader_b = from_start<TileB>(Dense::B::whole(b), tile);
+#pragma unroll 1
+    for (u32 k_block = 0; k_block < blocks_of_a_term(tile); ++k_block) {
+      load_AB(producer, buffers, loader_a, loader_b, tile, k_block);
+    }
   }
 
   // As load_AB does, with the `other` operand still by TMA.
@@ -121,12 +148,17 @@ class RaggedOperands : public GemmOperands<Config, ConsumerWarps> {
     constexpr u32 kBytes = Gatherer::kBytes + (Config::kGathersA ? sizeof(TileB) : sizeof(TileA));
     const bool starts_tma = warp_index() % kLoadingWarps == 0;
     const u32 origin = Config::kGathersA ? tile.m : tile.n;
-    if constexpr (!kDepth) gatherer.pick(tile.m, end_row_of(tile));
+    const u32 end = kDepth ? min(tile.k_end, shape.k) : end_row_of(tile);
+    auto indices = gatherer.read(kDepth ? tile.k_begin : tile.m, end);
+    if constexpr (!kDepth) gatherer.pick(indices);
 #pragma unroll 1
     for (u32 k_block = 0; k_block < k_blocks(shape, tile); ++k_block) {
       const u32 k = tile.k_begin + k_block * kBlockK;
-      // Before the wait, which then hides the indices' latency.
-      if constexpr (kDepth) gatherer.pick(k, min(tile.k_end, shape.k));
+      if constexpr (kDepth) {
+        gatherer.pick(indices);
+        // A step ahead, or they would queue behind this step's copies and hold up the next's.
+        indices = gatherer.read(k + kBlockK, end);
+      }
       const u32 stage = producer.acquire();
       Mbarrier& full = producer.full(stage);
       if (starts_tma && elect_one_sync()) {

@@ -19,11 +19,16 @@ def run(
 ) -> jax.Array:
     """Where the arrangement copies nothing, XLA turns all but the kernel into bitcasts."""
     sizes = contraction.sizes(lhs.shape, rhs.shape)
+    result = kernel(*to_stacks(problem, contraction, lhs, rhs))
+    return _from_stack(result, problem.c, contraction.out, sizes)
+
+
+def to_stacks(
+    problem: Arrangement, contraction: Contraction, lhs: jax.Array, rhs: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     if problem.swapped:
         contraction, lhs, rhs = contraction.swapped(), rhs, lhs
-    a = _to_stack(lhs, contraction.lhs, problem.a)
-    b = _to_stack(rhs, contraction.rhs, problem.b)
-    return _from_stack(kernel(a, b), problem.c, contraction.out, sizes)
+    return _to_stack(lhs, contraction.lhs, problem.a), _to_stack(rhs, contraction.rhs, problem.b)
 
 
 def run_fused(

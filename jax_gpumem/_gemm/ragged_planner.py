@@ -34,6 +34,8 @@ class RaggedArrangement(Arrangement):
     form: Form
     gathered: Side | None
     """The operand whose rows the kernel finds through indices."""
+    terms: int = 1
+    """How many products of such stacks it adds."""
 
     @property
     def rows(self) -> int:

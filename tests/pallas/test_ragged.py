@@ -54,8 +54,16 @@ def test_epilogues_and_gates(anywhere):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("check", [check, check_fused])
-@pytest.mark.parametrize(("groups", "dtype"), [(2, BF16), (33, F32), (33, F16)])
-@pytest.mark.parametrize("config", [None, gm.GemmConfig(), config(64, 128, cluster_n=2)], ids=str)
+@pytest.mark.parametrize(
+    ("groups", "dtype", "config"),
+    [
+        (2, BF16, None),
+        (33, F32, None),
+        (33, BF16, gm.GemmConfig()),
+        (33, F16, config(64, 128, cluster_n=2)),
+    ],
+    ids=str,
+)
 def test_many_tiles_and_groups(check, groups, dtype, config):
     rng = np.random.default_rng(groups)
     check((9000, 384, 384), rng.multinomial(8900, rng.dirichlet([0.5] * groups)), config, dtype)

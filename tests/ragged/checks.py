@@ -80,6 +80,26 @@ def check_summed(shape, sizes, config=SMALL, dtype=BF16, table_rows=23):
     assert_each_same(product, (x, w, g, np.int32(sizes), ids), expected)
 
 
+def check_gate_gradient(shape, sizes, config=SMALL, dtype=BF16):
+    """That of the rows, which is one product of two terms. It rounds only their sum."""
+    m, n, k = shape
+    x, g = integers((m, k), dtype, 1, bound=1), integers((m, n), dtype, 2, bound=1)
+    w_gate, w_up = (integers((len(sizes), k, n), dtype, seed, bound=1) for seed in (3, 4))
+
+    def gradient(x, w_gate, w_up, g, sizes):
+        layer = functools.partial(gm.gated_ragged_dot, activation=lambda gate: gate, config=config)
+        return jax.vjp(lambda x: layer(x, w_gate, w_up, sizes), x)[1](g)[0]
+
+    x32, g32, *weights = (array.astype(F32) for array in (x, g, w_gate, w_up))
+    slopes = [reference.forward_and_backward(x32, w, g32, sizes)[0] for w in weights[::-1]]
+    expected = sum(
+        reference.forward_and_backward(x32, w, g32 * slope, sizes)[1]
+        for w, slope in zip(weights, slopes, strict=True)
+    )
+    found = into_poison(gradient, x, w_gate, w_up, g, np.int32(sizes))
+    assert_same(found, expected.astype(dtype))
+
+
 def check_fused(shape, sizes, config=SMALL, dtype=BF16, gathers=False):
     """An epilogue with each kind of operand, and a gate."""
     m, n, k = shape

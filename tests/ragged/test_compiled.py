@@ -51,5 +51,5 @@ def test_an_expert_layer_gathers_in_its_loads(arch, gather, built, tmp_path):
     assert "stablehlo.gather" not in text
     gemms = [kernel for kernel in built if "gemm" in kernel.symbol]
     gathering = [gather in disassembled(kernel.cubin, tmp_path).sass for kernel in gemms]
-    # The gate, three weight gradients and the hidden rows' gradient; and the three that are summed.
-    assert (gathering.count(True), gathering.count(False)) == (5, 3)
+    # The gate, three weight gradients and the hidden rows' gradient; and the two that are summed.
+    assert (gathering.count(True), gathering.count(False)) == (5, 2)

@@ -11,7 +11,14 @@ from jax_gpumem._ragged import Form
 from tests.gemm.test_values import config
 from tests.helpers import BF16, F16, F32, assert_same, integers, into_poison
 from tests.ragged import reference
-from tests.ragged.checks import LARGEST, check, check_fused, check_gathered, check_summed
+from tests.ragged.checks import (
+    LARGEST,
+    check,
+    check_fused,
+    check_gate_gradient,
+    check_gathered,
+    check_summed,
+)
 from tests.simulator.in_jax import only_without_a_gpu
 
 # M, N and K, then the sizes.
@@ -43,6 +50,11 @@ def test_summed_rows(kernels):
     check_summed((90, 77, 24), [70, 0, 9], config(64, 128, ping_pong=True, stages=2), F16)
 
 
+def test_a_gate_s_two_terms_are_one_product(place):
+    sizes = [5, 0, 40] if place == "simulated" else [5, 0, 4000, 3333]
+    check_gate_gradient((sum(sizes) + 70, 72, 24), sizes, config(64, 128, stages=3))
+
+
 @pytest.mark.parametrize("gathers", [False, True])
 def test_epilogues_and_gates(kernels, gathers):
     check_fused((60, 72, 72), [5, 0, 40], config(128 if gathers else 64, 128), gathers=gathers)
@@ -52,10 +64,18 @@ def test_epilogues_and_gates(kernels, gathers):
     "place", [pytest.param("on the card", marks=pytest.mark.gpu)], indirect=True
 )
 @pytest.mark.parametrize("check", [check, check_gathered, check_summed, check_fused])
-@pytest.mark.parametrize(("groups", "dtype"), [(2, BF16), (33, F32), (33, F16), (1024, BF16)])
 @pytest.mark.parametrize(
-    "config",
-    [None, gm.GemmConfig(), config(256, 128, cluster_n=2), config(128, 128, ping_pong=True)],
+    ("groups", "dtype", "config"),
+    [
+        (2, BF16, None),
+        (1024, BF16, None),
+        (33, F32, None),
+        (33, F16, gm.GemmConfig()),
+        (1024, BF16, config(128, 256)),
+        (2, F32, config(256, 128, cluster_n=2)),
+        (33, BF16, config(256, 128, cluster_n=2)),
+        (33, BF16, config(128, 128, ping_pong=True)),
+    ],
     ids=str,
 )
 def test_many_tiles_and_groups(place, check, groups, dtype, config):

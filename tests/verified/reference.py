@@ -9,14 +9,20 @@ _CASTS = {"bfloat16": "bfloat16", "float16": "half", "float32": "float"}
 def inputs(gemm):
     """By name, in the launch's order."""
     problem = gemm.problem
-    return {"A": problem.a, "B": problem.b} | (
-        {"U": problem.b, "X": problem.c} if gemm.fusion else {}
-    )
+    second = {"P": problem.a, "Q": problem.b} if _has_two_terms(problem) else {}
+    fused = {"U": problem.b, "X": problem.c} if gemm.fusion else {}
+    return {"A": problem.a, "B": problem.b} | second | fused
+
+
+def _has_two_terms(problem):
+    return getattr(problem, "terms", 1) == 2
 
 
 def source(gemm, routing):
     problem = gemm.problem
-    gate, up = (_ragged(problem, x, *routing) if routing else _dense(problem, x) for x in "BU")
+    gate, up = (_ragged(problem, "A", x, *routing) if routing else _dense(problem, x) for x in "BU")
+    if _has_two_terms(problem):
+        gate = f"({gate} + {_ragged(problem, 'P', 'Q', *routing)})"
     value = f"({gate} + 2 * {up} + X.float())" if gemm.fusion else gate
     return (
         f"def reference({', '.join(inputs(gemm))}):\n"
@@ -36,7 +42,7 @@ def _dense(problem, right):
     return f"({a}.float() @ {b}.float()).permute({[produced.index(x) for x in problem.c.runs]})"
 
 
-def _ragged(problem, right, sizes, indices=None):
+def _ragged(problem, first, right, sizes, indices=None):
     def rows(name, side, span):
         picked = indices[span] if side is problem.gathered else range(span.start, span.stop)
         if isinstance(picked, range):
@@ -44,7 +50,7 @@ def _ragged(problem, right, sizes, indices=None):
         return f"torch.stack([{name}[i] for i in {picked}]).float()"
 
     def product(group, span):
-        left = rows("A", Side.LHS, span)
+        left = rows(first, Side.LHS, span)
         if problem.form is Form.DEPTH:
             return f"{left}.T @ {rows(right, Side.RHS, span)}"
         return f"{left} @ {right}[{group}].float()" + ".T" * (problem.form is not Form.ROWS)

@@ -52,6 +52,7 @@ PRODUCTS = {
         ONE,
     ),
     "pair": ("rk,gkn->rn", {"r": 136, "k": 64, "n": 72}, ([0, 136],), PAIR),
+    "two terms": ("rk,gnk->rn", {"r": 16, "k": 64, "n": 32, "terms": 2}, ([5, 11],), ONE),
     "depth": ("rm,rn->gmn", {"r": 200, "m": 24, "n": 64}, ([5, 75, 30],), ONE),
     "gather": ("tk,gkn->rn", {"r": 24, "t": 10, "k": 128, "n": 64}, ([5, 19], SCATTERED), ONE),
     # The verifier cannot sum over a stack of rows, so these indices make a slice.

@@ -17,14 +17,17 @@ from jax_gpumem._ragged import Form
 
 @dataclasses.dataclass(frozen=True)
 class RaggedGemm(StoresChunks):
-    """After `a` and each `b`, it takes the int32 group sizes and any indices."""
+    """After `a` and each `b` of each term, it takes the int32 group sizes and any indices."""
 
     problem: RaggedArrangement
 
     @property
     def name(self) -> str:
         axis = "depth" if self.problem.form is Form.DEPTH else "rows"
-        return f"{super().name}_ragged_{axis}" + "_gather" * (self.problem.gathered is not None)
+        variant = "_gather" * (self.problem.gathered is not None) + "_sum" * (
+            self.problem.terms > 1
+        )
+        return f"{super().name}_ragged_{axis}{variant}"
 
     @property
     def _clips(self) -> bool:
@@ -37,7 +40,7 @@ class RaggedGemm(StoresChunks):
 
     @property
     def _sizes_buffer(self) -> int:
-        return super()._matrices
+        return super()._matrices * self.problem.terms
 
     @property
     def _matrices(self) -> int:
@@ -47,11 +50,17 @@ class RaggedGemm(StoresChunks):
         return super()._store_constants(staging_buffers) | {
             "kRaggedRows": self.problem.form is not Form.DEPTH,
             "kRaggedDepth": self.problem.form is Form.DEPTH,
+            "kTerms": self.problem.terms,
             "kGathersA": self.problem.gathered == A,
             "kGathersB": self.problem.gathered == B,
         }
 
     def _source(self, operand: Operand) -> Argument:
+        if self.problem.terms > 1:
+            name, buffer = f"second_{'ab'[operand.buffer]}", operand.buffer + 2
+            where = name, buffer, self.problem, self._stack(operand.buffer)
+            second = arguments.tensor_map(*where, self._box_rows(operand), multiplied=True)
+            return braced(super()._source(operand), second)
         if operand.buffer != self.problem.gathered:
             return super()._source(operand)
         indices = Argument("indices", {"const i32* indices": Pointer(self._sizes_buffer + 1)})

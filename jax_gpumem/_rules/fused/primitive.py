@@ -21,7 +21,8 @@ from jax_gpumem._epilogue.expression import FLOATS
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._rules import jax_private
 from jax_gpumem._rules.dot import dot_p
-from jax_gpumem._rules.ragged.primitive import ragged_p
+from jax_gpumem._rules.ragged.fan_out import fan_out
+from jax_gpumem._rules.ragged.primitive import ragged_p, split_routing
 from jax_gpumem._rules.request import Request
 
 # Operands: `lhs`, an `rhs` for each product, the epilogue's, those that XLA prepared from them, and
@@ -34,9 +35,7 @@ Arrays = Sequence[jax.Array]
 
 def routing_among[T](arguments: Sequence[T], params: dict[str, Any]) -> Sequence[T]:
     """Empty unless the products are ragged."""
-    if "form" not in params:
-        return ()
-    return arguments[-1:] if params["indexed"] is None else arguments[-2:]
+    return split_routing(arguments, params["indexed"])[1] if "form" in params else ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +63,12 @@ class Products:
         """A product like these, of other matrices."""
         primitive = ragged_p if self.routing else dot_p
         return primitive.bind(lhs, rhs, *self.routing, **self.params | changes)
+
+    def multiply_each(self, lhs: jax.Array, **changes: Any) -> list[jax.Array]:
+        """With another left operand, such as a tangent."""
+        if self.routing and len(self.rhs) > 1:
+            return fan_out(lhs, *self.rhs, *self.routing, **self.params | changes)
+        return [self.multiply(lhs, rhs, **changes) for rhs in self.rhs]
 
     def compute(self, **changes: Any) -> list[jax.Array]:
         return [self.multiply(self.lhs, rhs, **changes) for rhs in self.rhs]

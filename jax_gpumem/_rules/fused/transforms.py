@@ -89,15 +89,19 @@ def _jvp_by_slopes(
     written = dict(zip(places, bind(products, forward, forward_operands, dtype), strict=True))
 
     # In the result's dtype, so that the backward products are too.
-    multiply = functools.partial(products.multiply, preferred_element_type=dtype)
+    narrow = {"preferred_element_type": dtype}
+    by_lhs = [] if type(lhs_dot) is ad.Zero else products.multiply_each(lhs_dot, **narrow)
     dots: list[Any] = []
-    for matrix, matrix_dot in zip(rhs, rhs_dots, strict=True):
-        pairs = ((lhs_dot, matrix), (lhs, matrix_dot))
-        terms = [multiply(*x) for x in pairs if ad.Zero not in map(type, x)]
+    for i, rhs_dot in enumerate(rhs_dots):
+        terms = by_lhs[i : i + 1]
+        terms += [] if type(rhs_dot) is ad.Zero else [products.multiply(lhs, rhs_dot, **narrow)]
         dots.append(functools.reduce(lax.add, terms).astype(jnp.float32) if terms else None)
-    dots += operand_dots
-
     shape = written[0].shape
+    for x in operand_dots:
+        # Or XLA might fuse its cotangent's sum into what follows, in a pass of its own.
+        is_broadcast = type(x) is not ad.Zero and x.shape != shape
+        dots.append(lax.optimization_barrier(x) if is_broadcast else x)
+
     # Any product will do for a slope that does not depend on it.
     point = [*(ad.zeros_like_aval(x) for x in epilogue.jaxpr.in_avals[: len(rhs)]), *operands]
     totals: list[list[jax.Array]] = [[] for _ in range(count)]

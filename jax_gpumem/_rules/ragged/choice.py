@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,15 +16,21 @@ from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import config_rules, support
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.fusion import Fusion
-from jax_gpumem._gemm.product import FusedKernel, run_fused
+from jax_gpumem._gemm.product import FusedKernel, run, run_fused, to_stacks
 from jax_gpumem._gemm.ragged_planner import RaggedArrangement
 from jax_gpumem._options import Implementation
-from jax_gpumem._ragged import Side
+from jax_gpumem._ragged import Form, Side
 from jax_gpumem._rules import indexed, lowering
-from jax_gpumem._rules.choice import BY_NAME, Choice, choose
+from jax_gpumem._rules.choice import BY_NAME, Choice, card_to_compile_for, choose
 from jax_gpumem._rules.dot_choice import describe_copies
 from jax_gpumem._rules.lowering import Site
-from jax_gpumem._rules.ragged.primitive import BY_ROWS, ragged_p, with_rows_gathered, xla_ragged_dot
+from jax_gpumem._rules.ragged.primitive import (
+    BY_ROWS,
+    ragged_p,
+    terms_of,
+    with_rows_gathered,
+    xla_ragged_dot,
+)
 from jax_gpumem._rules.ragged.product import RaggedProduct, contraction_of
 from jax_gpumem._rules.request import Request
 
@@ -58,10 +65,23 @@ class RaggedKernel(NamedTuple):
         contraction, shape = contraction_of(self.problem), self.problem.c.unpadded_shape
         return run_fused(kernel, self.problem, contraction, lhs, rhs, operands, shape)
 
+    def run_terms(self, *operands: jax.Array) -> jax.Array:
+        """Takes the primitive's operands."""
+        (*first, lhs, rhs, sizes), problem = operands, self.problem
+        contraction = contraction_of(problem)
+        stacks = to_stacks(problem, contraction, *first)
+
+        def kernel(*second: jax.Array) -> jax.Array:
+            return self.launch(*stacks, *second, sizes)[0]
+
+        return run(kernel, problem, contraction, lhs, rhs)
+
 
 def choose_ragged(site: Site) -> Choice:
     if site.params["indexed"] is Side.OUT:
         return _followed_by_sums(site)
+    if len(terms_of(site.operands, site.params["indexed"])) > 1:
+        return _choose_for_terms(site)
     xla = functools.partial(xla_ragged_dot, **site.params)
     choose_kernel = functools.partial(_choose_kernel, site)
     return choose(site.request, site.target, xla, functools.partial(admit, site), choose_kernel)
@@ -111,6 +131,28 @@ def _choose_kernel(site: Site, implementation: Implementation, card: Card) -> Ch
         return kernel.run(lhs, [rhs], routing)[0]
 
     return Choice(implementation, BY_NAME + kernel.copies, function, kernel.config)
+
+
+def _choose_for_terms(site: Site) -> Choice:
+    """The CUDA kernels add two terms of ragged rows as one longer K. Others take a launch each."""
+    request, indexed = site.request, site.params["indexed"]
+    terms = terms_of(site.operands, indexed)
+    alone = dataclasses.replace(site, operands=terms[0], values=terms_of(site.values, indexed)[0])
+    first = choose_ragged(alone)
+    is_joined = len(terms) == 2 and indexed is None and site.params["form"] is not Form.DEPTH
+    problem = product_at(alone).arranged("cuda") if first.implementation == "cuda" else None
+    if is_joined and problem is not None:
+        problem = dataclasses.replace(problem, terms=2)
+        kernel = plan_kernel(alone, "cuda", problem, card_to_compile_for(site.target))
+        reason = f"{first.reason}; it adds two products"
+        return Choice("cuda", reason, kernel.run_terms, kernel.config)
+
+    def function(*operands: jax.Array) -> jax.Array:
+        product = functools.partial(ragged_p.bind, request=request, **site.params)
+        return functools.reduce(jnp.add, itertools.starmap(product, terms_of(operands, indexed)))
+
+    reason = f"{first.reason}; XLA adds {len(terms)} such products"
+    return dataclasses.replace(first, reason=reason, function=function, keeps_types=True)
 
 
 def _followed_by_sums(site: Site) -> Choice:

@@ -1,6 +1,7 @@
 """What the primitive means, and how it is bound."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,9 +18,10 @@ from jax_gpumem._rules.ragged.product import RaggedProduct
 from jax_gpumem._rules.request import Request
 from jax_gpumem._rules.varying import varying_alike
 
-# Operands: `lhs`, `rhs`, int32 `sizes`, and int32 `indices` if a side is indexed. Parameters:
-# `form`, `indexed`, `segments` (the rows of an indexed result), `request`, and
-# `lax.ragged_dot_general`'s `precision` (never None) and `preferred_element_type`.
+# Operands: `lhs` and `rhs` for each term of a sum, all of the same types; then the routing, which
+# is int32 `sizes`, and int32 `indices` if a side is indexed. Parameters: `form`, `indexed`,
+# `segments` (the rows of an indexed result), `request`, and `lax.ragged_dot_general`'s `precision`
+# (never None) and `preferred_element_type`.
 ragged_p = Primitive("gpumem_ragged_dot")
 
 BY_ROWS = Indexing(axis=0, from_end=False)
@@ -27,6 +29,17 @@ BY_ROWS = Indexing(axis=0, from_end=False)
 
 def ragged_dot(*operands: jax.Array, **params: Any) -> jax.Array:
     return ragged_p.bind(*varying_alike(*operands), **params)
+
+
+def split_routing[T](operands: Sequence[T], indexed: Side | None) -> tuple[list[T], list[T]]:
+    count = 1 if indexed is None else 2
+    return list(operands[:-count]), list(operands[-count:])
+
+
+def terms_of[T](operands: Sequence[T], indexed: Side | None) -> list[tuple[T, ...]]:
+    """The operands of each term, as a product of its own."""
+    matrices, routing = split_routing(operands, indexed)
+    return [(*pair, *routing) for pair in itertools.batched(matrices, 2)]
 
 
 def with_rows_gathered(
@@ -61,6 +74,7 @@ def xla_ragged_dot(
 
 @ragged_p.def_abstract_eval
 def _abstract_eval(*operands: ShapedArray, request: Request, **params: Any) -> Any:
+    operands = terms_of(operands, params["indexed"])[0]
     (out,) = jax.make_jaxpr(functools.partial(xla_ragged_dot, **params))(*operands).out_avals
     # Refuses what no GPU could run, at the user's own line rather than at lowering.
     if request.implementation in ("cuda", "pallas"):

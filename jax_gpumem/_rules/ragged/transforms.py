@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 from jax.interpreters import ad, batching
 
 from jax_gpumem._ragged import Form, Side
-from jax_gpumem._rules.ragged.primitive import ragged_dot, ragged_p
+from jax_gpumem._rules.ragged.primitive import ragged_dot, ragged_p, split_routing, terms_of
 
 # By form: the form that makes the cotangent of the left operand, and of the right, each with the
 # side on which it takes the result's cotangent.
@@ -21,36 +22,51 @@ _TRANSPOSES = {
 }
 
 
-def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
-    lhs, rhs, *routing = primals
-    out = ragged_dot(*primals, **params)
-    pairs = (tangents[0], rhs), (lhs, tangents[1])
-    terms = [ragged_dot(*x, *routing, **params) for x in pairs if ad.Zero not in map(type, x)]
-    if not terms:
+def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    out, dots = ragged_dot(*primals, **params), []
+    for (lhs, rhs, *routing), (lhs_dot, rhs_dot, *_) in zip(
+        *(terms_of(x, params["indexed"]) for x in (primals, tangents)), strict=True
+    ):
+        pairs = (lhs_dot, rhs), (lhs, rhs_dot)
+        dots += [ragged_dot(*x, *routing, **params) for x in pairs if ad.Zero not in map(type, x)]
+    if not dots:
         return out, ad.Zero(jax.typeof(out).to_tangent_aval())
-    return out, functools.reduce(jnp.add, terms)
+    return out, functools.reduce(jnp.add, dots)
 
 
-def _transpose(
-    g: Any, lhs: Any, rhs: Any, *routing: jax.Array, form: Form, indexed: Side | None, **params: Any
-) -> list[Any]:
-    side = Side(ad.is_undefined_primal(rhs))
-    wanted, known = ((lhs, rhs), (rhs, lhs))[side]
-    cotangents: list[Any] = [None] * (2 + len(routing))
-    if isinstance(g, ad.Zero):
-        cotangents[side] = ad.Zero(wanted.aval)
-        return cotangents
+def _transpose(g: Any, *operands: Any, **params: Any) -> list[Any]:
+    matrices, routing = split_routing(operands, params["indexed"])
+    cotangents: list[Any] = [None] * len(operands)
+    for i, matrix in enumerate(matrices):
+        if ad.is_undefined_primal(matrix):
+            terms = [] if isinstance(g, ad.Zero) else [(g, matrices[i ^ 1])]
+            cotangents[i] = transposed(terms, Side(i % 2), matrix.aval, routing, **params)
+    return cotangents
+
+
+def transposed(
+    terms: Sequence[tuple[jax.Array, jax.Array]],
+    side: Side,
+    wanted: ShapedArray,
+    routing: Sequence[jax.Array],
+    *,
+    form: Form,
+    indexed: Side | None,
+    **params: Any,
+) -> Any:
+    """The cotangent of one side. Each term has a result's cotangent, and the other operand."""
+    if not terms:
+        return ad.Zero(wanted)
     form, g_side = _TRANSPOSES[form][side]
     # The indices stay with their array, wherever that goes.
     moves = {side: Side.OUT, Side(1 - side): Side(1 - g_side), Side.OUT: g_side}
     params["indexed"] = None if indexed is None else moves[indexed]
-    params["segments"] = wanted.aval.shape[0] if indexed is side else None
-    matrices = (g, known) if g_side is Side.LHS else (known, g)
+    params["segments"] = wanted.shape[0] if indexed is side else None
+    matrices = (x for term in terms for x in (term if g_side is Side.LHS else term[::-1]))
     out = ragged_dot(*matrices, *routing, form=form, **params)
-    if not jnp.issubdtype(wanted.aval.dtype, jnp.complexfloating):
+    if not jnp.issubdtype(wanted.dtype, jnp.complexfloating):
         out = jnp.real(out)
-    cotangents[side] = out.astype(wanted.aval.dtype)
-    return cotangents
+    return out.astype(wanted.dtype)
 
 
 def in_a_loop[T](
@@ -70,6 +86,6 @@ def _batch(
     return in_a_loop(product, operands, axes), 0
 
 
-ad.primitive_jvps[ragged_p] = _jvp
+ad.primitive_jvps[ragged_p] = jvp
 ad.primitive_transposes[ragged_p] = _transpose
 batching.fancy_primitive_batchers[ragged_p] = _batch

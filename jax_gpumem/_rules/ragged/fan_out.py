@@ -1,0 +1,69 @@
+"""One left operand times several right ones, as a primitive that is linear in the left.
+
+It exists for its transpose, which is one product with a term for each. Separate products would each
+write a cotangent, and each sum its rows.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jax_gpumem._ragged import Form, Side
+from jax_gpumem._rules import jax_private
+from jax_gpumem._rules.ragged.primitive import ragged_dot, split_routing
+from jax_gpumem._rules.ragged.transforms import in_a_loop, jvp, transposed
+from jax_gpumem._rules.varying import varying_alike
+
+# Operands: `lhs`, each `rhs`, and the routing. Parameters: `ragged_p`'s.
+fan_out_p = Primitive("gpumem_ragged_fan_out")
+fan_out_p.multiple_results = True
+
+
+def fan_out(*operands: jax.Array, **params: Any) -> list[jax.Array]:
+    return fan_out_p.bind(*varying_alike(*operands), **params)
+
+
+def _each[T](operands: Sequence[T], indexed: Side | None) -> list[tuple[T, ...]]:
+    (lhs, *rhs), routing = split_routing(operands, indexed)
+    return [(lhs, x, *routing) for x in rhs]
+
+
+def _separately(*operands: jax.Array, **params: Any) -> list[jax.Array]:
+    return [ragged_dot(*x, **params) for x in _each(operands, params["indexed"])]
+
+
+@fan_out_p.def_abstract_eval
+def _abstract_eval(*operands: Any, **params: Any) -> Any:
+    return jax.make_jaxpr(functools.partial(_separately, **params))(*operands).out_avals
+
+
+def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
+    pairs = zip(*(_each(x, params["indexed"]) for x in (primals, tangents)), strict=True)
+    return tuple(zip(*(jvp(*x, **params) for x in pairs), strict=True))
+
+
+def _transpose(gs: Sequence[Any], *operands: Any, form: Form, **params: Any) -> list[Any]:
+    (lhs, *rhs), routing = split_routing(operands, params["indexed"])
+    terms = [(g, x) for g, x in zip(gs, rhs, strict=True) if not isinstance(g, ad.Zero)]
+    cotangent = transposed(terms, Side.LHS, lhs.aval, routing, form=form, **params)
+    return [cotangent, *[None] * (len(operands) - 1)]
+
+
+def _batch(_: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], **params: Any) -> Any:
+    products = functools.partial(fan_out, **params)
+    is_mapped = any(axis is not None for axis in axes)
+    results = in_a_loop(products, operands, axes) if is_mapped else products(*operands)
+    return results, [0 if is_mapped else None] * len(results)
+
+
+fan_out_p.def_impl(_separately)
+ad.primitive_jvps[fan_out_p] = _jvp
+ad.primitive_transposes[fan_out_p] = _transpose
+batching.fancy_primitive_batchers[fan_out_p] = _batch
+jax_private.show_devices_to_lowering(fan_out_p)
+_lowering = mlir.lower_fun(_separately)
+jax_private.register_uncached_lowering(fan_out_p, cuda=_lowering, default=_lowering)
