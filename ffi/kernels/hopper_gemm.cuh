@@ -23,6 +23,18 @@
 
 namespace gpumem::kernels {
 
+// A `Config` may name its own `Operands`, as a template over the number of consumer warps.
+template <class Config, u32 ConsumerWarps>
+struct HopperOperands {
+  using Type = OperandsOf<Config, ConsumerWarps, AsyncCopyGather>;
+};
+
+template <class Config, u32 ConsumerWarps>
+  requires requires { typename Config::template Operands<ConsumerWarps>; }
+struct HopperOperands<Config, ConsumerWarps> {
+  using Type = typename Config::template Operands<ConsumerWarps>;
+};
+
 template <class Config>
 class HopperGemm {
   static constexpr u32 kConsumerWarps = Config::kConsumers * kWarpsPerWarpgroup;
@@ -30,7 +42,7 @@ class HopperGemm {
   static constexpr u32 kRowsPerConsumer = Config::kTileM / kConsumersPerTile;
   static constexpr u32 kSlabs = kRowsPerConsumer / kWgmmaM;
 
-  using Operands = OperandsOf<Config, kConsumersPerTile * kWarpsPerWarpgroup, AsyncCopyGather>;
+  using Operands = typename HopperOperands<Config, kConsumersPerTile * kWarpsPerWarpgroup>::Type;
   using Ring = typename Operands::Ring;
   using Scheduler = typename Operands::Scheduler;
   using Shape = typename Operands::Shape;
