@@ -10,6 +10,7 @@ from jax_gpumem._cuda.resources import include_dir
 from jax_gpumem._errors import UnsupportedError
 from jax_gpumem._explain import explain
 from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._ops.conv_general_dilated import conv_general_dilated
 from jax_gpumem._ops.copy import copy
 from jax_gpumem._ops.dot_general import dot_general
 from jax_gpumem._ops.einsum import einsum
@@ -37,6 +38,7 @@ __all__ = [
     "TensorMap",
     "UnsupportedError",
     "autotune",
+    "conv_general_dilated",
     "copy",
     "cuda_kernel",
     "dot_general",

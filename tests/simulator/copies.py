@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.simulator import im2col
 from tests.simulator.arithmetic import TYPES, read, to_tf32
 from tests.simulator.barriers import mbarrier_at
 from tests.simulator.machine import POISON, RANK_SHIFT, Fault, instruction
@@ -122,10 +123,15 @@ def swizzled(addresses):
     return addresses ^ (addresses >> 3 & 0x70)
 
 
+def _target(warp, place):
+    """The tensor map, its array and the coordinates."""
+    starts = [int(np.uint32(warp.scalar(x) % 2**32).view(np.int32)) for x in place.coords]
+    return *warp.cluster.parameters[warp.scalar(place.base)], starts
+
+
 def _box(warp, place):
     """The tensor map, the part of its array that the box covers, and that part of the box."""
-    tensor_map, array = warp.cluster.parameters[warp.scalar(place.base)]
-    starts = [int(np.uint32(warp.scalar(x) % 2**32).view(np.int32)) for x in place.coords]
+    tensor_map, array, starts = _target(warp, place)
     if min(starts) < 0 or starts[0] * array.itemsize % 16:
         raise Fault(f"a box starts at {starts}")
     spans = [slice(start, start + size) for start, size in zip(starts, tensor_map.box, strict=True)]
@@ -148,9 +154,14 @@ def _tensor_copy(warp, opcode, *operands):
 
 def _load_box(warp, opcode, destination, place, barrier, *mask_and_policy):
     cluster = warp.cluster
-    tensor_map, part, inside = _box(warp, place)
-    box = np.zeros(tensor_map.box[::-1], part.dtype)
-    box[inside] = part
+    if "im2col" in opcode:
+        offsets, *mask_and_policy = mask_and_policy
+        tensor_map, array, starts = _target(warp, place)
+        box = im2col.load(tensor_map, array, starts, [warp.scalar(x) % 2**16 for x in offsets])
+    else:
+        tensor_map, part, inside = _box(warp, place)
+        box = np.zeros(tensor_map.box[::-1], part.dtype)
+        box[inside] = part
     if tensor_map.round_to_tf32:
         box = to_tf32(box, 0xFFF + (box.view(np.uint32) >> 13 & 1))
     own = warp.cta.rank

@@ -7,8 +7,8 @@ import re
 
 import numpy as np
 
-from jax_gpumem._cuda.launch import Bytes, Dimension, Pointer
-from tests.simulator import copies, floats, ptx, tensor_cores  # noqa: F401 (they register instructions)
+from jax_gpumem._cuda.launch import Bytes, Dimension, Im2colTensorMap, Pointer
+from tests.simulator import copies, floats, im2col, ptx, tensor_cores  # noqa: F401 (they register instructions)
 from tests.simulator.machine import (
     BUFFER_SHIFT,
     POISON,
@@ -63,6 +63,9 @@ def _value(parameter, arrays):
         return array.shape[parameter.axis]
     if isinstance(parameter, Pointer):
         return parameter.buffer + 1 << BUFFER_SHIFT
+    if isinstance(parameter, Im2colTensorMap):
+        im2col.check(parameter, array)
+        return parameter, array
     row_bytes = array.shape[-1] * array.itemsize
     if row_bytes % 16 or max(parameter.box) > 256 or parameter.box[0] * array.itemsize != 128:
         raise Fault(f"{parameter} cannot describe an array of shape {array.shape}")
