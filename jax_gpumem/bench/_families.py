@@ -4,6 +4,7 @@ import itertools
 import random
 
 from jax_gpumem.bench._case import Case
+from jax_gpumem.bench._conv import Conv
 from jax_gpumem.bench._experts import Experts
 from jax_gpumem.bench._fused import Fused, Gated, Mlp
 from jax_gpumem.bench._movements import Copy, Gather, ScatterAdd, SegmentSum, Transpose
@@ -70,6 +71,13 @@ FAMILIES: dict[str, tuple[Case, ...]] = {
         Ragged(32, 32768, 2048, 2048, backward=True),
     ),
     "experts": (Experts(128, 8, 8192, 768, 2048),),
+    "conv": (
+        Conv(128, (56, 56), 64, 64),
+        Conv(128, (28, 28), 128, 128),
+        Conv(128, (14, 14), 256, 256),
+        Conv(16, (64, 64), 320, 320),
+        Conv(128, (56, 56), 128, 128, stride=2),
+    ),
     RANDOM: random_products(100, seed=0),
     "memory": (
         Copy(512),
@@ -88,13 +96,14 @@ def parse(text: str) -> Case:
     """Reads a case's name."""
     plain = " ".join(text.lower().replace("\N{MULTIPLICATION SIGN}", "x").split())
     movements = Copy, Transpose, Gather, SegmentSum, ScatterAdd
-    for kind in (Product, Fused, Gated, Mlp, Ragged, Experts, *movements):
+    for kind in (Product, Fused, Gated, Mlp, Ragged, Experts, Conv, *movements):
         if case := kind.parse(plain):
             return case
     raise ValueError(
         f"{text!r} is not of the form '[NN|NT|TN|TT] [bfloat16|float16|float32] [Bx]MxNxK',"
         " 'fused bias_gelu|relu2|bias_silu_residual MxNxK', 'gated MxNxK', 'mlp gelu|swiglu MxNxK',"
         " 'ragged [fwd+bwd] G<groups> MxNxK', 'experts G<experts> top<chosen> MxNxK',"
+        " 'conv Bx[Dx][Hx]W <in>-><out> k<window> s<stride>',"
         " 'copy N MiB', 'transpose [DTYPE] (SHAPE) (AXES)', 'gather [DTYPE] [sorted|equal] M of"
         " NxW' or 'segment_sum|scatter_add [DTYPE] [sorted|equal] MxW into N'"
     )
