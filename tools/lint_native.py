@@ -13,10 +13,12 @@ from header_dirs import header_dirs
 from jax_gpumem import GemmConfig
 from jax_gpumem._card import Card
 from jax_gpumem._contraction import Contraction
+from jax_gpumem._convolution import Convolution
 from jax_gpumem._cuda.gemm import plan, ragged
+from jax_gpumem._cuda.gemm.conv import HopperConv
 from jax_gpumem._cuda.gemm.finish_parts import FinishParts
 from jax_gpumem._epilogue.extraction import extract
-from jax_gpumem._gemm import ragged_planner
+from jax_gpumem._gemm import conv_arrangement, ragged_planner
 from jax_gpumem._gemm.arrangement import arrange
 from jax_gpumem._gemm.fusion import Fusion, operand_stack
 from jax_gpumem._ragged import Form, Side
@@ -50,6 +52,15 @@ KERNELS = (
 )
 
 
+def convolutions(card: Card) -> list[HopperConv]:
+    """One for each im2col loader."""
+    array = jax.core.ShapedArray((8, 8, 8, 8), jnp.bfloat16)
+    traced = jax.make_jaxpr(lambda x: jax.lax.conv(x, x, (1, 1), "SAME"))(array)
+    convolution, arrays = Convolution.of(traced.eqns[-1].params), dict.fromkeys(Side, array)
+    problems = (conv_arrangement.arrange(convolution, x, arrays) for x in (Side.OUT, Side.RHS))
+    return [HopperConv(x, GemmConfig(cluster_n=2, stages=3), card) for x in problems if x]
+
+
 def kernel_source(arch: str) -> str:
     """Templates are only checked in full when something instantiates them."""
     batched = Contraction((0, 1, 2), (0, 2, 3), (0, 1, 3))
@@ -69,6 +80,8 @@ def kernel_source(arch: str) -> str:
         sizes = dict.fromkeys("grtkmn", 256)
         grouped = ragged_planner.arrange(form, sizes, dtype, dtype, gathered=gathered)
         gemms.append(ragged.plan(grouped, GemmConfig(), card))
+    if not card.has_tmem:
+        gemms += convolutions(card)
     source = "".join(gemm.source().replace("Config", f"Config{i}") for i, gemm in enumerate(gemms))
     headers = sorted((ROOT / "ffi/include/gpumem").glob("*.cuh"))
     includes = "".join(f'#include "gpumem/{header.name}"\n' for header in headers)

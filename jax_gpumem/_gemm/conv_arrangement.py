@@ -161,6 +161,10 @@ def _check_kind(convolution: Convolution, operands: np.dtype, result: np.dtype) 
             raise Obstacle(f"{name} is {count}, and the kernel takes no groups")
     if not 1 <= (rank := len(convolution.window_strides)) <= _MAX_RANK:
         raise Obstacle(f"it has {rank} spatial axes, and the im2col loader takes 1 to {_MAX_RANK}")
+    # JAX leaves their lengths to XLA's verifier.
+    for name in ("lhs_dilation", "rhs_dilation"):
+        if len(steps := getattr(convolution, name)) != rank:
+            raise Obstacle(f"{name} is {steps}, not a number for each spatial axis")
     if operands not in _DTYPES:
         raise Obstacle(f"the operands are {operands}, not bfloat16 or float16")
     if result not in (operands, np.float32):

@@ -35,14 +35,18 @@ class Form:
     def numbers(self):
         return tuple(x.replace("*", "DHW"[3 - len(self.image) :]) for x in self.layout)
 
-    def operands(self, seed=0):
+    @property
+    def shapes(self):
+        """Of the input and the filter."""
         ins, outs = self.channels
-        sizes = {"N": self.batch, "C": ins, "I": ins // self.groups[0], "O": outs}
-        for i, (letters, extents) in enumerate(
-            zip(self.numbers, (self.image, self.window), strict=False)
-        ):
-            sizes |= dict(zip("WHD", extents[::-1], strict=False))
-            yield integers([sizes[x] for x in letters], self.dtype, seed + i)
+        sizes = {"N": (self.batch,), "C": (ins,), "I": (ins // self.groups[0],), "O": (outs,)}
+        return [
+            tuple(size for letter in letters for size in sizes.get(letter, extents))
+            for letters, extents in zip(self.layout[:2], (self.image, self.window), strict=True)
+        ]
+
+    def operands(self):
+        return [integers(shape, self.dtype, seed) for seed, shape in enumerate(self.shapes)]
 
     def through(self, ops, **keywords):
         """A function of the input and the filter. `ops` is `gm` or `lax`."""

@@ -32,6 +32,7 @@ def test_a_weight_gradient_adds_the_parts_of_k(place):
     check(form, SMALL, results=[2])
 
 
+@pytest.mark.slow
 def test_a_cluster_shares_both_operands(place):
     check(Form((70,), (2,), (8, 72), dtype=F16), config(64, 64, 2, cluster_n=2), results=[0, 2])
 
@@ -54,6 +55,7 @@ def test_other_schedules_and_layouts(place, case):
     check(*case)
 
 
+@pytest.mark.slow
 def test_a_float32_result_with_unaligned_channels(place):
     form = Form((6, 7), (2, 1), (8, 3))
     x, w = form.operands()

@@ -76,8 +76,9 @@ def arranged(
 @conv_p.def_abstract_eval
 def _abstract_eval(*operands: ShapedArray, request: Request, **params: Any) -> Any:
     (out,) = jax.make_jaxpr(functools.partial(xla_conv, **params))(*operands).out_avals
-    # Refuses what no GPU could run, at the user's own line rather than at lowering.
-    if request.implementation in ("cuda", "pallas"):
+    # Refuses what no GPU could run, at the user's own line rather than at lowering. A gradient
+    # waits until then, since it may go unused.
+    if request.implementation in ("cuda", "pallas") and params["result"] is Side.OUT:
         try:
             arranged(request.implementation, operands, out, params)
         except Obstacle as obstacle:
