@@ -134,6 +134,31 @@ def _ragged(config: GemmConfig | None = None, gathers: bool = False, rows: int =
         _compare("its input gradient", found_dx, dx)
 
 
+def _convolution(config: GemmConfig | None = None, stride: int = 1) -> None:
+    """Tiles span images, and the last block of channels is partly empty."""
+    shapes = (45, 26, 30, 72), (3, 3, 72, 136), (45, 26 // stride, 30 // stride, 136)
+    x, w, g = (_integers(shape, "bfloat16", seed) for seed, shape in enumerate(shapes))
+    padded = np.pad(x.astype(np.float32), [(0, 0), (1, 1), (1, 1), (0, 0)])
+    y, dx, dw = (np.zeros(array.shape, np.float32) for array in (g, padded, w))
+    for i, j in np.ndindex(3, 3):
+        seen = np.s_[:, i : i + 26 : stride, j : j + 30 : stride]
+        y += padded[seen] @ w[i, j].astype(np.float32)
+        dx[seen] += g @ w[i, j].astype(np.float32).T
+        dw[i, j] = np.tensordot(padded[seen], g.astype(np.float32), ((0, 1, 2), (0, 1, 2)))
+
+    def convolve(x: jax.Array, w: jax.Array) -> jax.Array:
+        numbers, strides = ("NHWC", "HWIO", "NHWC"), (stride, stride)
+        return gm.conv_general_dilated(
+            x, w, strides, [(1, 1)] * 2, dimension_numbers=numbers, config=config
+        )
+
+    found, pull_back = jax.vjp(convolve, x, w)
+    _compare("conv_general_dilated", found, y)
+    found_dx, found_dw = pull_back(g)
+    _compare("its input gradient", found_dx, dx[:, 1:-1, 1:-1])
+    _compare("its weight gradient", found_dw, dw)
+
+
 def _permutations() -> None:
     x = _integers((6, 264, 520), "bfloat16")
     _compare("copy", gm.copy(x.ravel()[1:]), x.ravel()[1:])
@@ -181,6 +206,10 @@ FAMILIES = {
     "cuda-ragged-one-cta": Family("cuda", functools.partial(_ragged, GemmConfig(cluster_m=1))),
     "cuda-ragged-two-ctas": Family("cuda", functools.partial(_ragged, GemmConfig())),
     "cuda-ragged-gather": Family("cuda", functools.partial(_ragged, gathers=True)),
+    "cuda-conv": Family("cuda", _convolution, _is_hopper),
+    "cuda-conv-multicast": Family(
+        "cuda", functools.partial(_convolution, GemmConfig(tile_n=128, cluster_n=2), 2), _is_hopper
+    ),
     "pallas-permute": Family("pallas", _permutations),
     "pallas-gemm-one-cta": Family("pallas", _gemm(cluster_m=1)),
     "pallas-gemm-two-ctas": Family("pallas", _gemm()),
