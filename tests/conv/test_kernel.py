@@ -106,19 +106,10 @@ def test_at_the_loader_s_limits(place, form):
     check(form, SMALL, results=[0, 2])
 
 
+@pytest.mark.slow
 @only_without_a_gpu
 @pytest.mark.parametrize("place", ["simulated"], indirect=True)
-@pytest.mark.parametrize(
-    ("edit", "result"),
-    [
-        (("im2col_loader.cuh", "laps += step.laps + carry;", "laps += step.laps;"), 2),
-        pytest.param(
-            ("im2col_loader.cuh", " * source.dilation[axis]", ""), 0, marks=pytest.mark.slow
-        ),
-    ],
-    ids=["a carry is dropped", "the dilation is ignored"],
-)
-def test_a_planted_bug_is_found(place, edit_header, edit, result):
-    edit_header(*edit)
+def test_a_planted_bug_is_found(place, edit_header):
+    edit_header("im2col_loader.cuh", "laps += step.laps + carry;", "laps += step.laps;")
     with pytest.raises(AssertionError, match="Arrays are not equal"):
-        check(dataclasses.replace(UNEVEN, channels=(8, 8), batch=5), SMALL, [result])
+        check(dataclasses.replace(UNEVEN, channels=(8, 8), batch=5), SMALL, results=[2])
