@@ -41,8 +41,9 @@ def apply_options(kernel: Callable[..., Any]) -> Callable[..., Any]:
             return kernel(*operands)
         major, minor = options.card.compute_capability
         device = _AbsentDevice(options.card.arch, options.card.sm_count, "gpu", f"{major}.{minor}")
-        mesh = jax.sharding.get_abstract_mesh()
-        with jax.sharding.use_abstract_mesh(mesh.update(abstract_device=device)):
+        # With shard_map's axes, JAX would refuse arrays whose own mesh names another device.
+        mesh = jax.sharding.AbstractMesh((), (), abstract_device=device)
+        with jax.sharding.use_abstract_mesh(mesh):
             return kernel(*operands)
 
     return call

@@ -160,3 +160,22 @@ def test_a_missing_component_gives_one_warning_and_the_pallas_kernel(sabotage, c
     warning, error = printed.splitlines()
     assert cure in warning
     assert cure in error
+
+
+UNDER_SHARD_MAP = {
+    "an epilogue": lambda x, w, _: gm.fused_matmul(x, w[0], lambda acc: acc + w[0, 0]),
+    "a weight gradient": lambda x, w, sizes: jax.grad(lambda w: gm.ragged_dot(x, w, sizes).sum())(
+        w
+    ),
+    "a transposition": lambda x, *_: gm.transpose(x),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", UNDER_SHARD_MAP.values(), ids=UNDER_SHARD_MAP)
+def test_kernels_that_compute_with_what_they_read_lower_under_shard_map(op):
+    mesh = jax.make_mesh((1,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
+    sharded = jax.shard_map(op, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    with gm.options(implementation="pallas"):
+        text = lower_for_hopper(sharded, spec(128, 128), spec(3, 128, 128), spec(3, dtype="int32"))
+    assert "mosaic_gpu" in text
