@@ -82,15 +82,16 @@ class ConvOperands : public GemmOperands<Config, ConsumerWarps> {
                                       WorkTile tile) {
     Loader patches(image, tile.m, rows);
     const auto weights = Dense::B::whole(filter.map);
-    tile.batch[0] = filter.first_tap;
+    // The taps of one block of channels read much the same lines, which are then still cached.
 #pragma unroll 1
-    for (u32 tap = 0; tap < image.taps; ++tap) {
+    for (u32 k_block = 0; k_block < image.channel_blocks; ++k_block) {
+      tile.batch[0] = filter.first_tap;
 #pragma unroll 1
-      for (u32 k_block = 0; k_block < image.channel_blocks; ++k_block) {
+      for (u32 tap = 0; tap < image.taps; ++tap) {
         load_AB(producer, buffers, patches, weights, tile, k_block);
+        patches.next_tap();
+        tile.batch[0] += filter.tap_step;
       }
-      patches.next_tap();
-      tile.batch[0] += filter.tap_step;
     }
   }
 

@@ -101,6 +101,7 @@ class PatchRowLoader {
                           tap_, k_block * Tile::kBlockK);
   }
 
+  // After the last comes the first.
   GPUMEM_DEVICE void next_tap() { tap_.advance({.along = {1}, .laps = 0}, source_.window); }
 
  private:

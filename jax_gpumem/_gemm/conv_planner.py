@@ -12,21 +12,22 @@ from jax_gpumem._gemm import budget, cost, menu
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.conv_arrangement import ConvArrangement
 
-# Estimates, in microseconds. Each tap fetches its lines of the image from L2 again.
+# In microseconds, on an H100. Each tap fetches its lines of the image from L2 again. The other
+# operand's cost next to nothing, since many SMs ask for the same ones at once.
 _PATCH_LINE = 1.8e-5
-# The other operand's are cheaper, since many SMs ask for the same ones at once.
-_SHARED_LINE = 0.6e-5
 _MEMORY_BYTE = 3.5e-7
 _SUM_KERNEL, _WORKSPACE_ELEMENT = 2.3, 1.2e-6
 # A part of K with fewer blocks would not fill the pipeline.
 _MIN_PART_BLOCKS = 4
+_MIN_TAPS, _MAX_GRADIENT_COLUMNS = 9, 384
 
-# Filters are narrow, so beside the dense kernel's tiles there are tall ones that share theirs.
+# Filters are narrow, so beside the dense kernel's tiles there are tall ones. Sharing a narrow
+# filter's loads within a cluster only slows them.
 CANDIDATES = (
     *menu.COOPERATIVE,
-    *(menu.tiling(256, width, pair) for width in (192, 160, 128, 64) for pair in (2, 1)),
-    *menu.PING_PONG,
-    *(menu.tiling(*x, ping_pong=True) for x in ((128, 160, 2), (256, 64, 2), (256, 64))),
+    *(menu.tiling(256, width) for width in (192, 160)),
+    *(config for config in menu.PING_PONG if config.cluster_m == 1),
+    menu.tiling(256, 64, ping_pong=True),
     *(menu.tiling(*x) for x in ((128, 128), (128, 64))),
 )
 
@@ -51,9 +52,22 @@ def plan(problem: ConvArrangement, config: GemmConfig | None, card: Card) -> Pla
     return _priced(problem, dataclasses.replace(config, direct_store=False), card)
 
 
-def why_xla_may_be_faster(problem: ConvArrangement, plan: Plan, card: Card) -> str | None:
-    """The rule for `implementation=None`."""
-    return "the convolution kernel has not been timed against XLA, so it is chosen only by name"
+def why_xla_may_be_faster(problem: ConvArrangement) -> str | None:
+    """The rule for `implementation=None`. It admits the kinds that beat cuDNN on an H100."""
+    channels, columns = problem.a.shape[-1], problem.n.size
+    if problem.spreads or any(stack.copied for stack in (problem.a, problem.b, problem.c)):
+        return "the kernel would need a copy of an array"
+    if channels % budget.PANEL or columns % budget.PANEL:
+        return f"channels that are no multiple of {budget.PANEL} leave the tiles partly empty"
+    if len(problem.sweeps) < 2 or problem.taps.size < _MIN_TAPS:
+        return "cuDNN is as fast in one dimension, and with a window under 3 x 3"
+    if any(x.stride > 2 or x.dilation > 1 for x in problem.sweeps):
+        return "the kernel has not been timed with a dilated window, or a stride over 2"
+    if problem.sums_positions and columns > _MAX_GRADIENT_COLUMNS:
+        return f"cuDNN is faster with over {_MAX_GRADIENT_COLUMNS} output channels"
+    if columns == budget.PANEL < channels:
+        return "so narrow a result would not repay reading each tap's channels"
+    return None
 
 
 def _priced(problem: ConvArrangement, config: GemmConfig, card: Card) -> Plan:
@@ -63,12 +77,10 @@ def _priced(problem: ConvArrangement, config: GemmConfig, card: Card) -> Plan:
     parts = _parts(work, m, table, card) if problem.sums_positions else 1
     if parts > 1:
         work = work._replace(k=-(-work.k // parts), batch=parts, b_batch=parts, result_itemsize=4)
-    patches, shared = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
+    patches = table.blocks(work, m).item() * config.tile_m * config.cluster_m
     limits = (
         cost.microseconds(work, m, table, card).item(),
-        table.blocks(work, m).item()
-        * work.k_blocks
-        * (patches * _PATCH_LINE + shared * _SHARED_LINE),
+        patches * work.k_blocks * _PATCH_LINE,
         problem.a.nbytes * _MEMORY_BYTE,
     )
     summing = (parts > 1) * (_SUM_KERNEL + parts * m * work.n * _WORKSPACE_ELEMENT)

@@ -81,10 +81,23 @@ def test_a_dilation_that_only_xla_would_refuse():
         jax.eval_shape(form.through(gm, implementation="cuda"), *form.operands())
 
 
-def test_none_follows_the_rule_against_xla(monkeypatch):
-    monkeypatch.setattr(conv_planner, "why_xla_may_be_faster", lambda *_: "it is too slow")
-    assert {(x.implementation, x.reason[-8:]) for x in explained(USUAL)} == {("xla", "too slow")}
-    assert {x.implementation for x in explained(USUAL, implementation="cuda")} == {"cuda"}
+@pytest.mark.parametrize(
+    ("changes", "left_to_xla", "reason"),
+    [
+        ({}, 0, ""),
+        ({"strides": (2, 2)}, 1, "a copy"),
+        ({"channels": (128, 512)}, 1, "over 384 output channels"),
+        ({"channels": (256, 64)}, 2, "so narrow a result"),
+        ({"channels": (96, 128)}, 3, ""),
+        ({"window": (1, 1)}, 3, "a window under 3 x 3"),
+        ({"rhs_dilation": (2, 2)}, 3, "has not been timed"),
+    ],
+)
+def test_none_picks_the_kernel_only_where_it_wins(changes, left_to_xla, reason):
+    form = changed(**{"channels": (128, 128)} | changes)
+    reasons = [x.reason for x in explained(form) if x.implementation == "xla"]
+    assert [reason in x for x in reasons] == [True] * left_to_xla
+    assert {x.implementation for x in explained(form, implementation="cuda")} == {"cuda"}
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ def test_many_tiles(place, form, config):
         Form((4,), (2,), padding=((32768, 32768),)),
         Form((4, 5), (2, 2), padding=((128, 128), (128, 128))),
         Form((260, 9), (2, 2), strides=(1, 8), padding=((128, 127), (0, 0)), rhs_dilation=(255, 1)),
-        Form((2, 3, 4), (1, 1, 2), padding=((16, 15), (0, 0), (16, 15)), rhs_dilation=(1, 1, 31)),
+        Form((2, 3, 4), (2, 1, 2), padding=((16, 16), (0, 0), (16, 15)), rhs_dilation=(1, 1, 31)),
     ],
 )
 def test_at_the_loader_s_limits(place, form):

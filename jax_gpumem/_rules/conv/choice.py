@@ -52,9 +52,10 @@ def _choose_kernel(site: Site, implementation: Implementation, card: Card) -> Ch
     plan, reason = conv_planner.plan(problem, request.config, card), BY_NAME
     if request.implementation is None:
         check_not_partitioned(site.target)
-        if doubt := conv_planner.why_xla_may_be_faster(problem, plan, card):
+        if request.config is None and (doubt := conv_planner.why_xla_may_be_faster(problem)):
             raise Obstacle(doubt)
-        reason = "the kernel is predicted to be faster than XLA"
+        reason = "measured ahead of XLA on convolutions like this"
+        reason = reason if request.config is None else "a config was given"
     reason += f"; K is split into {plan.parts} parts" * (plan.parts > 1) + _copies(problem)
     kernel = HopperConv(problem, plan.config, card, parts=plan.parts)
 
