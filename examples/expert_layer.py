@@ -22,24 +22,26 @@ class Weights(NamedTuple):
 def route(x: jax.Array, router: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Makes a row of each visit, and sorts the rows by expert.
 
-    Returns each row's token, its share of that token's output, and how many rows each expert has.
+    Returns each row's token, the logarithm of its share of that token's output, and how many rows
+    each expert has.
     """
     logits = jnp.matmul(x, router, preferred_element_type=jnp.float32)
     best_logits, expert = jax.lax.top_k(logits, TOP_K)
     order = jnp.argsort(expert.ravel(), stable=True)
-    share = jax.nn.softmax(best_logits).ravel()[order]
+    log_share = jax.nn.log_softmax(best_logits).ravel()[order]
     # `bincount` is a scatter, in which the rows would queue for a few counters.
     sizes = (expert.reshape(-1, 1) == jnp.arange(EXPERTS)).sum(axis=0)
-    return order // TOP_K, share, sizes
+    return order // TOP_K, log_share, sizes
 
 
 def expert_layer(weights: Weights, x: jax.Array) -> jax.Array:
     """`x` and the result are [tokens, WIDTH]."""
-    token, share, sizes = route(x, weights.router)
+    token, log_share, sizes = route(x, weights.router)
 
     def activation(gate: jax.Array) -> jax.Array:
-        # The last product is linear, so the shares can be applied here, at no extra pass.
-        return jax.nn.silu(gate) * share[:, None]
+        # The last product is linear, so the shares can be applied here, at no extra pass. The
+        # derivative by a logarithm is the result itself, so the kernel writes one array fewer.
+        return jax.nn.silu(gate) * jnp.exp(log_share[:, None])
 
     hidden = gm.gated_ragged_dot(
         x, weights.gate, weights.up, sizes, lhs_indices=token, activation=activation

@@ -222,6 +222,10 @@ class _Builder:
                 return arguments[0]
             if source.op == ir.CONSTANT and source.dtype in ir.FLOATS and dtype == np.float32:
                 return self._number(Node.constant(source.value.astype(dtype)))
+        # A slope starts as 1. Without that factor, an exponential's is the result itself.
+        one = self.nodes.get(Node.constant(np.ones((), dtype)))
+        if name == "mul" and one in arguments:
+            return arguments[arguments[0] == one]
         numbers = tuple(int(value.equation.params[x]) for x in ir.PARAMETERS.get(name, ()))
         return self._number(Node(_SYNONYMS.get(name, name), dtype, arguments, numbers))
 

@@ -83,23 +83,26 @@ class Experts(Case):
         return x, router, *weights, normal(cotangent_key, x.shape, DTYPE)
 
     def _routed(self, experts: Callable[..., jax.Array], inputs: Inputs) -> Result:
-        """`experts` gets each row's token and share, with the rows in order of their experts."""
+        """`experts` gets each row's token and log share, with the rows in their experts' order."""
 
         def layer(x: jax.Array, router: jax.Array, *weights: jax.Array) -> jax.Array:
             logits, chosen = lax.top_k(_logits(x, router), self.top)
             order = jnp.argsort(chosen.ravel(), stable=True)
-            share = jax.nn.softmax(logits).reshape(-1, 1)[order]
+            log_share = jax.nn.log_softmax(logits).reshape(-1, 1)[order]
             sizes = (chosen.reshape(-1, 1) == jnp.arange(self.experts)).sum(axis=0)
-            return experts(x, order // self.top, share, sizes, *weights)
+            return experts(x, order // self.top, log_share, sizes, *weights)
 
-        return forward_and_backward(layer, inputs)
+        # As in training, the cotangent waits for the output. Or XLA would merge the two passes.
+        output, pull_back = jax.vjp(layer, *inputs[:-1])
+        output, cotangent = lax.optimization_barrier((output, inputs[-1]))
+        return output, *pull_back(cotangent)
 
     def ours(self, implementation: Implementation | None, *inputs: jax.Array) -> Result:
         def experts(*arrays: jax.Array) -> jax.Array:
-            x, token, share, sizes, w_gate, w_up, w_down = arrays
+            x, token, log_share, sizes, w_gate, w_up, w_down = arrays
             hidden = gm.gated_ragged_dot(
                 *(x, w_gate, w_up, sizes),
-                activation=lambda gate: jax.nn.silu(gate) * share,
+                activation=lambda gate: jax.nn.silu(gate) * jnp.exp(log_share),
                 lhs_indices=token,
                 implementation=implementation,
             )
@@ -111,19 +114,19 @@ class Experts(Case):
 
     def unfused(self, implementation: Implementation | None, *inputs: jax.Array) -> Result:
         def experts(*arrays: jax.Array) -> jax.Array:
-            x, token, share, sizes, *weights = arrays
+            x, token, log_share, sizes, *weights = arrays
             ragged_dot = functools.partial(gm.ragged_dot, implementation=implementation)
             rows = gm.take(x, token, axis=0, implementation=implementation)
-            rows = _swiglu(ragged_dot, weights, sizes, rows, share)
+            rows = _swiglu(ragged_dot, weights, sizes, rows, jnp.exp(log_share))
             return gm.segment_sum(rows, token, self.m, implementation=implementation)
 
         return self._routed(experts, inputs)
 
     def xla(self, *inputs: jax.Array) -> Result:
         def experts(*arrays: jax.Array) -> jax.Array:
-            x, token, share, sizes, *weights = arrays
+            x, token, log_share, sizes, *weights = arrays
             swiglu = functools.partial(_swiglu, lax.ragged_dot, weights)
-            rows = in_slices(swiglu, max(self.k, self.n), sizes, x[token], share)
+            rows = in_slices(swiglu, max(self.k, self.n), sizes, x[token], jnp.exp(log_share))
             return jax.ops.segment_sum(rows, token, self.m)
 
         return self._routed(experts, inputs)
