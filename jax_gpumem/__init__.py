@@ -14,10 +14,13 @@ from jax_gpumem._ops.conv_general_dilated import conv_general_dilated
 from jax_gpumem._ops.copy import copy
 from jax_gpumem._ops.dot_general import dot_general
 from jax_gpumem._ops.einsum import einsum
+from jax_gpumem._ops.fp8_dot_general import fp8_dot_general
 from jax_gpumem._ops.fused_matmul import fused_matmul, gated_matmul
 from jax_gpumem._ops.fused_ragged_dot import fused_ragged_dot, gated_ragged_dot
 from jax_gpumem._ops.matmul import matmul
+from jax_gpumem._ops.quantize import quantize
 from jax_gpumem._ops.ragged_dot import ragged_dot, ragged_dot_general, summed_ragged_dot
+from jax_gpumem._ops.scaled_matmul import scaled_matmul, scaled_ragged_dot
 from jax_gpumem._ops.scatter_reduce import scatter_reduce
 from jax_gpumem._ops.segment_sum import segment_sum
 from jax_gpumem._ops.take import take
@@ -44,6 +47,7 @@ __all__ = [
     "dot_general",
     "einsum",
     "explain",
+    "fp8_dot_general",
     "fused_matmul",
     "fused_ragged_dot",
     "gated_matmul",
@@ -52,8 +56,11 @@ __all__ = [
     "matmul",
     "options",
     "pallas",
+    "quantize",
     "ragged_dot",
     "ragged_dot_general",
+    "scaled_matmul",
+    "scaled_ragged_dot",
     "scatter_reduce",
     "segment_sum",
     "summed_ragged_dot",

@@ -14,13 +14,14 @@ from jax_gpumem import GemmConfig
 from jax_gpumem._card import Card
 from jax_gpumem._contraction import Contraction
 from jax_gpumem._convolution import Convolution
-from jax_gpumem._cuda.gemm import plan, ragged
+from jax_gpumem._cuda.gemm import plan, ragged, scaled
 from jax_gpumem._cuda.gemm.conv import HopperConv
 from jax_gpumem._cuda.gemm.finish_parts import FinishParts
 from jax_gpumem._epilogue.extraction import extract
 from jax_gpumem._gemm import conv_arrangement, ragged_planner
 from jax_gpumem._gemm.arrangement import arrange
 from jax_gpumem._gemm.fusion import Fusion, operand_stack
+from jax_gpumem._gemm.scaled_planner import Scales
 from jax_gpumem._ragged import Form, Side
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -36,6 +37,8 @@ template struct FindSegments<u16, 128>;
 template struct FoldNodes<Rows, u32>;
 template struct FoldSegments<Rows, true>;
 template struct SumParts<BFloat16, 4, 128>;
+template struct QuantizeTiles<BFloat16, Dtype::E4M3, Sharing::ROW_OF_TILE, true, false>;
+template struct QuantizeRows<float, Dtype::E5M2, true, 256>;
 template class BulkScatter<ReduceOp::ADD, Dtype::F32, float, int, 16400>;
 }
 template class gpumem::CopierChunkStore<gpumem::Dtype::BF16, 2>;
@@ -82,6 +85,9 @@ def kernel_source(arch: str) -> str:
         gemms.append(ragged.plan(grouped, GemmConfig(), card))
     if not card.has_tmem:
         gemms += convolutions(card)
+        fp8 = arrange(batched, dict.fromkeys(range(4), 256), jnp.dtype(jnp.float8_e4m3fn), dtype)
+        scales = Scales((256, 256, 2), 1), Scales((256, 2, 2), 128)
+        gemms.append(scaled.plan(fp8, scales, GemmConfig(), card))
     source = "".join(gemm.source().replace("Config", f"Config{i}") for i, gemm in enumerate(gemms))
     headers = sorted((ROOT / "ffi/include/gpumem").glob("*.cuh"))
     includes = "".join(f'#include "gpumem/{header.name}"\n' for header in headers)

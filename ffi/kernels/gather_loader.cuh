@@ -58,7 +58,8 @@ class AsyncCopyGather {
     Indices indices;
 #pragma unroll
     for (u32 i = 0; i < kRows / kRowStep; ++i) {
-      indices.of[i] = index_at(source_.indices, first + i * kRowStep + thread() / kUnitsPerRow, end);
+      indices.of[i] =
+          index_at(source_.indices, first + i * kRowStep + thread() / kUnitsPerRow, end);
     }
     return indices;
   }

@@ -3,6 +3,7 @@
 // `Config` and the kernels' entry points are written by jax_gpumem/_cuda/gemm/.
 #pragma once
 
+#include "block_scales.cuh"
 #include "clipped_loader.cuh"
 #include "gated_loader.cuh"
 #include "gpumem/cluster.cuh"
@@ -77,10 +78,10 @@ struct GemmOperands {
   using SourceB = typename detail::Conditional<kGated, TwoWeights, SourceA>::Type;
   using Order = BandedTileOrder<Config::kTileM, kResultColumns, Config::kBatchRank, Cluster>;
   using TileA = OperandTile<Config::kOperandType, Config::kOrderA, Config::kTileM>;
-  using TileB = OperandTile<Config::kOperandType, Config::kOrderB, kLoadedColumns>;
+  using TileB = OperandTile<Config::kOperandTypeB, Config::kOrderB, kLoadedColumns>;
   using A = Loading<SourceA, Operand::A, TileA, Cluster, Config::kBatchAxesA, Config::kEvictionA>;
   using B = Loading<SourceB, Operand::B, TileB, Cluster, Config::kBatchAxesB, Config::kEvictionB>;
-  using Ring = Pipeline<Config::kStages, ConsumerWarps, Cluster>;
+  using Ring = Pipeline<Config::kStages, ConsumerWarps, Cluster, kScaleCopiers<Config>>;
   using Buffers = OperandStage<TileA, TileB>[Config::kStages * Config::kKGroupSize];
   using Shape = GemmShape;
   using Tile = WorkTile;

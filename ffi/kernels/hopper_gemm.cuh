@@ -5,9 +5,12 @@
 // the tile, and store each finished tile while they multiply the next. In the ping-pong schedule
 // the two take whole tiles in turn instead, so that one stores while the other multiplies.
 //
-// A ragged product is the same kernel, with other `Operands`.
+// A ragged product is the same kernel, with other `Operands`. One of fp8 has another main loop, and
+// a second producer warp for any scales.
 #pragma once
 
+#include "block_scales.cuh"
+#include "fp8_main_loop.cuh"
 #include "fused_store.cuh"
 #include "gather_loader.cuh"
 #include "gpumem/cluster.cuh"
@@ -59,6 +62,7 @@ class HopperGemm {
     typename Store::Staging staging[kConsumerWarps];
     Ring pipeline;
     Turns turns;
+    BlockScales<Config> scales;
     MatrixBuffers<kConsumerWarps, Config::kTmaOperands> matrices;
   };
 
@@ -70,6 +74,8 @@ class HopperGemm {
   static_assert(Config::kTileM == kConsumersPerTile * kSlabs * kWgmmaM,
                 "each consumer takes a multiple of 64 rows");
   static_assert(!Config::kPingPong || Config::kConsumers == 2, "ping-pong takes two consumers");
+  static_assert(!is_fp8(Config::kOperandType) || (!Config::kPingPong && Config::kHeldChunks == 0),
+                "the fp8 main loop has neither registers nor time to spare");
   static_assert(Config::kThreads == (Config::kConsumers + 1) * kWarpgroupSize &&
                     Config::kSharedBytes >= sizeof(Shared) &&
                     Config::kBoxRowsC == Store::Chunk::kRows,
@@ -78,7 +84,7 @@ class HopperGemm {
  public:
   static GPUMEM_DEVICE void run(const typename Operands::SourceA& a,
                                 const typename Operands::SourceB& b, const Destination& c,
-                                const Shape& shape, u32 band) {
+                                const Shape& shape, u32 band, const ScaleSources& scales = {}) {
     Shared& shared = *external_memory<Shared>();
     const u32 warp = warp_index();
     if (warp == kConsumerWarps && elect_one_sync()) {
@@ -98,9 +104,7 @@ class HopperGemm {
     const Scheduler scheduler = Operands::scheduler(shape, band);
     if (warp >= kConsumerWarps) {
       if constexpr (kMovesRegisters) warpgroup_release_registers<kProducerRegisters>();
-      if (warp - kConsumerWarps < Operands::kLoadingWarps) {
-        Operands::produce(shared.pipeline, shared.buffers, scheduler, a, b, shape);
-      }
+      produce(shared, scheduler, warp - kConsumerWarps, a, b, scales, shape);
     } else {
       if constexpr (kMovesRegisters) warpgroup_claim_registers<kConsumerRegisters>();
       const u32 warpgroup = warp / kWarpsPerWarpgroup;
@@ -115,6 +119,20 @@ class HopperGemm {
   }
 
  private:
+  // `warp` counts those of the producers' warpgroup.
+  static GPUMEM_DEVICE void produce(Shared& shared, const Scheduler& scheduler, u32 warp,
+                                    const typename Operands::SourceA& a,
+                                    const typename Operands::SourceB& b, const ScaleSources& scales,
+                                    const Shape& shape) {
+    if (warp < Operands::kLoadingWarps) {
+      Operands::produce(shared.pipeline, shared.buffers, scheduler, a, b, shape);
+    } else if constexpr (kScaleCopiers<Config> > 0) {
+      if (warp == Operands::kLoadingWarps) {
+        shared.scales.template produce<Operands>(shared.pipeline, scheduler, scales, shape);
+      }
+    }
+  }
+
   static GPUMEM_DEVICE Epilogue make_epilogue(Shared& shared, const Destination& c,
                                               const GemmShape& shape, u32 warp, u32 first_row) {
     if constexpr (Config::kFused) {
@@ -134,28 +152,18 @@ class HopperGemm {
     typename Ring::Consumer consumer(shared.pipeline);
     scheduler.for_each_tile([&](const Tile& tile) {
       const u32 k_blocks = Operands::k_blocks(shape, tile);
-      if (Config::kRaggedRows && tile.m + first_row >= end_row_of(tile)) {
-        return stand_by(consumer, k_blocks);
-      }
       if constexpr (Config::kFused) epilogue.expect(tile);
       WgmmaAccumulator<Config::kTileN> accumulators[kSlabs];
       auto&& reader = Operands::reader(consumer, shared.buffers, tile);
-      wgmma_main_loop<Config::kKGroupSize>(reader, shared.buffers, first_row, k_blocks,
-                                           accumulators, [&] { epilogue.step(); });
+      if constexpr (is_fp8(Config::kOperandType)) {
+        fp8_main_loop(reader, shared.buffers, shared.scales, first_row, k_blocks, accumulators);
+      } else {
+        wgmma_main_loop<Config::kKGroupSize>(reader, shared.buffers, first_row, k_blocks,
+                                             accumulators, [&] { epilogue.step(); });
+      }
       epilogue.take(accumulators, tile);
     });
     epilogue.drain();
-  }
-
-  // For a warpgroup whose rows are all past its group: the other then has the tensor cores to
-  // itself.
-  static GPUMEM_DEVICE void stand_by(typename Ring::Consumer& consumer, u32 stages) {
-#pragma unroll 1
-    for (u32 i = 0; i < stages; ++i) {
-      consumer.acquire();
-      __syncwarp();
-      consumer.release();
-    }
   }
 
   static GPUMEM_DEVICE void consume_in_turns(Shared& shared, const Scheduler& scheduler,

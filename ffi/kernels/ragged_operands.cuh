@@ -67,7 +67,8 @@ class RaggedOperands : public GemmOperands<Config, ConsumerWarps> {
   using Tile = RaggedTile;
   using Scheduler =
       RaggedTileScheduler<kDepth, Config::kTileM, Dense::kResultColumns, kBlockK, Cluster>;
-  using Ring = Pipeline<Config::kStages, ConsumerWarps, Cluster, kGatherArrivals>;
+  using Ring =
+      Pipeline<Config::kStages, ConsumerWarps, Cluster, kGatherArrivals + kScaleCopiers<Config>>;
   using Reader = RaggedConsumer<typename Ring::Consumer, Stage, kDepth, kGatherArrivals != 0>;
 
   static constexpr u32 kLoadingWarps = kGathers ? Gatherer::kWarps : 1;

@@ -26,6 +26,9 @@ GPUMEM_DEVICE u32 end_row_of(const WorkTile& tile) { return tile.batch[1]; }
 
 // With `RaggedDepth`, each group of K gives a result of its own. Without, each group of A's rows
 // meets its own B, in tiles that start where the group does.
+//
+// A group's last tile is multiplied whole, however few rows it has. If it were quicker, the CTAs
+// would drift apart and no longer find each other's loads in the cache, which costs more.
 template <bool RaggedDepth, u32 TileM, u32 TileN, u32 BlockK, class Cluster>
 class RaggedTileScheduler {
  public:

@@ -6,9 +6,10 @@ XLA's own time is unknown, so the kernel is set against the best that XLA was se
 import math
 
 from jax_gpumem._card import Card
-from jax_gpumem._gemm import cost
+from jax_gpumem._gemm import cost, ragged_planner
 from jax_gpumem._gemm.arrangement import Arrangement, nominal
 from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._gemm.ragged_planner import RaggedArrangement
 
 # Times are in microseconds. Below this, there is nothing to gain for a compilation.
 _MIN_TIME = 8
@@ -46,12 +47,30 @@ def why_xla_may_be_faster(
     return f"the kernel's tiles would use only {perfect / ours:.0%} of the card"
 
 
+def why_xla_may_be_faster_in_groups(
+    problem: RaggedArrangement, config: GemmConfig, card: Card
+) -> str | None:
+    """XLA makes a masked copy of the rows for each group, and multiplies them all."""
+    masking = cost.LAUNCH + problem.a.nbytes * problem.batch_size * _COPY_BYTE / 2
+    theirs = masking + _perfect(problem, card)
+    if theirs < _MIN_TIME:
+        return "there is nothing to gain on products this small"
+    (ours,) = ragged_planner.microseconds(problem, cost.Table([config], card), card)
+    if ours + _copying(problem) > _MARGIN * theirs:
+        return "the groups are few, and the kernel's tiles would not fill the card"
+    return None
+
+
 def _predicted(problem: Arrangement, config: GemmConfig, card: Card) -> float:
     """With the copies round the kernel."""
     work, table = cost.Workload.of(problem), cost.Table([config], card)
     (kernel,) = cost.microseconds(work, nominal(problem.m.size), table, card)
+    return kernel + _copying(problem)
+
+
+def _copying(problem: Arrangement) -> float:
     copies = (stack for stack in (problem.a, problem.b, problem.c) if stack.copied)
-    return kernel + sum(cost.LAUNCH + stack.nbytes * _COPY_BYTE for stack in copies)
+    return sum(cost.LAUNCH + stack.nbytes * _COPY_BYTE for stack in copies)
 
 
 def _slowdown(problem: Arrangement) -> float:

@@ -20,6 +20,10 @@ UNIT_BYTES = 16
 _MAX_ACCUMULATORS = 128
 # A pair along M wastes half a block of rows in each group, on average.
 _ROWS_FOR_PAIRS = 1024
+# Microseconds between two tiles of rows, of which fewer chunks wait in registers.
+_PAUSE = 0.4
+# cp.async keeps up while the gathered side of a tile is half the other. Beyond that, it adds this.
+_FREE_GATHER, _GATHER = 0.5, 0.2
 _CANDIDATES = tuple(
     config
     for config in (menu.tiling(128, 256, 1, 2), *menu.COOPERATIVE, *menu.PING_PONG)
@@ -123,7 +127,6 @@ def _for_blackwell(problem: RaggedArrangement) -> GemmConfig:
 
 
 def _cheapest(problem: RaggedArrangement, card: Card, fusion: Fusion | None) -> GemmConfig:
-    """By the dense kernel's cost model, which has not been checked against ragged products."""
     products = fusion.expression.products if fusion else 1
     table = cost.Table(
         [
@@ -133,19 +136,37 @@ def _cheapest(problem: RaggedArrangement, card: Card, fusion: Fusion | None) -> 
             and (products == 1 or config.tile_n in fused_planner.GATED_WIDTHS)
         ]
     )
-    work, groups = cost.Workload.of(as_one_product(problem, products)), problem.batch_size
-    m: cost.Sizes = problem.m.size
-    if problem.form is Form.DEPTH:
-        # On average, a group's last block of K is half empty.
-        spare = budget.ROW_BYTES // (2 * work.operand_itemsize)
-        work = work._replace(k=problem.rows // groups + spare, a_batch=groups, b_batch=groups)
-    else:
-        # So is its last block of rows. It is priced as one tall product, with a B for each group.
-        used, height = min(groups, problem.rows), table.tile_m * table.cluster_m
-        m = used * np.maximum(height, problem.rows / used + height / 2)
-        work = work._replace(batch=1, b_batch=used)
-    times = cost.microseconds(work, m, table, card)
+    times = microseconds(problem, table, card, products)
     if fusion is not None:
-        blocks = table.blocks(work, m)
+        blocks = table.blocks(*_as_dense(problem, table, products))
         times = times + fused_planner.exposed_microseconds(problem, fusion, table, blocks, card)
     return table.configs[np.argmin(times)]
+
+
+def microseconds(
+    problem: RaggedArrangement, table: cost.Table, card: Card, products: int = 1
+) -> np.ndarray:
+    """For each config: the dense kernel's cost model, and what an H100 showed that to miss."""
+    work, m = _as_dense(problem, table, products)
+    times = cost.microseconds(work, m, table, card)
+    if problem.form is not Form.DEPTH:
+        times = times + table.turns(table.blocks(work, m), card) * _PAUSE * ~table.ping_pong
+    if problem.gathered is not None:
+        gathered, other = (table.tile_m, table.tile_n)[:: 1 if problem.gathered is Side.LHS else -1]
+        times = times * (1 + _GATHER * np.maximum(gathered / other - _FREE_GATHER, 0))
+    return times
+
+
+def _as_dense(
+    problem: RaggedArrangement, table: cost.Table, products: int
+) -> tuple[cost.Workload, cost.Sizes]:
+    """A product that takes about as long, and its M."""
+    work, groups = cost.Workload.of(as_one_product(problem, products)), problem.batch_size
+    if problem.form is Form.DEPTH:
+        # On average, a group's last block of K is half empty.
+        k = problem.rows // groups + budget.ROW_BYTES // (2 * work.operand_itemsize)
+        return work._replace(k=k, a_batch=groups, b_batch=groups), problem.m.size
+    # So is its last block of rows. It is priced as one tall product, with a B for each group.
+    used, height = min(groups, problem.rows), table.tile_m * table.cluster_m
+    m = used * np.maximum(height, problem.rows / used + height / 2)
+    return work._replace(k=work.k * problem.terms, batch=1, b_batch=used), m

@@ -22,7 +22,7 @@ def array(op: str, name: str, value: Any) -> jax.Array:
     return jnp.asarray(value)
 
 
-def integers(op: str, name: str, indices: jax.Array) -> jax.Array:
+def integers(op: str, name: str, indices: Any) -> jax.Array:
     indices = array(op, name, indices)
     if indices.size == 0:  # An empty list comes as floats.
         return indices.astype(np.int32)

@@ -1,7 +1,7 @@
 """Every use of JAX's private modules."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -47,6 +47,14 @@ def interpreter_threads_on(device: jax.Device) -> Iterator[None]:
             yield
     finally:
         vars(thread_map)["_run_jaxpr"] = run
+
+
+def register_expansion(primitive: Primitive, function: Callable[..., Any]) -> None:
+    """For a primitive that runs as a `function` of our others, which make their own choices."""
+    rule = mlir.lower_fun(function, primitive.multiple_results)
+    run_eagerly_through_xla(primitive)
+    show_devices_to_lowering(primitive)
+    register_uncached_lowering(primitive, cuda=rule, default=rule)
 
 
 def register_uncached_lowering(

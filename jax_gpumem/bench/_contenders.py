@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_gpumem._scaling import FP8
 from jax_gpumem._timing import keep_alive, repeated
 from jax_gpumem.bench._case import Case, Inputs, NotApplicable, Result
 from jax_gpumem.bench._fused import Gated
@@ -51,7 +52,7 @@ def _torch(case: Case, inputs: InputSets) -> Contender:
     if jax.default_backend() != "gpu" or not torch.cuda.is_available():
         raise NotApplicable
     torch.set_float32_matmul_precision("high")  # TF32, which is JAX's default
-    tensors = [list(map(torch.from_dlpack, operands)) for operands in inputs]
+    tensors = [list(map(_as_tensor, operands)) for operands in inputs]
     first = case.torch(*tensors[0])  # Also sets cuBLAS up, which cannot happen during capture.
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
@@ -65,6 +66,15 @@ def _torch(case: Case, inputs: InputSets) -> Contender:
         torch.cuda.synchronize()
 
     return Contender(lambda: jax.tree.map(jnp.from_dlpack, first), run)
+
+
+def _as_tensor(array: jax.Array) -> Any:
+    import torch
+
+    if array.dtype not in FP8:
+        return torch.from_dlpack(array)
+    # DLPack has fp8 types only in its newer versions.
+    return torch.from_dlpack(array.view(jnp.uint8)).view(getattr(torch, array.dtype.name))
 
 
 def _tokamax(case: Case, inputs: InputSets) -> Contender:

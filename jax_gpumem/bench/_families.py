@@ -6,6 +6,7 @@ import random
 from jax_gpumem.bench._case import Case
 from jax_gpumem.bench._conv import Conv
 from jax_gpumem.bench._experts import Experts
+from jax_gpumem.bench._fp8 import Quantize, Scaled
 from jax_gpumem.bench._fused import Fused, Gated, Mlp
 from jax_gpumem.bench._movements import Copy, Gather, ScatterAdd, SegmentSum, Transpose
 from jax_gpumem.bench._products import Product
@@ -71,6 +72,13 @@ FAMILIES: dict[str, tuple[Case, ...]] = {
         Ragged(32, 32768, 2048, 2048, backward=True),
     ),
     "experts": (Experts(128, 8, 8192, 768, 2048),),
+    "fp8": (
+        Scaled("tensor", 8192, 8192, 8192),
+        Scaled("block", 4096, 7168, 16384),
+        Scaled("block", 4096, 7168, 2048),
+        Scaled("block", 64, 7168, 16384),
+    ),
+    "quantize": (Quantize(1, 128, 16384, 7168), Quantize(128, 128, 7168, 16384)),
     "conv": (
         Conv(128, (56, 56), 64, 64),
         Conv(128, (28, 28), 128, 128),
@@ -96,13 +104,14 @@ def parse(text: str) -> Case:
     """Reads a case's name."""
     plain = " ".join(text.lower().replace("\N{MULTIPLICATION SIGN}", "x").split())
     movements = Copy, Transpose, Gather, SegmentSum, ScatterAdd
-    for kind in (Product, Fused, Gated, Mlp, Ragged, Experts, Conv, *movements):
+    for kind in (Product, Fused, Gated, Mlp, Ragged, Experts, Scaled, Quantize, Conv, *movements):
         if case := kind.parse(plain):
             return case
     raise ValueError(
         f"{text!r} is not of the form '[NN|NT|TN|TT] [bfloat16|float16|float32] [Bx]MxNxK',"
         " 'fused bias_gelu|relu2|bias_silu_residual MxNxK', 'gated MxNxK', 'mlp gelu|swiglu MxNxK',"
         " 'ragged [fwd+bwd] G<groups> MxNxK', 'experts G<experts> top<chosen> MxNxK',"
+        " 'fp8 tensor|rows|block MxNxK', 'quantize RxC of MxK',"
         " 'conv Bx[Dx][Hx]W <in>-><out> k<window> s<stride>',"
         " 'copy N MiB', 'transpose [DTYPE] (SHAPE) (AXES)', 'gather [DTYPE] [sorted|equal] M of"
         " NxW' or 'segment_sum|scatter_add [DTYPE] [sorted|equal] MxW into N'"

@@ -159,6 +159,18 @@ def _convolution(config: GemmConfig | None = None, stride: int = 1) -> None:
     _compare("its weight gradient", found_dw, dw)
 
 
+def _fp8(by_blocks: bool) -> None:
+    """Scales are powers of two. Each row reaches e4m3's largest value in each block."""
+    x, w = (_integers((3592, 640), "float32", seed) for seed in (0, 1))
+    x[:, ::128] = w[:, ::128] = 3.5
+    factors = 2.0 ** (_integers((len(x), 5 if by_blocks else 1), "float32", 2) // 2)
+    x *= factors.repeat(640 // factors.shape[1], axis=1)
+    a, a_scales = gm.quantize(x, (1, 128 if by_blocks else None))
+    b, b_scales = gm.quantize(w, (128, 128) if by_blocks else (None, None))
+    _compare("quantize", a_scales, factors / 128)
+    _compare("scaled_matmul", gm.scaled_matmul(a, b, a_scales, b_scales), x @ w.T)
+
+
 def _permutations() -> None:
     x = _integers((6, 264, 520), "bfloat16")
     _compare("copy", gm.copy(x.ravel()[1:]), x.ravel()[1:])
@@ -206,6 +218,8 @@ FAMILIES = {
     "cuda-ragged-one-cta": Family("cuda", functools.partial(_ragged, GemmConfig(cluster_m=1))),
     "cuda-ragged-two-ctas": Family("cuda", functools.partial(_ragged, GemmConfig())),
     "cuda-ragged-gather": Family("cuda", functools.partial(_ragged, gathers=True)),
+    "cuda-fp8": Family("cuda", functools.partial(_fp8, by_blocks=False)),
+    "cuda-fp8-blocks": Family("cuda", functools.partial(_fp8, by_blocks=True), _is_hopper),
     "cuda-conv": Family("cuda", _convolution, _is_hopper),
     "cuda-conv-multicast": Family(
         "cuda", functools.partial(_convolution, GemmConfig(tile_n=128, cluster_n=2), 2), _is_hopper

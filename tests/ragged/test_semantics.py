@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jax_gpumem as gm
-from jax_gpumem._ragged import group_bounds
+from jax_gpumem._ragged import Form, group_bounds
 from tests.helpers import BF16, F32, assert_same, integers, on_cpu, spec
 from tests.ragged import reference
 
@@ -145,8 +145,20 @@ def test_what_the_kernel_lacks_is_named(arch, keywords, cause):
         gm.explain(product, X, W, SIZES)
 
 
-def test_the_default_leaves_it_to_xla():
-    with gm.options(arch="sm_90a"):
-        (entry,) = gm.explain(gm.ragged_dot, spec(8192, 1024), spec(3, 1024, 1024), SIZES)
-    assert (entry.op, entry.implementation) == ("ragged_dot", "xla")
-    assert "only by name" in entry.reason
+@pytest.mark.parametrize(
+    ("arch", "shapes", "implementation", "reason"),
+    [
+        ("sm_90a", [(8192, 1024), (3, 1024, 1024)], "cuda", "every group's weights"),
+        ("sm_90a", [(8, 4096), (3, 4096, 4096)], "cuda", "every group's weights"),
+        ("sm_90a", [(64, 128), (3, 128, 128)], "xla", "this small"),
+        ("sm_90a", [(16384, 128), (16384, 128)], "xla", "would not fill the card"),
+        ("sm_100a", [(8192, 1024), (3, 1024, 1024)], "xla", "only by name"),
+    ],
+)
+def test_what_the_default_picks(arch, shapes, implementation, reason):
+    numbers = (Form.ROWS if len(shapes[1]) == 3 else Form.DEPTH).dimension_numbers
+    product = functools.partial(gm.ragged_dot_general, ragged_dot_dimension_numbers=numbers)
+    with gm.options(arch=arch):
+        (entry,) = gm.explain(product, *(spec(*shape) for shape in shapes), SIZES)
+    assert entry.implementation == implementation
+    assert reason in entry.reason

@@ -13,6 +13,7 @@ TYPES = {
     **{f"s{bits}": np.dtype(f"int{bits}") for bits in _SIZES},
     **{"pred": np.dtype(bool), "f32": np.dtype("float32"), "f16": np.dtype("float16")},
     **{"bf16": np.dtype(jnp.bfloat16), "tf32": np.dtype("float32")},
+    **{"e4m3": np.dtype(jnp.float8_e4m3fn), "e5m2": np.dtype(jnp.float8_e5m2)},
 }
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _SAME_TYPE = {
@@ -23,8 +24,10 @@ _SAME_TYPE = {
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
-    "min": np.minimum,
-    "max": np.maximum,
+    "min": np.fmin,
+    "max": np.fmax,
+    "min.NaN.f32": np.minimum,
+    "max.NaN.f32": np.maximum,
     "div.u32": operator.floordiv,
     "rem.u32": operator.mod,
 }
@@ -48,7 +51,7 @@ def to_tf32(values, increment):
 
 @instruction(*_SAME_TYPE)
 def _same_type(warp, opcode, result, *operands):
-    apply = _SAME_TYPE.get(opcode[0]) or _SAME_TYPE[".".join(opcode)]
+    apply = _SAME_TYPE.get(".".join(opcode)) or _SAME_TYPE[opcode[0]]
     warp[result] = bits(apply(*(read(warp, x, opcode[-1]) for x in operands)))
 
 
@@ -61,6 +64,11 @@ def _multiply(warp, opcode, result, a, b, addend=0):
     if half == "hi":
         product, wide = (product >> width).astype(TYPES[name]), name
     warp[result] = bits(product + read(warp, addend, wide))
+
+
+@instruction("mul.hi.u64")
+def _multiply_long(warp, opcode, result, a, b):
+    warp[result] = warp[a].astype(object) * warp[b].astype(object) >> 64
 
 
 @instruction("shl", "shr")
@@ -127,8 +135,10 @@ def _convert(warp, opcode, result, *sources):
     elif opcode[1] in _TO_WHOLE:
         warp[result] = bits(_TO_WHOLE[opcode[1]](values[0]).astype(TYPES[to]))
     elif to.endswith("x2"):
-        upper, lower = (bits(x.astype(TYPES[to[:-2]])) for x in values)
-        warp[result] = upper << 16 | lower
+        half = TYPES[to[:-2]]
+        limit = float(jnp.finfo(half).max) if "satfinite" in opcode else np.inf
+        upper, lower = (bits(x.clip(-limit, limit).astype(half)) for x in values)
+        warp[result] = upper << 8 * half.itemsize | lower
     else:
         warp[result] = bits(values[0].astype(TYPES[to]))
 
@@ -136,6 +146,11 @@ def _convert(warp, opcode, result, *sources):
 @instruction("shfl.sync.idx", convergent=True)
 def _shuffle(warp, opcode, results, values, lane, *_):
     warp[results[0]] = warp[values][warp[lane] % 32]
+
+
+@instruction("shfl.sync.bfly", convergent=True)
+def _exchange(warp, opcode, results, values, distance, *_):
+    warp[results[0]] = warp[values][LANES ^ warp[distance]]
 
 
 @instruction("vote.sync.ballot", convergent=True)

@@ -5,7 +5,7 @@ import numpy as np
 from tests.simulator import im2col
 from tests.simulator.arithmetic import TYPES, read, to_tf32
 from tests.simulator.barriers import mbarrier_at
-from tests.simulator.machine import POISON, RANK_SHIFT, Fault, instruction
+from tests.simulator.machine import PARAMETER_STRIDE, POISON, RANK_SHIFT, Fault, instruction
 
 
 def _access(warp, opcode, place, registers):
@@ -18,7 +18,8 @@ def _access(warp, opcode, place, registers):
 
 @instruction("ld.param")
 def _load_parameter(warp, opcode, result, place):
-    value = warp.cluster.parameters[warp.scalar(place.base)] >> 8 * place.offset
+    number, offset = divmod(warp.scalar(place.base) + place.offset, PARAMETER_STRIDE)
+    value = warp.cluster.parameters[number] >> 8 * offset
     warp[result] = np.full(32, value % 256 ** TYPES[opcode[-1]].itemsize, np.uint64)
 
 
@@ -94,7 +95,7 @@ def check_nothing_in_flight(warp):
             raise Fault(f"{warp} exited with {kind} in flight")
 
 
-@instruction("cp.async.cg")
+@instruction("cp.async.cg", "cp.async.ca")
 def _async_copy(warp, opcode, destination, source, size, source_size, policy=None):
     shared, to = warp.cluster.locate("shared", warp.addresses(destination), size)
     data = np.zeros(to.shape, np.uint8)
@@ -126,7 +127,7 @@ def swizzled(addresses):
 def _target(warp, place):
     """The tensor map, its array and the coordinates."""
     starts = [int(np.uint32(warp.scalar(x) % 2**32).view(np.int32)) for x in place.coords]
-    return *warp.cluster.parameters[warp.scalar(place.base)], starts
+    return *warp.cluster.parameters[warp.scalar(place.base) // PARAMETER_STRIDE], starts
 
 
 def _box(warp, place):

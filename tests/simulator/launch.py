@@ -11,6 +11,7 @@ from jax_gpumem._cuda.launch import Bytes, Dimension, Im2colTensorMap, Pointer
 from tests.simulator import copies, floats, im2col, ptx, tensor_cores  # noqa: F401 (they register instructions)
 from tests.simulator.machine import (
     BUFFER_SHIFT,
+    PARAMETER_STRIDE,
     POISON,
     RANK_SHIFT,
     SHARED_BASE,
@@ -42,7 +43,9 @@ def simulate(text, launch, operands, results, seed=0):
     for y, first in itertools.product(range(height), range(0, width, size)):
         cluster, warps = Cluster(buffers, parameters), []
         for rank in range(size):
-            names = {f"{launch.kernel}_param_{i}": i for i in range(len(parameters))}
+            names = {
+                f"{launch.kernel}_param_{i}": i * PARAMETER_STRIDE for i in range(len(parameters))
+            }
             names |= {"%ctaid.x": first + rank, "%ctaid.y": y, "%cluster_ctarank": rank}
             names |= {"%nctaid.x": width, "%nctaid.y": height, "%ntid.x": threads}
             names |= {"%lanemask_eq": 0, "%lanemask_lt": 0}  # Only their AND is used.

@@ -12,6 +12,7 @@ POISON = 0xFF  # NaN in every float type
 # As on an H100: the rank is in the top byte, and the first kilobyte is the system's.
 RANK_SHIFT, SHARED_BASE = 24, 0x400
 BUFFER_SHIFT = 40
+PARAMETER_STRIDE = 4096
 
 INSTRUCTIONS = {}
 # By the first parts of an opcode: those that the whole warp must reach together.

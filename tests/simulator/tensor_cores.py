@@ -46,7 +46,8 @@ def _described(warp, descriptor, dtype, rows, transposed):
 
 @instruction("wgmma.mma_async", convergent=True)
 def _wgmma(warp, opcode, results, a, b, accumulate, _a_sign, _b_sign, a_is_mn=0, b_is_mn=0):
-    dtype, width = TYPES[opcode[-1]], int(opcode[4].removeprefix("m64n").partition("k")[0])
-    left = _described(warp, warp.scalar(a), dtype, warp.index % 4 * 16 + np.arange(16), a_is_mn)
-    right = _described(warp, warp.scalar(b), dtype, np.arange(width), b_is_mn)
+    a_type, b_type = (TYPES[name] for name in opcode[-2:])
+    width = int(opcode[4].removeprefix("m64n").partition("k")[0])
+    left = _described(warp, warp.scalar(a), a_type, warp.index % 4 * 16 + np.arange(16), a_is_mn)
+    right = _described(warp, warp.scalar(b), b_type, np.arange(width), b_is_mn)
     _accumulate(warp, results, left @ right.T, results if warp.scalar(accumulate) else ())

@@ -17,6 +17,8 @@ needs_the_verifier = pytest.mark.skipif(
 )
 
 _ELEMENT_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
+# A tensor map only moves these.
+_ELEMENT_TYPES |= dict.fromkeys(("float8_e4m3fn", "float8_e5m2"), "u8")
 
 
 def verify(gemm, launch, ptx, folder, check_product=True, routing=()):

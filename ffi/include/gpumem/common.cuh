@@ -27,6 +27,8 @@ GPUMEM_CONSTEXPR u32 size_of(Dtype dtype) {
 
 GPUMEM_CONSTEXPR bool is_integer(Dtype dtype) { return dtype >= Dtype::S32 && dtype <= Dtype::U64; }
 
+GPUMEM_CONSTEXPR bool is_fp8(Dtype dtype) { return dtype >= Dtype::E4M3; }
+
 GPUMEM_CONSTEXPR bool is_power_of_two(u64 value) {
   return value != 0 && (value & (value - 1)) == 0;
 }

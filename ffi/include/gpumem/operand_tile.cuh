@@ -52,7 +52,8 @@ struct alignas(kSwizzleAtomBytes) OperandTile {
 // One K block of both operands. A pipeline stage holds one, or a group of `k_group_size`.
 template <class TileA, class TileB>
 struct OperandStage {
-  static_assert(TileA::kType == TileB::kType, "both operands have one dtype");
+  static_assert(TileA::kType == TileB::kType || (is_fp8(TileA::kType) && is_fp8(TileB::kType)),
+                "both operands have one dtype, or two of fp8");
   using A = TileA;
   using B = TileB;
 
@@ -61,6 +62,12 @@ struct OperandStage {
 };
 
 namespace detail {
+
+template <Dtype A, Dtype B>
+GPUMEM_CONSTEXPR void check_operand_types() {
+  static_assert((A <= Dtype::F32 && A == B) || (is_fp8(A) && is_fp8(B)),
+                "the operands are BF16, F16 or F32, and alike, or each is E4M3 or E5M2");
+}
 
 template <u32 Buffers, u32 KGroupSize, u32 Stages>
 GPUMEM_CONSTEXPR void check_k_groups() {

@@ -19,28 +19,37 @@ GPUMEM_CONSTEXPR u64 tcgen05_matrix_descriptor(u64 wgmma_descriptor) {
   return wgmma_descriptor | 1ULL << 46;
 }
 
+namespace detail {
+
+// Each kind of MMA numbers its own formats.
+GPUMEM_CONSTEXPR u32 tcgen05_format(Dtype type) {
+  if (type == Dtype::F32) return 2;
+  return type == Dtype::BF16 || type == Dtype::E5M2 ? 1 : 0;
+}
+
+}  // namespace detail
+
 // The types, orders and shape of an MMA with a float32 result. M and N are the whole pair's.
-template <Dtype Type, Major OrderA, Major OrderB, u32 M, u32 N>
+template <Dtype Type, Major OrderA, Major OrderB, u32 M, u32 N, Dtype TypeB = Type>
 GPUMEM_CONSTEXPR u32 tcgen05_instruction_descriptor() {
-  static_assert(Type <= Dtype::F32, "the operands are BF16, F16 or F32");
+  detail::check_operand_types<Type, TypeB>();
   static_assert(M == kTmemLanes || M == 2 * kTmemLanes, "M is 128 for each CTA");
   static_assert(N % 16 == 0 && N >= 16 && N <= 256, "N is a multiple of 16, up to 256");
   static_assert(size_of(Type) == 2 || (OrderA == Major::K && OrderB == Major::K),
-                "MN-major F32 operands would need another swizzle");
+                "MN-major F32 operands would need another swizzle, and fp8 ones other panels");
   constexpr u32 kFloat32Result = 1;
-  constexpr u32 kFormats[] = {/*BF16*/ 1, /*F16*/ 0, /*TF32*/ 2};
-  constexpr u32 kFormat = kFormats[static_cast<u32>(Type)];
-  return kFloat32Result << 4 | kFormat << 7 | kFormat << 10 | u32{OrderA == Major::MN} << 15 |
+  return kFloat32Result << 4 | detail::tcgen05_format(Type) << 7 |
+         detail::tcgen05_format(TypeB) << 10 | u32{OrderA == Major::MN} << 15 |
          u32{OrderB == Major::MN} << 16 | (N >> 3) << 17 | (M >> 4) << 24;
 }
 
 // Starts d = a * b, plus d if `accumulate`, over 32 bytes of K. One thread's MMAs into one
 // accumulator run in order.
-template <Dtype Type, Major OrderA, Major OrderB, u32 N, u32 CtaGroup = 1>
+template <Dtype Type, Major OrderA, Major OrderB, u32 N, u32 CtaGroup = 1, Dtype TypeB = Type>
 GPUMEM_DEVICE void tcgen05_mma(TmemAddress d, u64 a, u64 b, bool accumulate) {
   detail::require_tcgen05<detail::TargetOf<N>>();
   constexpr u32 kInstruction =
-      tcgen05_instruction_descriptor<Type, OrderA, OrderB, CtaGroup * kTmemLanes, N>();
+      tcgen05_instruction_descriptor<Type, OrderA, OrderB, CtaGroup * kTmemLanes, N, TypeB>();
   asm volatile(
       "{\n"
       ".reg .pred accumulate;\n"
@@ -48,7 +57,7 @@ GPUMEM_DEVICE void tcgen05_mma(TmemAddress d, u64 a, u64 b, bool accumulate) {
       "tcgen05.mma.cta_group::%0.kind::%1 [%2], %3, %4, %5, accumulate;\n"
       "}"
       :
-      : "n"(CtaGroup), GPUMEM_TEXT(detail::name_of(u32{Type == Dtype::F32}, "f16", "tf32")),
+      : "n"(CtaGroup), GPUMEM_TEXT(detail::name_of(size_of(Type) / 2, "f8f6f4", "f16", "tf32")),
         "r"(d.addr), "l"(a), "l"(b), "r"(kInstruction), "r"(u32{accumulate})
       : "memory");
 }

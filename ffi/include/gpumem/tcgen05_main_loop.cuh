@@ -34,7 +34,7 @@ GPUMEM_DEVICE void tcgen05_main_loop(Consumer& consumer, const Stage (&buffers)[
       for (u32 i = 0; i < KGroupSize * A::kSteps; ++i) {
         const Stage& stage = group[i / A::kSteps];
         const u32 step = i % A::kSteps;
-        tcgen05_mma<A::kType, A::kOrder, B::kOrder, kCtaGroup * B::kExtent, kCtaGroup>(
+        tcgen05_mma<A::kType, A::kOrder, B::kOrder, kCtaGroup * B::kExtent, kCtaGroup, B::kType>(
             accumulator,
             tcgen05_matrix_descriptor(A::descriptor(shared_address(&stage.a), 0, step)),
             tcgen05_matrix_descriptor(B::descriptor(shared_address(&stage.b), 0, step)),

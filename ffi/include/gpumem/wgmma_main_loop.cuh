@@ -39,10 +39,10 @@ GPUMEM_DEVICE void wgmma_main_loop(Consumer& consumer, const Stage (&buffers)[Bu
         const u64 a = A::descriptor(shared_address(&stage.a), first_row + slab * kWgmmaM, step);
         const u32 b = shared_address(&stage.b);
         const bool accumulate = k_block > 0 || i > 0;
-        wgmma_columns<A::kType, A::kOrder, B::kOrder, 0, kLeft>(
+        wgmma_columns<A::kType, A::kOrder, B::kOrder, 0, kLeft, B::kType>(
             accumulators[slab], a, B::descriptor(b, 0, step), accumulate);
         if constexpr (kLeft < N) {
-          wgmma_columns<A::kType, A::kOrder, B::kOrder, kLeft, N - kLeft>(
+          wgmma_columns<A::kType, A::kOrder, B::kOrder, kLeft, N - kLeft, B::kType>(
               accumulators[slab], a, B::descriptor(b, kLeft, step), accumulate);
         }
       }

@@ -29,6 +29,8 @@ _DTYPES = {
     np.dtype(jnp.bfloat16): "BF16",
     np.dtype(jnp.float16): "F16",
     np.dtype(jnp.float32): "F32",
+    np.dtype(jnp.float8_e4m3fn): "E4M3",
+    np.dtype(jnp.float8_e5m2): "E5M2",
 }
 _SOURCE = string.Template("""\
 #include "$header"
@@ -201,6 +203,7 @@ class Gemm(abc.ABC):
     def _shared_constants(self) -> Constants:
         constants: Constants = {
             "kOperandType": f"Dtype::{_DTYPES[self.problem.a.dtype]}",
+            "kOperandTypeB": f"Dtype::{_DTYPES[self.problem.b.dtype]}",
             "kResultType": f"Dtype::{_DTYPES[self.result.dtype]}",
             "kResultAlignment": self._result_alignment,
             "kBatchRank": len(self.problem.batch),
@@ -224,8 +227,8 @@ class Gemm(abc.ABC):
         def size(buffer: int, run: Run) -> Dimension:
             parts_axis = buffer == C and self.config.split_k > 1
             number = buffer
-            if buffer == C and self.fusion:
-                number = self._matrices + len(self.fusion.operands)
+            if buffer == C:
+                number = self._matrices + (len(self.fusion.operands) if self.fusion else 0)
             return Dimension(number, self._stack(buffer).runs.index(run) + parts_axis)
 
         m, n = (size(C, operand.run) for operand in self._operands)

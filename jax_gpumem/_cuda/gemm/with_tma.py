@@ -22,6 +22,8 @@ class _LoadsByTma(Gemm):
             "kCtaGroup": budget.cta_group(self.config, self.card),
             "kKGroupSize": self.config.k_group_size,
             "kClips": self._clips,
+            "kScaleStepA": 0,
+            "kScaleStepB": 0,
         }
         for side, axis, operand in zip("AB", "MN", self._operands, strict=True):
             constants |= {

@@ -35,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(Kernel::kThreads, $min_blocks) $nam
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Kernel:
-    """A class in ffi/kernels/ whose `run` takes some inputs, one output, and a `Shape`."""
+    """A class in ffi/kernels/ whose `run` takes its inputs, its outputs, and a `Shape`."""
 
     header: str
     type: str
@@ -63,25 +63,27 @@ class Kernel:
 
     def __call__(self, *inputs: jax.Array, out: jax.Array | jax.ShapeDtypeStruct) -> jax.Array:
         """`out` is the shape of a new array, or an array to update."""
-        in_place = isinstance(out, jax.Array)
-        buffers = len(inputs) + 1
+        like = jax.ShapeDtypeStruct(out.shape, out.dtype)
+        if not isinstance(out, jax.Array):
+            return self.write(*inputs, results=[like])[0]
+        launch = self._launch([*range(len(inputs)), len(inputs) + 1])
+        return launch([*inputs, out], [like], aliases={len(inputs): 0})[0]
+
+    def write(self, *inputs: jax.Array, results: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array]:
+        return self._launch(range(len(inputs) + len(results)))(inputs, results)
+
+    def _launch(self, buffers: Sequence[int]) -> Launch:
         card = current_options().card
         assert card is not None, "the choice of implementation sets it"
         shape = Bytes(struct.pack(f"{len(self.shape)}Q", *self.shape))
-        launch = Launch(
-            cubin=compiler.cubin_for(self.name, self.source(buffers), card.arch),
+        return Launch(
+            cubin=compiler.cubin_for(self.name, self.source(len(buffers)), card.arch),
             kernel=self.name,
-            parameters=(*map(Pointer, range(len(inputs))), Pointer(len(inputs) + in_place), shape),
+            parameters=(*map(Pointer, buffers), shape),
             grid=(self.blocks, 1, 1),
             block=(self.threads, 1, 1),
             shared_bytes=self.shared_bytes,
         )
-        (result,) = launch(
-            [*inputs, out] if isinstance(out, jax.Array) else inputs,
-            [jax.ShapeDtypeStruct(out.shape, out.dtype)],
-            aliases={len(inputs): 0} if in_place else None,
-        )
-        return result
 
 
 def ceil_div(a: int, b: int) -> int:

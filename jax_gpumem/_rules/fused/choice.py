@@ -16,8 +16,7 @@ from jax_gpumem._gemm.fusion import Fusion, as_one_product, operand_stack
 from jax_gpumem._options import Implementation
 from jax_gpumem._rules import lowering
 from jax_gpumem._rules.choice import BY_NAME, Choice, choose
-from jax_gpumem._rules.dot_choice import why_by_default
-from jax_gpumem._rules.fused.kinds import Dense, Planned, Ragged
+from jax_gpumem._rules.fused.kinds import Kind, Planned, kind_of
 from jax_gpumem._rules.fused.primitive import (
     Epilogue,
     Products,
@@ -36,7 +35,7 @@ def _choose(site: Site) -> Choice:
     return _unfused(site, fused.reason) if fused.implementation == "xla" else fused
 
 
-def _product(site: Site, number: int) -> Dense | Ragged:
+def _product(site: Site, number: int) -> Kind:
     """One product alone, in float32."""
     routing = routing_among(range(len(site.operands)), site.params)
     places = 0, 1 + number, *routing
@@ -47,7 +46,7 @@ def _product(site: Site, number: int) -> Dense | Ragged:
         results=(site.params["epilogue"].jaxpr.in_avals[number],),
         params={key: x for key, x in site.params.items() if key not in ("epilogue", "dtype")},
     )
-    return Ragged(alone) if routing else Dense(alone)
+    return kind_of(alone)
 
 
 def _unfused(site: Site, cause: str) -> Choice:
@@ -104,7 +103,7 @@ def _choose_kernel(site: Site, implementation: Implementation, card: Card) -> Ch
     reason = BY_NAME
     if request.implementation is None:
         whole = as_one_product(problem, 1 if second else epilogue.products)
-        reason = why_by_default(request, whole, kernel.config, card, fused=True)
+        reason = product.why_by_default(whole, kernel.config, card)
 
     def function(lhs: jax.Array, *rest: jax.Array) -> list[jax.Array]:
         rhs, sources = rest[: epilogue.products], rest[epilogue.products :]

@@ -1,4 +1,4 @@
-"""What the choice of a fused kernel needs of a dense product, and of a ragged one."""
+"""What the choice of a fused kernel needs of each kind of product: dense, ragged and fp8."""
 
 import dataclasses
 import functools
@@ -17,10 +17,10 @@ from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.fusion import Fusion
 from jax_gpumem._gemm.product import FusedKernel, run_fused
 from jax_gpumem._options import Implementation
-from jax_gpumem._rules import ragged
+from jax_gpumem._rules import fp8, ragged
 from jax_gpumem._rules.choice import Choice, check_measured, check_not_partitioned
 from jax_gpumem._rules.dot import xla_dot
-from jax_gpumem._rules.dot_choice import choose_dot, describe_copies, stored_product
+from jax_gpumem._rules.dot_choice import choose_dot, describe_copies, stored_product, why_by_default
 from jax_gpumem._rules.lowering import Site
 
 
@@ -77,6 +77,9 @@ class Dense:
 
         return Planned(run, config, describe_copies(problem))
 
+    def why_by_default(self, problem: Arrangement, config: GemmConfig, card: Card) -> str:
+        return why_by_default(self.site.request, problem, config, card, fused=True)
+
 
 @dataclasses.dataclass(frozen=True)
 class Ragged:
@@ -102,3 +105,43 @@ class Ragged:
     ) -> Planned:
         kernel = ragged.choice.plan_kernel(self.site, implementation, problem, card, fusion)
         return Planned(kernel.run, kernel.config, kernel.copies)
+
+    def why_by_default(self, problem: Any, config: GemmConfig, card: Card) -> str:
+        return ragged.choice.why_the_default_runs(self.site, problem, config, card)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaled:
+    site: Site
+
+    @property
+    def result_labels(self) -> Labels:
+        return fp8.choice.product_at(self.site).contraction.out
+
+    def admit(self, card: Card) -> None:
+        fp8.choice.admit(self.site, card)
+
+    def choose_alone(self) -> Choice:
+        return fp8.choice.choose_scaled(self.site)
+
+    def arranged(
+        self, implementation: Implementation, dtype: np.dtype, _apart: Sequence[Labels]
+    ) -> Arrangement | None:
+        return fp8.choice.arranged(self.site, implementation, dtype)
+
+    def plan(self, _: Implementation, problem: Arrangement, fusion: Fusion, card: Card) -> Planned:
+        gemm = fp8.choice.plan_kernel(self.site, problem, card, fusion)
+        run = functools.partial(fp8.choice.product_at(self.site).run, gemm)
+        return Planned(run, gemm.config, describe_copies(problem))
+
+    def why_by_default(self, problem: Arrangement, config: GemmConfig, card: Card) -> str:
+        return fp8.choice.why_the_default_runs(self.site, problem, config, card, fused=True)
+
+
+Kind = Dense | Ragged | Scaled
+
+
+def kind_of(site: Site) -> Kind:
+    if "scaling" in site.params:
+        return Scaled(site)
+    return Ragged(site) if "form" in site.params else Dense(site)

@@ -21,12 +21,13 @@ from jax_gpumem._epilogue.expression import FLOATS
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._rules import jax_private
 from jax_gpumem._rules.dot import dot_p
+from jax_gpumem._rules.fp8.scaled import scaled_p
 from jax_gpumem._rules.ragged.fan_out import fan_out
 from jax_gpumem._rules.ragged.primitive import ragged_p, split_routing
 from jax_gpumem._rules.request import Request
 
 # Operands: `lhs`, an `rhs` for each product, the epilogue's, those that XLA prepared from them, and
-# a ragged product's routing. Parameters: `epilogue`, `dtype`, and `dot_p`'s or `ragged_p`'s.
+# the products' routing. Parameters: `epilogue`, `dtype`, and those of the products' primitive.
 fused_p = core.Primitive("gpumem_fused_dot")
 fused_p.multiple_results = True
 
@@ -34,7 +35,9 @@ Arrays = Sequence[jax.Array]
 
 
 def routing_among[T](arguments: Sequence[T], params: dict[str, Any]) -> Sequence[T]:
-    """Empty unless the products are ragged."""
+    """The products' operands other than their matrices."""
+    if "scaling" in params:
+        return arguments[len(arguments) - params["scaling"].extra_operands :]
     return split_routing(arguments, params["indexed"])[1] if "form" in params else ()
 
 
@@ -45,9 +48,9 @@ class Products:
     lhs: jax.Array
     rhs: Arrays
     params: dict[str, Any]
-    """`dot_p`'s, or `ragged_p`'s."""
+    """Those of `dot_p`, `ragged_p` or `scaled_p`."""
     routing: Arrays = ()
-    """A ragged product's group sizes, and any indices."""
+    """A ragged product's group sizes and any indices, or an fp8 product's sizes and scales."""
 
     @classmethod
     def among(cls, arguments: Arrays, epilogue: "Epilogue", params: dict[str, Any]) -> "Products":
@@ -61,7 +64,7 @@ class Products:
 
     def multiply(self, lhs: jax.Array, rhs: jax.Array, **changes: Any) -> jax.Array:
         """A product like these, of other matrices."""
-        primitive = ragged_p if self.routing else dot_p
+        primitive = scaled_p if "scaling" in self.params else ragged_p if self.routing else dot_p
         return primitive.bind(lhs, rhs, *self.routing, **self.params | changes)
 
     def multiply_each(self, lhs: jax.Array, **changes: Any) -> list[jax.Array]:

@@ -15,6 +15,7 @@ from jax_gpumem._epilogue import extraction
 from jax_gpumem._epilogue.extraction import Axes
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._rules.dot import batched_parameters
+from jax_gpumem._rules.fp8.scaled import refuse_derivative, with_mapped_axis_first
 from jax_gpumem._rules.fused.primitive import (
     Arrays,
     Epilogue,
@@ -32,6 +33,10 @@ def _jvp(
     primals: Arrays, tangents: Sequence[Any], *, epilogue: Epilogue, dtype: np.dtype, **params: Any
 ) -> tuple[Arrays, Sequence[Any]]:
     products = Products.among(primals, epilogue, params)
+    if "scaling" in params:
+        own = (*tangents[:2], *routing_among(tangents, params)[params["scaling"].grouped :])
+        if any(type(x) is not ad.Zero for x in own):
+            refuse_derivative(**params)
     if all(type(x) is ad.Zero for x in tangents[: 1 + len(epilogue.jaxpr.in_avals)]):
         results = bind(products, epilogue, epilogue.split(primals)[2], dtype)
         return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
@@ -174,7 +179,7 @@ def _batch(
     again = functools.partial(fused_p.bind, epilogue=epilogue, dtype=dtype, **params)
     if all(axis is None for axis in axes):
         return again(*arguments), [None] * count
-    if routing_among(arguments, params):
+    if "form" in params or ("scaling" in params and params["scaling"].grouped):
         return in_a_loop(again, arguments, axes), [0] * count
     vmap = functools.partial(
         jax.vmap,
@@ -184,13 +189,19 @@ def _batch(
     )
     lhs, rhs, operands = epilogue.split(arguments)
     lhs_axis, rhs_axes, operand_axes = epilogue.split(axes)
+    mapped = vmap(epilogue, (0, operand_axes))
+    if "scaling" in params:
+        own = (lhs, *rhs, *routing_among(arguments, params))
+        own_axes = (lhs_axis, *rhs_axes, *routing_among(axes, params))
+        a, b, *scales = with_mapped_axis_first(axis_data.size, own, own_axes, params["scaling"])
+        products = Products(a, [b], params, scales)
+        return fuse(products, lambda *sums: mapped(sums, operands), dtype), [0] * count
     if len({*rhs_axes}) > 1 or {lhs_axis, *rhs_axes} == {None}:
         obstacle = Obstacle("vmap maps it, but not every product alike")
         unfused = functools.partial(_unfused, epilogue, dtype, params, obstacle)
         return vmap(unfused, tuple(axes))(*arguments), [0] * count
 
     products = Products(lhs, rhs, batched_parameters(axis_data, (lhs_axis, rhs_axes[0]), **params))
-    mapped = vmap(epilogue, (0, operand_axes))
     return fuse(products, lambda *sums: mapped(sums, operands), dtype), [0] * count
 
 

@@ -14,6 +14,7 @@ from jax_gpumem._contraction import Labels
 from jax_gpumem._cuda.gemm import ragged as cuda_ragged
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import config_rules, support
+from jax_gpumem._gemm.against_xla import why_xla_may_be_faster_in_groups
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.fusion import Fusion
 from jax_gpumem._gemm.product import FusedKernel, run, run_fused, to_stacks
@@ -21,7 +22,14 @@ from jax_gpumem._gemm.ragged_planner import RaggedArrangement
 from jax_gpumem._options import Implementation
 from jax_gpumem._ragged import Form, Side
 from jax_gpumem._rules import indexed, lowering
-from jax_gpumem._rules.choice import BY_NAME, Choice, card_to_compile_for, choose
+from jax_gpumem._rules.choice import (
+    BY_NAME,
+    Choice,
+    card_to_compile_for,
+    check_measured,
+    check_not_partitioned,
+    choose,
+)
 from jax_gpumem._rules.dot_choice import describe_copies
 from jax_gpumem._rules.lowering import Site
 from jax_gpumem._rules.ragged.primitive import (
@@ -90,9 +98,19 @@ def choose_ragged(site: Site) -> Choice:
 def admit(site: Site, card: Card) -> None:
     support.check_card(card)
     if site.request.implementation is None:
-        raise Obstacle(
-            "the ragged kernels have never run on a GPU, so they are chosen only by name"
-        )
+        check_not_partitioned(site.target)
+        check_measured(card)
+
+
+def why_the_default_runs(
+    site: Site, problem: RaggedArrangement, config: GemmConfig, card: Card
+) -> str:
+    """For a planned kernel. Raises an `Obstacle` if XLA may be faster."""
+    if site.request.config is not None:
+        return "a config was given"
+    if slower := why_xla_may_be_faster_in_groups(problem, config, card):
+        raise Obstacle(slower)
+    return "XLA would multiply every row by every group's weights"
 
 
 def product_at(site: Site) -> RaggedProduct:
@@ -125,12 +143,14 @@ def _choose_kernel(site: Site, implementation: Implementation, card: Card) -> Ch
         return Choice(implementation, empty, lambda *_: jnp.zeros(out.shape, out.dtype))
     if site.request.config is not None:
         config_rules.check(site.request.config, card)  # Tracing may have assumed another card.
-    kernel = plan_kernel(site, implementation, problem, card)
+    kernel, reason = plan_kernel(site, implementation, problem, card), BY_NAME
+    if site.request.implementation is None:
+        reason = why_the_default_runs(site, problem, kernel.config, card)
 
     def function(lhs: jax.Array, rhs: jax.Array, *routing: jax.Array) -> jax.Array:
         return kernel.run(lhs, [rhs], routing)[0]
 
-    return Choice(implementation, BY_NAME + kernel.copies, function, kernel.config)
+    return Choice(implementation, reason + kernel.copies, function, kernel.config)
 
 
 def _choose_for_terms(site: Site) -> Choice:

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from jax_gpumem._ragged import Form, Side
 from jax_gpumem._rules import jax_private
@@ -60,10 +60,7 @@ def _batch(_: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], **
     return results, [0 if is_mapped else None] * len(results)
 
 
-fan_out_p.def_impl(_separately)
 ad.primitive_jvps[fan_out_p] = _jvp
 ad.primitive_transposes[fan_out_p] = _transpose
 batching.fancy_primitive_batchers[fan_out_p] = _batch
-jax_private.show_devices_to_lowering(fan_out_p)
-_lowering = mlir.lower_fun(_separately)
-jax_private.register_uncached_lowering(fan_out_p, cuda=_lowering, default=_lowering)
+jax_private.register_expansion(fan_out_p, _separately)

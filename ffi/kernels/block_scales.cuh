@@ -1,0 +1,124 @@
+// The float32 scales of fp8 operands, which travel through the pipeline beside the blocks of K that
+// they belong to.
+//
+// One warp copies them by cp.async, which unlike TMA takes any strides and any first row.
+#pragma once
+
+#include "gpumem/async_copy.cuh"
+#include "gpumem/common.cuh"
+#include "gpumem/warp.cuh"
+#include "gpumem/work_tile.cuh"
+
+namespace gpumem::kernels {
+
+// An operand's row r has the scales of row `r >> row_shift` here. Strides count elements.
+struct ScaleSource {
+  const float* data;
+  u32 row_shift;
+  u32 row_stride;
+  u32 k_stride;
+  u32 batch_stride;
+};
+
+struct ScaleSources {
+  ScaleSource a;
+  ScaleSource b;
+};
+
+// One stage's scales of one operand: one for every `Step` of its `Extent` rows.
+template <u32 Extent, u32 Step>
+struct ScaleTile {
+  static constexpr u32 kStep = Step;
+  static constexpr u32 kCount = Extent / Step;
+  static_assert(Extent % Step == 0, "a tile holds whole runs of rows that share a scale");
+
+  GPUMEM_DEVICE float of_row(u32 row) const { return values[row / Step]; }
+
+  // For one tile of the result. The whole warp calls every method.
+  class Loader {
+    static constexpr u32 kPerLane = ceil_div(kCount, kWarpSize);
+
+   public:
+    // Rows past the operand's last are never stored, so any scale will do for them.
+    GPUMEM_DEVICE Loader(const ScaleSource& source, u32 batch, u32 first_row, u32 rows)
+        : source_(source) {
+#pragma unroll
+      for (u32 i = 0; i < kPerLane; ++i) {
+        const u32 row = min(first_row + (i * kWarpSize + lane_index()) * Step, rows - 1);
+        starts_[i] = batch * source.batch_stride + (row >> source.row_shift) * source.row_stride;
+      }
+    }
+
+    GPUMEM_DEVICE void load(ScaleTile& tile, u32 k_block, bool as_zeros) const {
+      const float* block = source_.data + u64{k_block} * source_.k_stride;
+#pragma unroll
+      for (u32 i = 0; i < kPerLane; ++i) {
+        const u32 place = i * kWarpSize + lane_index();
+        if (kCount % kWarpSize != 0 && place >= kCount) break;
+        async_copy<sizeof(float)>(&tile.values[place], block + starts_[i],
+                                  as_zeros ? 0 : sizeof(float));
+      }
+    }
+
+   private:
+    const ScaleSource& source_;
+    u32 starts_[kPerLane];
+  };
+
+  alignas(8) float values[kCount];
+};
+
+// For an operand whose scales are left to the epilogue, or that has none.
+template <u32 Extent>
+struct ScaleTile<Extent, 0> {
+  static constexpr u32 kStep = 0;
+
+  GPUMEM_DEVICE float of_row(u32 /*row*/) const { return 1; }
+
+  struct Loader {
+    GPUMEM_DEVICE Loader(const ScaleSource& /*source*/, u32 /*batch*/, u32 /*first_row*/,
+                         u32 /*rows*/) {}
+    GPUMEM_DEVICE void load(ScaleTile& /*tile*/, u32 /*k_block*/, bool /*as_zeros*/) const {}
+  };
+};
+
+// The arrivals that they add to each full barrier.
+template <class Config>
+inline constexpr u32 kScaleCopiers = Config::kScaleStepA + Config::kScaleStepB > 0 ? kWarpSize : 0;
+
+// Lives in shared memory.
+template <class Config>
+struct BlockScales {
+  using A = ScaleTile<Config::kTileM, Config::kScaleStepA>;
+  using B = ScaleTile<Config::kTileN, Config::kScaleStepB>;
+
+  // The whole of a warp's work, beside the one that loads the operands. Its arrivals hold each
+  // stage back, so it is never a lap behind the empty barrier that it waits for.
+  template <class Operands>
+  GPUMEM_DEVICE void produce(typename Operands::Ring& pipeline,
+                             const typename Operands::Scheduler& scheduler,
+                             const ScaleSources& sources, const typename Operands::Shape& shape) {
+    typename Operands::Ring::Producer producer(pipeline);
+    scheduler.for_each_tile([&](const typename Operands::Tile& tile) {
+      // Rows that are in no group have no weights, and their own scales may be NaN.
+      bool is_spare = false;
+      if constexpr (Config::kRaggedRows) is_spare = tile.k_begin > 0;
+      const u32 batch = is_spare ? 0 : tile.batch[0];
+      const typename A::Loader of_a(sources.a, batch, tile.m, shape.m);
+      const typename B::Loader of_b(sources.b, batch, tile.n, shape.n);
+#pragma unroll 1
+      for (u32 k_block = 0; k_block < Operands::k_blocks(shape, tile); ++k_block) {
+        const u32 stage = producer.acquire();
+        of_a.load(a[stage], k_block, is_spare);
+        of_b.load(b[stage], k_block, is_spare);
+        detail::arrive_after_async_copies(producer.full(stage).address());
+      }
+    });
+    producer.drain();
+  }
+
+  A a[Config::kStages];
+  B b[Config::kStages];
+};
+
+}  // namespace gpumem::kernels

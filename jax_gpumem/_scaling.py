@@ -1,0 +1,58 @@
+"""What fp8 values and their scales mean. A block of a matrix's values shares one scale."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+FP8 = (np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2))
+# One step along K on the tensor cores. Only blocks of this size may leave a last one partial.
+BLOCK = 128
+_SMALLEST_SCALE = np.finfo(np.float32).tiny
+
+
+class Block(NamedTuple):
+    rows: int
+    columns: int
+
+    def counts(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of the scales of values of this shape."""
+        *batch, rows, columns = shape
+        return *batch, max(1, -(-rows // self.rows)), max(1, -(-columns // self.columns))
+
+
+def block_size(extent: int, count: int) -> int | None:
+    """Along an axis with `count` scales, or None if no size gives so many."""
+    if count == 1:
+        return max(extent, 1)
+    if count == -(-extent // BLOCK):
+        return BLOCK
+    return extent // count if 0 < count <= extent and extent % count == 0 else None
+
+
+def spread(scales: jax.Array, block: Block, shape: tuple[int, ...]) -> jax.Array:
+    """Repeats them until they broadcast against values of `shape`."""
+    for axis in (-2, -1):
+        if scales.shape[axis] > 1:
+            scales = jax.lax.slice_in_dim(scales.repeat(block[axis], axis), 0, shape[axis], 1, axis)
+    return scales
+
+
+def quantized(x: jax.Array, block: Block, dtype: np.dtype) -> list[jax.Array]:
+    """The values and the scales, in XLA."""
+    x, largest = x.astype(jnp.float32), np.float32(jnp.finfo(dtype).max)
+    magnitudes = largest_magnitudes(x, block)
+    scales = jnp.maximum(magnitudes * (1 / largest), _SMALLEST_SCALE)
+    scales = jnp.where(magnitudes < _SMALLEST_SCALE, 1, scales)
+    values = jnp.clip(x / spread(scales, block, x.shape), -largest, largest)
+    return [jnp.where(jnp.isfinite(x), values, jnp.nan).astype(dtype), scales]
+
+
+def largest_magnitudes(x: jax.Array, block: Block) -> jax.Array:
+    """Of each block's finite elements, in float32."""
+    *batch, down, across = block.counts(x.shape)
+    missing = down * block.rows - x.shape[-2], across * block.columns - x.shape[-1]
+    magnitudes = jnp.where(jnp.isfinite(x), jnp.abs(x), 0).astype(jnp.float32)
+    padded = jnp.pad(magnitudes, [(0, size) for size in (*[0] * len(batch), *missing)])
+    return padded.reshape(*batch, down, block.rows, across, block.columns).max((-3, -1))

@@ -1,0 +1,145 @@
+"""The workloads on e4m3 values with float32 scales. What is not fp8 is bfloat16."""
+
+import dataclasses
+import re
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+
+import jax_gpumem as gm
+from jax_gpumem._options import Implementation
+from jax_gpumem._scaling import BLOCK, Block, spread
+from jax_gpumem._timing import normal
+from jax_gpumem.bench._case import Case, Inputs, Result
+from jax_gpumem.bench._ragged import DTYPE, SIZE
+
+_LARGEST = float(jnp.finfo(jnp.float8_e4m3fn).max)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaled(Case):
+    """The inputs are both operands and their scales. PyTorch takes the left ones transposed."""
+
+    scaling: str
+    m: int
+    n: int
+    k: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        """Reads a name in lower case, such as "fp8 block 4096x7168x2048"."""
+        match = re.fullmatch(rf"fp8 (tensor|rows|block) {SIZE}x{SIZE}x{SIZE}", text)
+        return match and cls(match[1], *map(int, match.groups()[1:]))
+
+    def __str__(self) -> str:
+        return f"fp8 {self.scaling} {self.m}x{self.n}x{self.k}"
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.m * self.n * self.k
+
+    @property
+    def compute_bound(self) -> bool:
+        return min(self.m, self.n, self.k) > 2 * BLOCK
+
+    @property
+    def input_bytes(self) -> int:
+        return (self.m + self.n) * self.k
+
+    @property
+    def result_bytes(self) -> int:
+        return self.m * self.n * DTYPE.itemsize
+
+    @property
+    def _blocks(self) -> tuple[Block, Block]:
+        return {
+            "tensor": (Block(self.m, self.k), Block(self.n, self.k)),
+            "rows": (Block(1, self.k), Block(1, self.k)),
+            "block": (Block(1, BLOCK), Block(BLOCK, BLOCK)),
+        }[self.scaling]
+
+    def draw_inputs(self, key: jax.Array) -> Inputs:
+        sides = zip(jax.random.split(key), (self.m, self.n), self._blocks, strict=True)
+        (a, a_scales), (b, b_scales) = (
+            gm.quantize(normal(own, (rows, self.k), jnp.float32), block, implementation="xla")
+            for own, rows, block in sides
+        )
+        return a, b, a_scales, b_scales, a_scales.T
+
+    def ours(self, implementation: Implementation | None, *inputs: jax.Array) -> Result:
+        a, b, a_scales, b_scales, _ = inputs
+        return gm.scaled_matmul(a, b, a_scales, b_scales, DTYPE, implementation=implementation)
+
+    def xla(self, *inputs: jax.Array) -> Result:
+        a, b, a_scales, b_scales, _ = inputs
+        if self.scaling == "block":
+            a, b = (x.astype(DTYPE) for x in self._dequantized(inputs))
+            return a @ b.T
+        sums = jnp.matmul(a, b.T, preferred_element_type=jnp.float32)
+        return (sums * a_scales * b_scales.T).astype(DTYPE)
+
+    def reference(self, *inputs: jax.Array) -> Result:
+        a, b = self._dequantized(inputs)
+        return a @ b.T
+
+    def _dequantized(self, inputs: Inputs) -> list[jax.Array]:
+        sides = zip(inputs[:2], inputs[2:4], self._blocks, strict=True)
+        return [x.astype(s.dtype) * spread(s, block, x.shape) for x, s, block in sides]
+
+    def torch(self, *tensors: Any) -> Any:
+        import torch
+
+        a, b, a_scales, b_scales, a_scales_transposed = tensors
+        if self.scaling == "block":
+            a_scales = a_scales_transposed.T
+        return torch._scaled_mm(a, b.T, a_scales, b_scales.T, out_dtype=torch.bfloat16)
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantize(Case):
+    block_rows: int
+    block_columns: int
+    m: int
+    k: int
+
+    returned_whole: ClassVar[bool] = True
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        """Reads a name in lower case, such as "quantize 1x128 of 16384x7168"."""
+        match = re.fullmatch(rf"quantize {SIZE}x{SIZE} of {SIZE}x{SIZE}", text)
+        if match is None:
+            return None
+        case = cls(*map(int, match.groups()))
+        if case.m % case.block_rows or case.k % case.block_columns:
+            raise ValueError(f"{text!r} has blocks that do not divide the matrix")
+        return case
+
+    def __str__(self) -> str:
+        return f"quantize {self.block_rows}x{self.block_columns} of {self.m}x{self.k}"
+
+    @property
+    def input_bytes(self) -> int:
+        return self.m * self.k * DTYPE.itemsize
+
+    @property
+    def result_bytes(self) -> int:
+        return self.m * self.k + 4 * self.m * self.k // (self.block_rows * self.block_columns)
+
+    def draw_inputs(self, key: jax.Array) -> Inputs:
+        return (normal(key, (self.m, self.k), DTYPE),)
+
+    def ours(self, implementation: Implementation | None, *inputs: jax.Array) -> Result:
+        block = self.block_rows, self.block_columns
+        return gm.quantize(inputs[0], block, implementation=implementation)
+
+    def xla(self, *inputs: jax.Array) -> Result:
+        values, scales = self.reference(inputs[0].astype(jnp.float32))
+        return values.astype(jnp.float8_e4m3fn), scales
+
+    def reference(self, *inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+        (x,) = inputs
+        blocks = x.reshape(-1, self.block_rows, self.k // self.block_columns, self.block_columns)
+        scales = jnp.abs(blocks).max((1, 3), keepdims=True) / _LARGEST
+        return (blocks / scales).reshape(x.shape), scales[:, 0, :, 0]
