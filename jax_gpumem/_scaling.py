@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import max_dim
 
 FP8 = (np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2))
 # One step along K on the tensor cores. Only blocks of this size may leave a last one partial.
@@ -19,13 +20,24 @@ class Block(NamedTuple):
     def counts(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of the scales of values of this shape."""
         *batch, rows, columns = shape
-        return *batch, max(1, -(-rows // self.rows)), max(1, -(-columns // self.columns))
+        down, across = (
+            max_dim(1, -(-x // size)) for x, size in zip((rows, columns), self, strict=True)
+        )
+        return *batch, down, across
+
+    @classmethod
+    def within(cls, shape: tuple[int, ...], rows: int, columns: int) -> "Block":
+        """Cut to a matrix that is known to be smaller."""
+        sizes = zip((rows, columns), shape[-2:], strict=True)
+        return cls(*(max(1, min(size, x)) if isinstance(x, int) else size for size, x in sizes))
 
 
 def block_size(extent: int, count: int) -> int | None:
     """Along an axis with `count` scales, or None if no size gives so many."""
     if count == 1:
-        return max(extent, 1)
+        return max_dim(extent, 1)
+    if count == extent:
+        return 1
     if count == -(-extent // BLOCK):
         return BLOCK
     return extent // count if 0 < count <= extent and extent % count == 0 else None
@@ -34,7 +46,8 @@ def block_size(extent: int, count: int) -> int | None:
 def spread(scales: jax.Array, block: Block, shape: tuple[int, ...]) -> jax.Array:
     """Repeats them until they broadcast against values of `shape`."""
     for axis in (-2, -1):
-        if scales.shape[axis] > 1:
+        if scales.shape[axis] != 1 and block[axis] != 1:
+            scales = _whole_along(scales, axis)
             scales = jax.lax.slice_in_dim(scales.repeat(block[axis], axis), 0, shape[axis], 1, axis)
     return scales
 
@@ -51,8 +64,24 @@ def quantized(x: jax.Array, block: Block, dtype: np.dtype) -> list[jax.Array]:
 
 def largest_magnitudes(x: jax.Array, block: Block) -> jax.Array:
     """Of each block's finite elements, in float32."""
+    *outer, rows, columns = spec = jax.typeof(x).sharding.spec
+    if any(spec):
+        # Shards may end within blocks, which only XLA's partitioner can deal with.
+        kept = jax.P(
+            *outer, rows if block.rows == 1 else None, columns if block.columns == 1 else None
+        )
+        return jax.sharding.auto_axes(lambda x: largest_magnitudes(x, block), out_sharding=kept)(x)
     *batch, down, across = block.counts(x.shape)
     missing = down * block.rows - x.shape[-2], across * block.columns - x.shape[-1]
     magnitudes = jnp.where(jnp.isfinite(x), jnp.abs(x), 0).astype(jnp.float32)
     padded = jnp.pad(magnitudes, [(0, size) for size in (*[0] * len(batch), *missing)])
     return padded.reshape(*batch, down, block.rows, across, block.columns).max((-3, -1))
+
+
+def _whole_along(x: jax.Array, axis: int) -> jax.Array:
+    """On an explicit mesh, JAX neither slices nor repeats along an axis that is sharded."""
+    spec = list(jax.typeof(x).sharding.spec)
+    if spec[axis] is None:
+        return x
+    spec[axis] = None
+    return jax.sharding.reshard(x, jax.P(*spec))

@@ -15,6 +15,7 @@ namespace gpumem::kernels {
 struct ScaleSource {
   const float* data;
   u32 row_shift;
+  u32 last_row;
   u32 row_stride;
   u32 k_stride;
   u32 batch_stride;
@@ -40,12 +41,11 @@ struct ScaleTile {
 
    public:
     // Rows past the operand's last are never stored, so any scale will do for them.
-    GPUMEM_DEVICE Loader(const ScaleSource& source, u32 batch, u32 first_row, u32 rows)
-        : source_(source) {
+    GPUMEM_DEVICE Loader(const ScaleSource& source, u32 batch, u32 first_row) : source_(source) {
 #pragma unroll
       for (u32 i = 0; i < kPerLane; ++i) {
-        const u32 row = min(first_row + (i * kWarpSize + lane_index()) * Step, rows - 1);
-        starts_[i] = batch * source.batch_stride + (row >> source.row_shift) * source.row_stride;
+        const u32 row = (first_row + (i * kWarpSize + lane_index()) * Step) >> source.row_shift;
+        starts_[i] = batch * source.batch_stride + min(row, source.last_row) * source.row_stride;
       }
     }
 
@@ -76,8 +76,7 @@ struct ScaleTile<Extent, 0> {
   GPUMEM_DEVICE float of_row(u32 /*row*/) const { return 1; }
 
   struct Loader {
-    GPUMEM_DEVICE Loader(const ScaleSource& /*source*/, u32 /*batch*/, u32 /*first_row*/,
-                         u32 /*rows*/) {}
+    GPUMEM_DEVICE Loader(const ScaleSource& /*source*/, u32 /*batch*/, u32 /*first_row*/) {}
     GPUMEM_DEVICE void load(ScaleTile& /*tile*/, u32 /*k_block*/, bool /*as_zeros*/) const {}
   };
 };
@@ -104,8 +103,8 @@ struct BlockScales {
       bool is_spare = false;
       if constexpr (Config::kRaggedRows) is_spare = tile.k_begin > 0;
       const u32 batch = is_spare ? 0 : tile.batch[0];
-      const typename A::Loader of_a(sources.a, batch, tile.m, shape.m);
-      const typename B::Loader of_b(sources.b, batch, tile.n, shape.n);
+      const typename A::Loader of_a(sources.a, batch, tile.m);
+      const typename B::Loader of_b(sources.b, batch, tile.n);
 #pragma unroll 1
       for (u32 k_block = 0; k_block < Operands::k_blocks(shape, tile); ++k_block) {
         const u32 stage = producer.acquire();

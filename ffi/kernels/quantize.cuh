@@ -187,11 +187,11 @@ struct QuantizeTiles {
  private:
   // From a matrix as it lies in memory.
   static GPUMEM_DEVICE void load(Piece<Element, Aligned> (&pieces)[kPiece], const Element* x,
-                                 u64 row, u64 rows, u64 column, u64 columns) {
+                                 u64 line, u64 lines, u64 first, u64 extent) {
 #pragma unroll
-    for (u32 i = 0; i < kPiece; ++i, ++row) {
+    for (u32 i = 0; i < kPiece; ++i, ++line) {
       pieces[i] =
-          Piece<Element, Aligned>::load(x + row * columns, column, row < rows ? columns : 0);
+          Piece<Element, Aligned>::load(x + line * extent, first, line < lines ? extent : 0);
     }
   }
 };

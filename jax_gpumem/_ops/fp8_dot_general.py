@@ -46,12 +46,16 @@ def fp8_dot_general(
         if not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"fp8_dot_general takes and gives floats; {name} is {dtype}")
 
-    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimension_numbers
-    a = _matrices(lhs, lhs_batch, lhs_summed)
-    b = _matrices(rhs, rhs_batch, rhs_summed).mT
-    product = fp8_dot(a, b, dtype=out.dtype, rhs_columns=BLOCK, request=request)
-    explicit = out.sharding if out.sharding.mesh.explicit_axes else None
-    return lax.reshape(product, out.shape, out_sharding=explicit)
+    def product(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimension_numbers
+        a, b = _matrices(lhs, lhs_batch, lhs_summed), _matrices(rhs, rhs_batch, rhs_summed).mT
+        return fp8_dot(a, b, dtype=out.dtype, rhs_columns=BLOCK, request=request).reshape(out.shape)
+
+    if not out.sharding.mesh.explicit_axes:
+        return product(lhs, rhs)
+    # Merged axes and blocks have no sharding that JAX could name, so XLA is left to find one.
+    axes = out.sharding.mesh.explicit_axes
+    return jax.sharding.auto_axes(product, axes=axes, out_sharding=out.sharding)(lhs, rhs)
 
 
 def _matrices(x: jax.Array, batch: Sequence[int], summed: Sequence[int]) -> jax.Array:

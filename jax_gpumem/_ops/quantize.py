@@ -52,6 +52,10 @@ def _checked_size(given: int | None, extent: int) -> int:
         raise TypeError(f"block_shape takes integers and None; got {given!r}")
     if given is not None and given < 1:
         raise ValueError(f"block_shape's sizes must be at least 1; got {given}")
+    if not isinstance(extent, int):
+        if given not in (None, 1, BLOCK):
+            raise ValueError(f"a symbolic axis takes blocks of 1, {BLOCK} or None; got {given}")
+        return given or extent
     whole = max(extent, 1)
     size = whole if given is None else min(operator.index(given), whole)
     # The scales' shape is all that tells `scaled_matmul` where the blocks are.

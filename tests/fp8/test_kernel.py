@@ -49,6 +49,7 @@ def check_grouped(shape, sizes, blocks, config=SMALL, unused=np.nan):
 
 CASES = {
     "blocks, with every edge partial": ([(70, 300), (136, 300)], [STRIP, TILE]),
+    "no scale is read for a result's padding": ([(8, 256), (5, 256)], [STRIP, STRIP]),
     "per tensor and per row": ([(9, 144), (20, 144)], [TENSOR, ROW], SMALL, (E5M2, E4M3, BF16)),
 }
 MORE_CASES = {
@@ -84,7 +85,7 @@ def test_an_epilogue_follows_the_scales(place):
 
 
 def test_groups(place):
-    check_grouped((100, 24, 256), [3, 0, 70, 9], [STRIP, TILE])
+    check_grouped((100, 21, 256), [3, 0, 70, 9], [STRIP, ROW])
 
 
 @on_the_card

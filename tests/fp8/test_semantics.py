@@ -11,7 +11,7 @@ import jax_gpumem as gm
 from tests.fp8.reference import E4M3, E5M2, ROW, STRIP, TENSOR, TILE, dequantized, operand
 from tests.fp8.test_kernel import check, check_grouped
 from tests.gemm.test_values import config
-from tests.helpers import BF16, F32, ON_CUDA, assert_same, integers, spec
+from tests.helpers import BF16, F32, ON_CUDA, assert_same, integers, on_cpu, spec
 
 
 @pytest.fixture(params=["xla", None, ON_CUDA])
@@ -96,6 +96,15 @@ def test_shard_map(named):
         biased, mesh=mesh, in_specs=(rows, whole, rows, whole, whole), out_specs=rows
     )
     assert_same(jax.jit(sharded)(A, B, A_SCALES, B_SCALES, BIAS), (PRODUCT * BIAS).astype(F32))
+
+
+def test_an_explicit_mesh():
+    arguments = arguments_of([(260, 256), (256, 256)], [STRIP, TILE])
+    expected = on_cpu(gm.scaled_matmul, *arguments)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("x", "y"), devices=jax.devices("cpu"))):
+        found = gm.scaled_matmul(*jax.device_put(arguments, (jax.P("x"), jax.P("y")) * 2))
+    assert jax.typeof(found).sharding.spec == jax.P("x", "y")
+    assert_same(found, expected)
 
 
 def test_gradients_reach_an_epilogue_but_not_the_blocks(named):

@@ -82,6 +82,42 @@ def test_transformations(named, transform):
     assert_same(jax.jit(through(gm.fp8_dot_general))(), on_cpu(through(lax.dot_general)))
 
 
+@pytest.mark.parametrize(
+    "specs",
+    [[("x", None), (None, None)], [("x", "y"), ("y", None)], [(None, None), (None, "y")]],
+    ids=str,
+)
+def test_an_explicit_mesh(specs):
+    mesh = jax.make_mesh((2, 2), ("x", "y"), devices=jax.devices("cpu"))
+    operands, result = (signs((6, 260), 1), signs((260, 260), 2)), jax.P(specs[0][0], specs[1][1])
+
+    @jax.jit
+    def step(x, w):
+        sharding = result if jax.typeof(x).sharding.mesh.explicit_axes else None
+        product = lambda x, w: gm.fp8_dot_general(x, w, PLAIN, out_sharding=sharding)  # noqa: E731
+        y, pull_back = jax.vjp(product, x, w)
+        (a, a_scales), (b, b_scales) = gm.quantize(x, STRIP), gm.quantize(w, TILE)
+        return y, *pull_back(y * 0 + 7), a, a_scales, b, b_scales
+
+    expected = on_cpu(step, *operands)
+    with jax.set_mesh(mesh):
+        found = step(*(jax.device_put(x, jax.P(*s)) for x, s in zip(operands, specs, strict=True)))
+    assert jax.typeof(found[0]).sharding.spec == result
+    assert_same(found, expected)
+
+
+def test_export_with_any_number_of_rows():
+    def both(x, w):
+        (a, a_scales), (b, b_scales) = gm.quantize(x, STRIP), gm.quantize(w.T, TILE)
+        gradient = jax.grad(lambda w: 7 * gm.fp8_dot_general(x, w, PLAIN).sum())(w)
+        return gm.scaled_matmul(a, b, a_scales, b_scales), gradient
+
+    x, w = signs((130, 200), 1), signs((200, 8), 2)
+    (rows,) = jax.export.symbolic_shape("rows")
+    exported = jax.export.export(jax.jit(both), platforms=["cpu"])(spec(rows, 200, dtype=F32), w)
+    assert_same(on_cpu(exported.call, x, w), (x @ w, 7 * x.T @ np.ones((130, 8), F32)))
+
+
 def test_a_step_is_nine_kernels_and_no_transposition():
     def step(x, w, g):
         y, pull_back = jax.vjp(lambda x, w: gm.fp8_dot_general(x, w, PLAIN), x, w)

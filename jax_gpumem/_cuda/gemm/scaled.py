@@ -73,8 +73,9 @@ def _source(name: str, buffer: int, scales: Scales | None) -> Argument:
     matrices, rows, blocks = scales.shape
     row_stride, k_stride = (1, rows) if scales.rows_last else (blocks, 1)
     fields = {
-        "shift": scales.rows_each.bit_length() - 1 if rows > 1 else 0,
-        "rows": row_stride * (rows > 1),
+        "shift": scales.rows_each.bit_length() - 1,
+        "last_row": rows - 1,
+        "rows": row_stride,
         "k": k_stride * (blocks > 1),
         "batch": rows * blocks * (matrices > 1),
     }

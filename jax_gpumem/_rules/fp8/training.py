@@ -37,7 +37,7 @@ def _quantized_product(
     lhs: jax.Array, rhs: jax.Array, *, dtype: np.dtype, rhs_columns: int, request: Request
 ) -> jax.Array:
     def quantize(x: jax.Array, rows: int) -> tuple[Any, ...]:
-        block = Block(max(1, min(rows, x.shape[-2])), max(1, min(BLOCK, x.shape[-1])))
+        block = Block.within(x.shape, rows, BLOCK)
         return *quantize_p.bind(x, block=block, dtype=FP8[0], request=request), block
 
     values, scales, blocks = zip(quantize(lhs, 1), quantize(rhs.mT, rhs_columns), strict=True)
