@@ -82,13 +82,18 @@ class ConvOperands : public GemmOperands<Config, ConsumerWarps> {
                                       WorkTile tile) {
     Loader patches(image, tile.m, rows);
     const auto weights = Dense::B::whole(filter.map);
-    // The taps of one block of channels read much the same lines, which are then still cached.
+    // The taps of one block of channels read much the same lines, which are then still cached. Two
+    // blocks stay there too, and memory is faster at reading them together.
+    const u32 together = image.channel_blocks == 2 ? 2 : 1;
 #pragma unroll 1
-    for (u32 k_block = 0; k_block < image.channel_blocks; ++k_block) {
+    for (u32 first = 0; first < image.channel_blocks; first += together) {
       tile.batch[0] = filter.first_tap;
 #pragma unroll 1
       for (u32 tap = 0; tap < image.taps; ++tap) {
-        load_AB(producer, buffers, patches, weights, tile, k_block);
+#pragma unroll 1
+        for (u32 k_block = first; k_block < first + together; ++k_block) {
+          load_AB(producer, buffers, patches, weights, tile, k_block);
+        }
         patches.next_tap();
         tile.batch[0] += filter.tap_step;
       }

@@ -22,6 +22,8 @@ _MAX_ACCUMULATORS = 128
 _ROWS_FOR_PAIRS = 1024
 # Microseconds between two tiles of rows, of which fewer chunks wait in registers.
 _PAUSE = 0.4
+# In short groups most loads wait for memory, and a cluster waits for its slowest.
+_SHARED_LOADS = 0.02
 # cp.async keeps up while the gathered side of a tile is half the other. Beyond that, it adds this.
 _FREE_GATHER, _GATHER = 0.5, 0.2
 _CANDIDATES = tuple(
@@ -151,6 +153,8 @@ def microseconds(
     times = cost.microseconds(work, m, table, card)
     if problem.form is not Form.DEPTH:
         times = times + table.turns(table.blocks(work, m), card) * _PAUSE * ~table.ping_pong
+        if problem.rows <= _ROWS_FOR_PAIRS * problem.batch_size:
+            times = times * (1 + _SHARED_LOADS * table.multicasts)
     if problem.gathered is not None:
         gathered, other = (table.tile_m, table.tile_n)[:: 1 if problem.gathered is Side.LHS else -1]
         times = times * (1 + _GATHER * np.maximum(gathered / other - _FREE_GATHER, 0))

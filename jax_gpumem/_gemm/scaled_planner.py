@@ -18,8 +18,8 @@ _WIDEST_PART = 192
 _CANDIDATES = tuple(
     menu.tiling(*x)
     for x in (
-        *((128, 256, 2), (128, 256, 1, 2), (128, 256), (128, 192, 2), (128, 192)),
-        *((128, 128, 2), (128, 128), (128, 64), (64, 128), (64, 64, 1, 2), (64, 64)),
+        *((128, 256, 1, 2), (128, 256), (128, 192), (128, 128)),
+        *((128, 64), (64, 128), (64, 64)),
     )
 )
 
@@ -52,11 +52,13 @@ def scale_bytes(config: GemmConfig, steps: tuple[int, int]) -> int:
     return (config.stages * (stage + 16) + 32) // 1024 * 1024
 
 
-def complete(problem: Arrangement, config: GemmConfig | None, card: Card) -> GemmConfig:
+def complete(
+    problem: Arrangement, config: GemmConfig | None, card: Card, has_scales: bool
+) -> GemmConfig:
     """Checks `config`, or picks one. Raises an `Obstacle` if no kernel can run it."""
     if card.has_tmem:
         config = config or planner.choose_config(problem, card)
-    config = config or _cheapest(problem, card)
+    config = config or _cheapest(problem, card, has_scales)
     if not budget.is_persistent(config) or config.k_group_size > 1 or config.ping_pong:
         raise Obstacle(
             "the fp8 kernel needs tiles of 64 or more, with none of mma_sync, ping_pong,"
@@ -73,9 +75,10 @@ def complete(problem: Arrangement, config: GemmConfig | None, card: Card) -> Gem
     return config
 
 
-def _cheapest(problem: Arrangement, card: Card) -> GemmConfig:
+def _cheapest(problem: Arrangement, card: Card, has_scales: bool) -> GemmConfig:
     """A step moves and multiplies as many bytes as one of 16-bit operands, in the same time."""
-    table = cost.Table(_CANDIDATES)
+    # On an H100, a cluster was slower once its stages also had to wait for scales.
+    table = cost.Table([x for x in _CANDIDATES if x.cluster_n == 1 or not has_scales])
     if isinstance(problem, RaggedArrangement):
         times = ragged_planner.microseconds(problem, table, card)
     else:

@@ -62,6 +62,18 @@ class Form:
             **keywords,
         )
 
+    def reference(self, x, w):
+        """It pads first: on a CPU, JAX 0.11 reads past the input of a 1 x 1 window padded by -1."""
+        if isinstance(self.padding, str):
+            return self.through(lax)(x, w)
+        spreads = self.lhs_dilation or (1,) * len(self.image)
+        axes = (self.numbers[0].index(x) for x in "DHW"[3 - len(self.image) :])
+        widths = {i: (*pads, x - 1) for i, pads, x in zip(axes, self.padding, spreads, strict=True)}
+        padded = lax.pad(x, 0.0, [widths.get(i, (0, 0, 0)) for i in range(x.ndim)])
+        return self.through(lax)(
+            lax.optimization_barrier(padded), w, padding="VALID", lhs_dilation=None
+        )
+
     def with_cotangent(self):
         x, w = self.operands()
         return x, w, integers(jax.eval_shape(self.through(lax), x, w).shape, self.dtype, 2)
@@ -78,7 +90,7 @@ def with_gradients(convolve):
 def check(form, config=None, results=(0, 1, 2)):
     """The output and both gradients, under the present options. Each element must be exact."""
     arguments = form.with_cotangent()
-    exact = on_cpu(with_gradients(form.through(lax)), *(x.astype(F32) for x in arguments))
+    exact = on_cpu(with_gradients(form.reference), *(x.astype(F32) for x in arguments))
     ours = with_gradients(form.through(gm, config=config))
     for i in results:
         found = into_poison(lambda *xs, i=i: ours(*xs)[i], *arguments)

@@ -102,7 +102,7 @@ def test_groups(place):
     ids=str,
 )
 def test_many_tiles(place, blocks, config, dtypes):
-    check([(2900, 1100), (3001, 1100)], blocks, config, dtypes)
+    check([(4000, 2900), (3001, 2900)], blocks, config, dtypes)
 
 
 @on_the_card

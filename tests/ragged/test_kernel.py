@@ -104,7 +104,7 @@ def test_pairs_never_span_two_groups_of_a_weight_gradient(place):
 def test_chained_in_a_cuda_graph_with_new_sizes_and_buffers():
     def chain(product, x, w, sizes):
         for _ in range(8):
-            x = product(x, w, sizes).clip(-2, 2)
+            x = product(x, w, sizes).clip(-2, 2).astype(BF16)
         return x
 
     def exact(x, w, sizes):

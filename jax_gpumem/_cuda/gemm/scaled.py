@@ -93,7 +93,7 @@ def plan(
     """Completes `config`, or picks one. Raises an `Obstacle` if the card cannot run it."""
     if card.has_tmem and any(scales):
         raise Obstacle("Blackwell's kernel takes no groups, and scales only per tensor or per row")
-    config = scaled_planner.complete(problem, config, card)
+    config = scaled_planner.complete(problem, config, card, any(scales))
     kernel: type[HopperScaledGemm]
     plain: Gemm
     if isinstance(problem, RaggedArrangement):

@@ -21,8 +21,8 @@ from jax_gpumem._rules.fp8.scaled import Scaling
 from jax_gpumem._scaling import BLOCK, Block
 
 _M, _N, _K = map(ord, "rnk")
-# Of single elements. Scales that lie along K cost the kernel a cache line each, which in a product
-# this large is more than a launch to transpose them.
+# Of single elements. Scales that lie along K cost the kernel a cache line each. With one for every
+# column too, that is more than a launch to transpose them, in a product this large.
 _PRODUCTS_WORTH_A_COPY = 2**35
 
 
@@ -121,5 +121,6 @@ class ScaledProduct(NamedTuple):
             matrices, rows = 1, matrices * rows
         lhs, rhs, *_ = self.operands
         is_large = lhs.size * rhs.shape[-2] >= _PRODUCTS_WORTH_A_COPY
-        rows_last = is_large and block.rows == 1 and min(rows, blocks) > 1
+        is_by_columns = self.scaling.rhs is not None and self.scaling.rhs.rows == 1
+        rows_last = is_large and is_by_columns and block.rows == 1 and min(rows, blocks) > 1
         return Scales((matrices, rows, blocks), block.rows, rows_last)
