@@ -81,6 +81,7 @@ def test_the_expert_layer_and_its_gradients_equal_a_dense_one_s():
         ("docs/api.md", "matmul"),
         ("docs/autotune.md", "matmul"),
         ("docs/convolution.md", "weight gradient"),
+        ("docs/fp8.md", "quantize"),
         ("docs/fused.md", "gated_matmul"),
         ("docs/pallas.md", ""),
         ("docs/ragged.md", "ragged_dot"),

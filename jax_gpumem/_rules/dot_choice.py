@@ -81,6 +81,14 @@ def plan_kernel(
     return functools.partial(pallas_gemm.gemm, problem, config), problem, config
 
 
+def admit_with_tma(site: Site, card: Card) -> None:
+    """For the products that have no kernel for older cards, and no tunings."""
+    support.check_card(card)
+    if site.request.implementation is None:
+        check_not_partitioned(site.target)
+        check_measured(card)
+
+
 def _admit(site: Site, card: Card) -> None:
     if site.request.implementation == "pallas":
         support.check_card(card)

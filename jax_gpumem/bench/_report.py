@@ -89,5 +89,6 @@ def device_name() -> str:
 
 def _rate(row: Row) -> str:
     if row.case.compute_bound:
-        return f"{row.case.flops / row.seconds(OURS) / 1e12:.3g} TFLOP/s"
+        rate = row.case.flops / row.seconds(OURS) / 1e12
+        return f"{rate:.{3 if rate < 999 else 4}g} TFLOP/s"
     return f"{row.case.bytes_moved / row.seconds(OURS) / 1e12:.3g} TB/s"

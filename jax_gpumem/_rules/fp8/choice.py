@@ -10,14 +10,14 @@ from jax_gpumem._card import Card
 from jax_gpumem._cuda.gemm import scaled as cuda_scaled
 from jax_gpumem._cuda.gemm.kernel import Gemm
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._gemm import config_rules, support
+from jax_gpumem._gemm import config_rules
 from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.fusion import Fusion
 from jax_gpumem._options import Implementation
 from jax_gpumem._rules import lowering
-from jax_gpumem._rules.choice import BY_NAME, Choice, check_measured, check_not_partitioned, choose
-from jax_gpumem._rules.dot_choice import describe_copies, why_by_default
+from jax_gpumem._rules.choice import BY_NAME, Choice, choose
+from jax_gpumem._rules.dot_choice import admit_with_tma, describe_copies, why_by_default
 from jax_gpumem._rules.fp8.product import ScaledProduct
 from jax_gpumem._rules.fp8.scaled import scaled_p, xla_scaled_dot
 from jax_gpumem._rules.lowering import Site
@@ -26,14 +26,9 @@ from jax_gpumem._rules.lowering import Site
 def choose_scaled(site: Site) -> Choice:
     xla = functools.partial(xla_scaled_dot, **site.params)
     choose_kernel = functools.partial(_choose_kernel, site)
-    return choose(site.request, site.target, xla, functools.partial(admit, site), choose_kernel)
-
-
-def admit(site: Site, card: Card) -> None:
-    support.check_card(card)
-    if site.request.implementation is None:
-        check_not_partitioned(site.target)
-        check_measured(card)
+    return choose(
+        site.request, site.target, xla, functools.partial(admit_with_tma, site), choose_kernel
+    )
 
 
 def product_at(site: Site) -> ScaledProduct:

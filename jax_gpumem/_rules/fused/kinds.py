@@ -20,7 +20,13 @@ from jax_gpumem._options import Implementation
 from jax_gpumem._rules import fp8, ragged
 from jax_gpumem._rules.choice import Choice, check_measured, check_not_partitioned
 from jax_gpumem._rules.dot import xla_dot
-from jax_gpumem._rules.dot_choice import choose_dot, describe_copies, stored_product, why_by_default
+from jax_gpumem._rules.dot_choice import (
+    admit_with_tma,
+    choose_dot,
+    describe_copies,
+    stored_product,
+    why_by_default,
+)
 from jax_gpumem._rules.lowering import Site
 
 
@@ -90,7 +96,7 @@ class Ragged:
         return tuple(map(ord, self.site.params["form"].letters()[-1]))
 
     def admit(self, card: Card) -> None:
-        ragged.choice.admit(self.site, card)
+        admit_with_tma(self.site, card)
 
     def choose_alone(self) -> Choice:
         return ragged.choice.choose_ragged(self.site)
@@ -119,7 +125,7 @@ class Scaled:
         return fp8.choice.product_at(self.site).contraction.out
 
     def admit(self, card: Card) -> None:
-        fp8.choice.admit(self.site, card)
+        admit_with_tma(self.site, card)
 
     def choose_alone(self) -> Choice:
         return fp8.choice.choose_scaled(self.site)

@@ -13,7 +13,7 @@ from jax_gpumem._card import Card
 from jax_gpumem._contraction import Labels
 from jax_gpumem._cuda.gemm import ragged as cuda_ragged
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._gemm import config_rules, support
+from jax_gpumem._gemm import config_rules
 from jax_gpumem._gemm.against_xla import why_xla_may_be_faster_in_groups
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.fusion import Fusion
@@ -26,11 +26,9 @@ from jax_gpumem._rules.choice import (
     BY_NAME,
     Choice,
     card_to_compile_for,
-    check_measured,
-    check_not_partitioned,
     choose,
 )
-from jax_gpumem._rules.dot_choice import describe_copies
+from jax_gpumem._rules.dot_choice import admit_with_tma, describe_copies
 from jax_gpumem._rules.lowering import Site
 from jax_gpumem._rules.ragged.primitive import (
     BY_ROWS,
@@ -92,14 +90,9 @@ def choose_ragged(site: Site) -> Choice:
         return _choose_for_terms(site)
     xla = functools.partial(xla_ragged_dot, **site.params)
     choose_kernel = functools.partial(_choose_kernel, site)
-    return choose(site.request, site.target, xla, functools.partial(admit, site), choose_kernel)
-
-
-def admit(site: Site, card: Card) -> None:
-    support.check_card(card)
-    if site.request.implementation is None:
-        check_not_partitioned(site.target)
-        check_measured(card)
+    return choose(
+        site.request, site.target, xla, functools.partial(admit_with_tma, site), choose_kernel
+    )
 
 
 def why_the_default_runs(
