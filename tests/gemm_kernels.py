@@ -14,9 +14,9 @@ from jax_gpumem._cuda.gemm import plan, ragged
 from jax_gpumem._epilogue.extraction import extract
 from jax_gpumem._gemm import ragged_planner
 from jax_gpumem._gemm.arrangement import arrange
-from jax_gpumem._gemm.fusion import Fusion
+from jax_gpumem._gemm.fusion import Fusion, operand_stack
 from jax_gpumem._ragged import Form, Side
-from tests.helpers import BF16
+from tests.helpers import BF16, F32
 
 
 def arranged(text="mk,kn->mn", dtype=BF16, result=None, sizes=()):
@@ -34,10 +34,14 @@ def gate_and_residual(product, up, residual):
     return gate(product, up) + residual
 
 
+def row_scales(product, of_rows, of_columns):
+    return product * of_rows * of_columns
+
+
 def planned(
     text="mk,kn->mn", dtype=BF16, result=None, arch="sm_100a", sizes=(), epilogue=None, **fields
 ):
-    """Other keywords make the config. An `epilogue` takes two products, and then whole matrices.
+    """Other keywords make the config. An `epilogue` is one of the functions above.
 
     A ragged product's `text` is its form's, with `t` for a gathered operand's rows. Among its
     `sizes`, "terms" counts the products that it adds.
@@ -61,6 +65,10 @@ def _ragged(text, dtype, result, sizes):
 def _fusion(problem, epilogue):
     if epilogue is None:
         return None
+    if epilogue is row_scales:
+        vectors = (operand_stack(problem, x.labels, np.dtype(F32)) for x in (problem.m, problem.n))
+        jaxpr = jax.make_jaxpr(epilogue)(*np.zeros(3, F32))
+        return Fusion(extract(jaxpr, products=1).expression, tuple(vectors))
     matrices = (problem.c,) * (epilogue.__code__.co_argcount - 2)
     elements = np.float32(0), np.float32(0), *(np.zeros((), x.dtype) for x in matrices)
     return Fusion(extract(jax.make_jaxpr(epilogue)(*elements), products=2).expression, matrices)

@@ -30,7 +30,7 @@ def check(shapes, blocks, config=SMALL, dtypes=(E4M3, E4M3, F32), epilogue=None)
     assert_same(into_poison(product, a, b, a_scales, b_scales), expected.astype(dtypes[2]))
 
 
-def check_grouped(shape, sizes, blocks, config=SMALL, unused=np.nan):
+def check_grouped(shape, sizes, blocks, config=SMALL, unused=np.nan, epilogue=None):
     """The rows in no group, and the weights of an empty one, hold `unused`."""
     m, n, k = shape
     (a, a_scales), (b, b_scales) = map(operand, [(m, k), (len(sizes), n, k)], blocks)
@@ -43,7 +43,8 @@ def check_grouped(shape, sizes, blocks, config=SMALL, unused=np.nan):
     a[span.stop :] = unused
     if blocks[0][0] == 1:
         a_scales[span.stop :] = unused
-    product = functools.partial(gm.scaled_ragged_dot, config=config)
+    product = functools.partial(gm.scaled_ragged_dot, epilogue=epilogue, config=config)
+    expected = (epilogue or np.asarray)(expected)
     assert_same(into_poison(product, a, b, a_scales, b_scales, np.int32(sizes)), expected)
 
 
@@ -84,8 +85,9 @@ def test_an_epilogue_follows_the_scales(place):
     check([(40, 256), (24, 256)], [STRIP, ROW], SMALL, (E4M3, E4M3, BF16), epilogue)
 
 
-def test_groups(place):
-    check_grouped((100, 21, 256), [3, 0, 70, 9], [STRIP, ROW])
+@pytest.mark.parametrize("epilogue", [None, lambda acc: acc.clip(0) + integers((100, 1), F32)])
+def test_groups(place, epilogue):
+    check_grouped((100, 21, 256), [3, 0, 70, 9], [STRIP, ROW], epilogue=epilogue)
 
 
 @on_the_card

@@ -1,4 +1,4 @@
-"""PyTorch source for what a kernel must compute. The one epilogue is `gate_and_residual`."""
+"""PyTorch source for what a kernel must compute. Its epilogues are those of gemm_kernels.py."""
 
 from jax_gpumem._ragged import Form, Side
 from tests.ragged.reference import spans
@@ -10,8 +10,14 @@ def inputs(gemm):
     """By name, in the launch's order."""
     problem = gemm.problem
     second = {"P": problem.a, "Q": problem.b} if _has_two_terms(problem) else {}
-    fused = {"U": problem.b, "X": problem.c} if gemm.fusion else {}
+    fused = {"U": problem.b, "X": problem.c} if _is_gate(gemm) else {}
+    if gemm.fusion and not fused:
+        fused = dict(zip("XY", gemm.fusion.operands, strict=True))
     return {"A": problem.a, "B": problem.b} | second | fused
+
+
+def _is_gate(gemm):
+    return gemm.fusion is not None and gemm.fusion.expression.products == 2
 
 
 def _has_two_terms(problem):
@@ -23,7 +29,11 @@ def source(gemm, routing):
     gate, up = (_ragged(problem, "A", x, *routing) if routing else _dense(problem, x) for x in "BU")
     if _has_two_terms(problem):
         gate = f"({gate} + {_ragged(problem, 'P', 'Q', *routing)})"
-    value = f"({gate} + 2 * {up} + X.float())" if gemm.fusion else gate
+    value = gate
+    if gemm.fusion:
+        value = (
+            f"({gate} + 2 * {up} + X.float())" if _is_gate(gemm) else f"({gate} * X[:, None] * Y)"
+        )
     return (
         f"def reference({', '.join(inputs(gemm))}):\n"
         "    import torch\n"  # The verifier's capture cannot see a module's globals.

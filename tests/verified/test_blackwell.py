@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from tests.fp8.reference import E4M3, E5M2
-from tests.gemm_kernels import compiled, gate_and_residual, planned
+from tests.gemm_kernels import compiled, gate_and_residual, planned, row_scales
 from tests.helpers import F16, F32
 from tests.verified.granted_requests import granting_requests
 from tests.verified.verifier import needs_the_verifier, verify
@@ -47,7 +47,11 @@ PRODUCTS = {
     "groups of K": ("mk,kn->mn", (136, 64, 384), PAIR | {"k_group_size": 2}),
     "float16, batched": ("bmk,bkn->mbn", (24, 64, 64, 2), ONE | {"dtype": F16}),
     "float32 result": ("mk,nk->mn", (136, 72, 64), PAIR | {"result": F32}),
-    "e4m3, a pair": ("mk,nk->mn", (136, 72, 128), PAIR | {"dtype": E4M3, "result": F32}),
+    "e4m3, a pair, scales per row": (
+        "mk,nk->mn",
+        (136, 72, 128),
+        PAIR | {"dtype": E4M3, "result": F32, "epilogue": row_scales},
+    ),
     "e5m2": ("mk,nk->mn", (24, 64, 384), ONE | {"dtype": E5M2, "result": F16}),
     "unaligned rows": ("mk,nk->mn", (40, 62, 64), ONE),
     "odd float32 rows": ("mk,nk->mn", (40, 67, 64), ONE | {"result": F32}),
@@ -115,6 +119,11 @@ BUGS = {
     "the descriptor's stride is halved": (
         ("operand_tile.cuh", "u64{stride_bytes >> 4}", "u64{stride_bytes >> 5}"),
         "float32 result",
+        "equivalence_not_proven",
+    ),
+    "e5m2 is multiplied as e4m3": (
+        ("tcgen05.cuh", " || type == Dtype::E5M2", ""),
+        "e5m2",
         "equivalence_not_proven",
     ),
     "the halves of B are swapped": (

@@ -84,7 +84,7 @@ def _named(routing):
 
 def _launch_input(gemm, launch, routing):
     buffers = [*reference.inputs(gemm).items(), ("C", gemm.result)]
-    matrices = sum(name not in "XC" for name, _ in buffers)
+    matrices = sum(name not in "XYC" for name, _ in buffers)
     buffers[matrices:matrices] = _named(routing)
     declarations, arguments, maps, known_arrays = [], [], [], []
     for i, parameter in enumerate(launch.parameters):
