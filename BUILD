@@ -46,8 +46,10 @@ cc_binary(
             "pyproject.toml",
             ":fake_driver.so",
         ] + glob([
+            "tests/launcher/*.jax_export",
             "tests/library/**/*.cc",
             "tests/library/**/*.cu*",
+            "tests/soak/*.cc",
         ]),
         env = {"FAKE_DRIVER_LIBRARY": "./fake_driver.so"},
         legacy_create_init = False,

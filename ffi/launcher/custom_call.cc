@@ -1,5 +1,7 @@
 #include "custom_call.h"
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <exception>
 #include <limits>
@@ -43,6 +45,15 @@ class Attributes {
     return {values.begin(), values.size()};
   }
 
+  // A block's or a cluster's, whose volume would otherwise be able to wrap round to a small one.
+  Dim3 small_dim3(const char* name) const {
+    const Dim3 sizes = dim3(name);
+    if (int64_t{sizes[0]} * sizes[1] > kMaxInt32 / sizes[2]) {
+      fail("attribute ", prefix_, name, " has 2^31 or more in all");
+    }
+    return sizes;
+  }
+
   Dim3 dim3(const char* name) const {
     const auto values = integers(name);
     if (values.size() != 3)
@@ -78,11 +89,19 @@ class Attributes {
   std::string prefix_;
 };
 
+// XLA's ByteWidth counts a byte for a packed element, and is undefined for a type newer than it.
+size_t element_bytes(ffi::DataType type) {
+  using enum ffi::DataType;
+  constexpr std::array kPacked{S1, S2, S4, U1, U2, U4, F4E2M1FN};
+  constexpr ffi::DataType kNewest = F8E8M0FNU;
+  return type > kNewest || std::ranges::count(kPacked, type) > 0 ? 0 : ffi::ByteWidth(type);
+}
+
 Buffer to_buffer(const ffi::AnyBuffer& buffer) {
   const auto shape = buffer.dimensions();
   return {.data = buffer.untyped_data(),
           .shape = {shape.begin(), shape.size()},
-          .element_bytes = ffi::ByteWidth(buffer.element_type())};
+          .element_bytes = element_bytes(buffer.element_type())};
 }
 
 // Operands, then results. Workspace is a result that the caller drops.
@@ -137,7 +156,8 @@ Parameter decode_parameter(const Attributes& attributes, const std::vector<Buffe
                                           .channels = attributes.integer("channels"),
                                           .pixels = attributes.integer("pixels")});
   }
-  fail("unknown parameter kind '", kind, "'; a newer jax_gpumem may have written this call");
+  fail("unknown parameter kind '", printable(kind),
+       "'; a newer jax_gpumem may have written this call");
 }
 
 LaunchSpec decode_launch(const ffi::Dictionary& all, const std::vector<Buffer>& buffers) {
@@ -149,8 +169,8 @@ LaunchSpec decode_launch(const ffi::Dictionary& all, const std::vector<Buffer>& 
                 .name = attributes.text("kernel"),
                 .parameter_count = count},
       .grid = attributes.dim3("grid"),
-      .footprint = {.block = attributes.dim3("block"),
-                    .cluster = attributes.dim3("cluster"),
+      .footprint = {.block = attributes.small_dim3("block"),
+                    .cluster = attributes.small_dim3("cluster"),
                     .shared_bytes = static_cast<unsigned>(attributes.integer("shared_bytes"))},
       .persistent = attributes.flag("persistent"),
       .parameters = {}};
@@ -168,7 +188,7 @@ ffi::Error run_custom_call(Launcher& launcher, CUstream stream, const ffi::Remai
                            const ffi::RemainingRets& results, const ffi::Dictionary& attributes) {
   const auto describe = [&](const std::exception& error) {
     auto name = attributes.get<std::string_view>("kernel");
-    return "jax_gpumem could not launch " + std::string(name.has_value() ? *name : "a kernel") +
+    return "jax_gpumem could not launch " + printable(name.has_value() ? *name : "a kernel") +
            ": " + error.what();
   };
   try {
@@ -176,6 +196,8 @@ ffi::Error run_custom_call(Launcher& launcher, CUstream stream, const ffi::Remai
     return ffi::Error::Success();
   } catch (const InvalidLaunch& error) {
     return ffi::Error::InvalidArgument(describe(error));
+  } catch (const OutOfMemory& error) {
+    return {ffi::ErrorCode::kResourceExhausted, describe(error)};
   } catch (const std::exception& error) {
     return ffi::Error::Internal(describe(error));
   }

@@ -37,6 +37,9 @@ void Driver::check(CUresult result, const char* call) const {
       cuGetErrorString(result, &description) != CUDA_SUCCESS) {
     fail<DriverError>(call, " failed with error ", static_cast<int>(result));
   }
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) {
+    fail<OutOfMemory>(call, " failed with ", name, ": ", description);
+  }
   fail<DriverError>(call, " failed with ", name, ": ", description);
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <utility>
 
@@ -52,6 +53,7 @@ Kernel::Kernel(const Driver& driver, const KernelImage& image)
     : driver_(driver), name_(image.name), cubin_(image.cubin), library_(nullptr, Unload{&driver}) {
   // The driver is given no length, and follows whatever offsets a damaged cubin holds.
   if (crc32(cubin_) != image.crc32) fail("its cubin is damaged: the checksum does not match");
+  if (name_.find('\0') != std::string::npos) fail("its name holds a zero byte");
 
   CUlibrary library = nullptr;
   GPUMEM_DRIVER_CALL(driver_, cuLibraryLoadData, &library, cubin_.data(), nullptr, nullptr, 0,

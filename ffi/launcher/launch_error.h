@@ -2,6 +2,8 @@
 
 #include <sstream>
 #include <stdexcept>
+#include <string>
+#include <string_view>
 
 namespace gpumem::launcher {
 
@@ -14,6 +16,26 @@ class InvalidLaunch : public std::runtime_error {
 class DriverError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
+
+// The driver had no room, and may have later.
+class OutOfMemory : public DriverError {
+  using DriverError::DriverError;
+};
+
+// For quoting an attribute, which may hold any bytes. Python cannot show a message that is not
+// UTF-8.
+inline std::string printable(std::string_view bytes) {
+  constexpr std::string_view kDigits = "0123456789abcdef";
+  std::string text;
+  for (const unsigned char byte : bytes) {
+    if (byte >= ' ' && byte <= '~') {
+      text += static_cast<char>(byte);
+    } else {
+      text += {'\\', 'x', kDigits[byte / 16], kDigits[byte % 16]};
+    }
+  }
+  return text;
+}
 
 template <class Error = InvalidLaunch, class... Parts>
 [[noreturn]] void fail(const Parts&... parts) {

@@ -15,7 +15,7 @@ namespace gpumem::launcher {
 struct Buffer {
   void* data;
   std::span<const int64_t> shape;
-  size_t element_bytes;
+  size_t element_bytes;  // 0 if elements are packed into bytes, or of an unknown type.
 };
 
 // Passed as they are.

@@ -54,7 +54,9 @@ CUtensorMapDataType data_type(const TensorMapParameter& map) {
     if (map.nan_fill && !type.is_float) fail("only floating-point elements can be filled with NaN");
     return type.value;
   }
-  if (!map.element_type.empty()) fail("a tensor map has no element type '", map.element_type, "'");
+  if (!map.element_type.empty()) {
+    fail("a tensor map has no element type '", printable(map.element_type), "'");
+  }
   fail("a tensor map's elements have 1, 2, 4 or 8 bytes, not ", bytes);
 }
 
@@ -110,6 +112,7 @@ void check_axes(const TensorMapParameter& map) {
 Geometry geometry_of(const TensorMapParameter& map) {
   check_axes(map);
   const Buffer& buffer = map.buffer;
+  if (buffer.element_bytes == 0) fail("a tensor map's elements are whole bytes");
   if (reinterpret_cast<uintptr_t>(buffer.data) % kAlignment != 0) {
     fail("a tensor map's buffer is aligned to 16 bytes, but this one is at ", buffer.data);
   }

@@ -6,9 +6,10 @@ import jax
 import numpy as np
 import pytest
 
+import jax_gpumem as gm
 from jax_gpumem._cuda import compiler
 from jax_gpumem._cuda.launch import Dimension, Launch, Pointer, TiledTensorMap, uint32
-from tests.helpers import assert_same, spec
+from tests.helpers import assert_same, exact_einsum, integers, spec
 
 pytestmark = pytest.mark.gpu
 
@@ -98,3 +99,25 @@ def test_an_error_names_the_call_and_the_process_goes_on(fault, message):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
         jax.block_until_ready(dataclasses.replace(launch, **fault)([], results))
     assert_same(launch([], results)[0], np.zeros(1, np.int32))
+
+
+def a_result_of_512_gib():
+    column = integers((2**19, 8))
+    return gm.matmul(column, column.T, implementation="cuda")
+
+
+def a_workspace_of_512_gib():
+    launch = launch_of("reverse", Pointer(1), Pointer(2), Dimension(0, 0), uint32(0), block=100)
+    data = np.arange(100, dtype=np.int32)
+    return launch([data], [data], workspace_bytes=2**39, aliases={0: 0})
+
+
+@pytest.mark.parametrize("too_large", [a_result_of_512_gib, a_workspace_of_512_gib])
+def test_running_out_of_memory_is_an_error_and_the_process_goes_on(too_large):
+    a, b = integers((264, 136), seed=1), integers((136, 200), seed=2)
+    earlier = gm.matmul(a, b, implementation="cuda")
+    with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
+        jax.block_until_ready(too_large())
+    later = gm.matmul(b.T, a.T, implementation="cuda")
+    exact = exact_einsum("mk,kn->mn", a, b).astype(a.dtype)
+    assert_same((earlier, later), (exact, exact.T))

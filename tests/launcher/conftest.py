@@ -10,16 +10,23 @@ import pytest
 from jax_gpumem._cuda import launcher
 from tests.helpers import ROOT
 
+ERRORS = {"CUDA_ERROR_OUT_OF_MEMORY": 2, "CUDA_ERROR_UNKNOWN": 999}
+
 
 class FakeDriver:
     def __init__(self, path):
         self._library = ctypes.CDLL(str(path))
         self._library.fake_take_calls.restype = ctypes.c_char_p
-        handler = jax.ffi.pycapsule(self._library.fake_launch)
-        jax.ffi.register_ffi_target(launcher.TARGET, handler, platform="cpu")
+        self.handler = self._library.fake_launch
+        jax.ffi.register_ffi_target(launcher.TARGET, jax.ffi.pycapsule(self.handler), "cpu")
 
-    def fail(self, call):
-        self._library.fake_fail(call.encode())
+    def fail(self, call, error="CUDA_ERROR_UNKNOWN"):
+        self._library.fake_fail(call.encode(), ERRORS[error])
+
+    def run_as_kernel(self, body):
+        """At each launch `body`, unless it is None, gets the addresses of the arguments."""
+        self._body = body and ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_void_p))(body)
+        self._library.fake_run(self._body)
 
     def stall(self, device):
         self._library.fake_stall(device)
@@ -57,6 +64,7 @@ def loaded_driver(tmp_path_factory):
 @pytest.fixture
 def driver(loaded_driver):
     loaded_driver.fail("")
+    loaded_driver.run_as_kernel(None)
     loaded_driver.take_calls()
     with jax.default_device(jax.devices("cpu")[0]):
         yield loaded_driver

@@ -1,10 +1,13 @@
 // A stand-in for libcuda with any number of devices, and a CPU handler that launches through it.
 // Together they run the real launcher, from Python's attributes to the driver call, without a GPU.
 //
-// A "cubin" is the sizes of its kernel's parameters, as text. Calls are logged as lines of JSON.
+// A "cubin" is the sizes of its kernel's parameters, as text, or a real one with a single kernel.
+// Calls are logged as lines of JSON.
 #include <cuda.h>
 #include <dlfcn.h>
+#include <elf.h>
 
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
@@ -33,6 +36,9 @@ namespace ffi = xla::ffi;
 std::mutex mutex;
 std::string calls;
 std::string failing_call;
+CUresult failure = CUDA_ERROR_UNKNOWN;
+// Stands in for every kernel, if it is set.
+void (*kernel_body)(void** arguments) = nullptr;
 // Setting a kernel up on this device waits until some kernel has been launched.
 std::optional<CUdevice> stalled_device;
 std::condition_variable launched;
@@ -58,7 +64,7 @@ std::string triple(unsigned x, unsigned y, unsigned z) {
 template <class... Fields>
 CUresult record(const std::string& call, const Fields&... fields) {
   const std::scoped_lock lock(mutex);
-  if (call == failing_call) return CUDA_ERROR_UNKNOWN;
+  if (call == failing_call) return failure;
   std::ostringstream line;
   line << R"({"call": ")" << call << '"';
   (line << ... << fields) << "}\n";
@@ -71,6 +77,42 @@ std::string field(const char* name, const T& value) {
   std::ostringstream text;
   text << R"(, ")" << name << R"(": )" << value;
   return text.str();
+}
+
+template <class T>
+T read(const char* bytes) {
+  T value;
+  std::memcpy(&value, bytes, sizeof(T));
+  return value;
+}
+
+// A cubin's .nv.info sections are lists of records, and one kind of record describes a parameter.
+std::vector<size_t> parameter_sizes_in_elf(const char* cubin) {
+  constexpr char kHasPayload = 4;
+  constexpr char kParameter = 0x17;
+  std::vector<size_t> sizes;
+  const auto header = read<Elf64_Ehdr>(cubin);
+  for (size_t i = 0; i < header.e_shnum; ++i) {
+    const auto section = read<Elf64_Shdr>(cubin + header.e_shoff + (i * header.e_shentsize));
+    if (section.sh_type != SHT_LOPROC) continue;
+    for (size_t at = 0; at < section.sh_size; at += 4) {
+      const char* entry = cubin + section.sh_offset + at;
+      if (entry[0] == kHasPayload) at += read<uint16_t>(entry + 2);
+      if (entry[1] != kParameter) continue;
+      const size_t index = read<uint16_t>(entry + 8);
+      sizes.resize(std::max(sizes.size(), index + 1));
+      sizes[index] = read<uint32_t>(entry + 12) >> 18;
+    }
+  }
+  return sizes;
+}
+
+std::vector<size_t> parameter_sizes_in(const char* cubin) {
+  if (std::strncmp(cubin, ELFMAG, SELFMAG) == 0) return parameter_sizes_in_elf(cubin);
+  std::vector<size_t> sizes;
+  std::istringstream text(cubin);
+  for (size_t size = 0; text >> size;) sizes.push_back(size);
+  return sizes;
 }
 
 ffi::Error launch(int32_t device, ffi::RemainingArgs operands, ffi::RemainingRets results,
@@ -104,10 +146,13 @@ const char* fake_take_calls() {
   return taken.c_str();
 }
 
-void fake_fail(const char* call) {
+void fake_fail(const char* call, CUresult result) {
   const std::scoped_lock lock(mutex);
   failing_call = call;
+  failure = result;
 }
+
+void fake_run(void (*body)(void**)) { kernel_body = body; }
 
 void fake_stall(CUdevice device) {
   const std::scoped_lock lock(mutex);
@@ -115,7 +160,11 @@ void fake_stall(CUdevice device) {
 }
 
 CUresult cuGetErrorName(CUresult result, const char** name) {
-  *name = result == CUDA_ERROR_UNKNOWN ? "CUDA_ERROR_UNKNOWN" : "CUDA_ERROR_INVALID_VALUE";
+  switch (result) {
+    case CUDA_ERROR_UNKNOWN: *name = "CUDA_ERROR_UNKNOWN"; break;
+    case CUDA_ERROR_OUT_OF_MEMORY: *name = "CUDA_ERROR_OUT_OF_MEMORY"; break;
+    default: *name = "CUDA_ERROR_INVALID_VALUE";
+  }
   return CUDA_SUCCESS;
 }
 
@@ -155,8 +204,7 @@ CUresult cuLibraryLoadData(CUlibrary* library, const void* cubin, CUjit_option*,
   const CUresult result = record(__func__);
   if (result != CUDA_SUCCESS) return result;
   *library = new CUlib_st;
-  std::istringstream sizes(static_cast<const char*>(cubin));
-  for (size_t size = 0; sizes >> size;) (*library)->parameter_sizes.push_back(size);
+  (*library)->parameter_sizes = parameter_sizes_in(static_cast<const char*>(cubin));
   return result;
 }
 
@@ -248,6 +296,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     bytes += (i == 0 ? "" : ", ") +
              list(static_cast<const uint8_t*>(arguments[i]), library->parameter_sizes[i]);
   }
+  if (kernel_body != nullptr) kernel_body(arguments);
   std::string cluster = "null";
   if (config->numAttrs > 0) {
     const auto& size = config->attrs[0].value.clusterDim;

@@ -6,6 +6,7 @@ import itertools
 import time
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -175,10 +176,14 @@ def test_a_device_that_is_setting_up_does_not_hold_up_another(driver):
         "cuLaunchKernelEx",
     ],
 )
-def test_a_driver_error_names_the_call_and_a_retry_works(driver, call):
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [("CUDA_ERROR_UNKNOWN", "INTERNAL"), ("CUDA_ERROR_OUT_OF_MEMORY", "RESOURCE_EXHAUSTED")],
+)
+def test_a_driver_error_names_the_call_and_a_retry_works(driver, call, error, status):
     launch = new_launch([128, 128], MAP, IM2COL, shared_bytes=100_000, persistent=True)
-    driver.fail(call)
-    with pytest.raises(LaunchFailed, match=f"launch probe: {call} failed with CUDA_ERROR_UNKNOWN"):
+    driver.fail(call, error)
+    with pytest.raises(LaunchFailed, match=f"{status}: .*launch probe: {call} failed with {error}"):
         run(launch)
     driver.fail("")
     run(launch)
@@ -200,6 +205,8 @@ def integers(*values):
         ({"grid": integers(1, 1)}, "needs 3 sizes, not 2"),
         ({"block": integers(1, 0, 1)}, "attribute block is 0, outside 1 to"),
         ({"block": integers(513, 1, 1)}, "513 threads, but its registers and .* allow 512"),
+        ({"block": integers(2**22, 2**21, 2**21)}, "block has 2.31 or more in all"),
+        ({"kernel": b"probe\0\xff"}, r"launch probe\\x00\\xff: its name holds a zero byte"),
         ({"shared_bytes": np.int64(100_001)}, "and 1000 of static, but .* can have 101000"),
         ({"cluster": integers(3, 1, 1)}, "grid of 64 is not a multiple of its cluster of 3"),
         ({"parameter_count": np.int64(1)}, "cuLaunchKernelEx failed with CUDA_ERROR_INVALID_VALUE"),
@@ -256,3 +263,10 @@ def test_buffers_that_break_a_rule_are_refused(driver, parameter, size, shape, m
         jax.block_until_ready(
             new_launch([size], parameter)([np.zeros(shape, np.float32)], [spec(1)])
         )
+
+
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint2, jnp.float4_e2m1fn])
+def test_a_tensor_map_of_packed_elements_is_refused(driver, dtype):
+    """At a byte each, it would reach past the end of the buffer."""
+    with pytest.raises(LaunchFailed, match="elements are whole bytes"):
+        run(new_launch([128], TiledTensorMap(0, (1, 0), (16, 1))), np.zeros((2, 32), dtype))
