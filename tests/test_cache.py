@@ -1,7 +1,11 @@
 """The compiler's caches and dumps."""
 
+import concurrent.futures
+import ctypes
 import os
 import shutil
+import signal
+import time
 
 import pytest
 
@@ -12,6 +16,7 @@ from tests.helpers import lower_for_hopper, needs_cuda_tools, run_python, spec
 pytestmark = needs_cuda_tools
 
 SOURCE = '#include "gpumem/common.cuh"\nextern "C" __global__ void f(int* x) { *x = 1; }'
+OTHER = SOURCE.replace("1", "2")
 
 
 def forget():
@@ -59,7 +64,7 @@ def test_every_input_is_part_of_the_key(folder, compilations, monkeypatch, tmp_p
     cubin_as_a_new_process()
     assert len(compilations) == 1
 
-    cubin_as_a_new_process(source=SOURCE.replace("1", "2"))
+    cubin_as_a_new_process(source=OTHER)
     cubin_as_a_new_process(arch="sm_80")
     with (moved / "gpumem/common.cuh").open("a") as header:
         header.write("// edited\n")
@@ -73,8 +78,11 @@ def test_every_input_is_part_of_the_key(folder, compilations, monkeypatch, tmp_p
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda x: b"", lambda x: x[:-1], lambda x: x[:99] + bytes([x[99] ^ 1]) + x[100:]],
-    ids=["empty", "truncated", "altered"],
+    [
+        *(lambda x: b"", lambda x: x[:-1], lambda x: x + b"\0", lambda x: bytes(len(x))),
+        lambda x: x[:99] + bytes([x[99] ^ 1]) + x[100:],
+    ],
+    ids=["empty", "truncated", "lengthened", "zeroed", "altered"],
 )
 def test_a_damaged_entry_is_replaced(folder, compilations, damage):
     expected = cubin_as_a_new_process()
@@ -82,6 +90,123 @@ def test_a_damaged_entry_is_replaced(folder, compilations, damage):
     entry.write_bytes(damage(entry.read_bytes()))
     assert cubin_as_a_new_process() == cubin_as_a_new_process() == expected
     assert len(compilations) == 2
+
+
+def test_another_kernel_s_entry_is_not_taken_for_this_one(folder):
+    expected = [cubin_as_a_new_process(source) for source in (SOURCE, OTHER)]
+    first, second = folder.iterdir()
+    shutil.copy(first, second)
+    assert [cubin_as_a_new_process(source) for source in (SOURCE, OTHER)] == expected
+
+
+def uncached(source):
+    return compiler.compile_uncached("f", source, "sm_90a").cubin
+
+
+@pytest.mark.slow
+def test_eight_processes_on_a_cold_cache(folder):
+    """They start each of two kernels together, before the folder exists."""
+    printed = run_python(
+        f"""
+        import multiprocessing, warnings
+        from jax_gpumem._cuda import compiler
+        warnings.simplefilter("error", UserWarning)
+        context = multiprocessing.get_context("fork")
+        barrier = context.Barrier(8)
+
+        def build(source):
+            barrier.wait(timeout=300)
+            return compiler.cubin_for("f", source, "sm_90a").hex()
+
+        with context.Pool(8) as pool:
+            for source in {SOURCE!r}, {OTHER!r}:
+                print(*pool.map(build, [source] * 8, chunksize=1))
+        """
+    )
+    expected = [uncached(SOURCE), uncached(OTHER)]
+    assert list(map(bytes.fromhex, printed.split())) == [x for x in expected for _ in range(8)]
+    stored = [cache.load(path.name.removesuffix(".kernel")) for path in folder.iterdir()]
+    assert sorted(stored) == sorted(b"\0" + cubin for cubin in expected)
+
+
+@pytest.mark.slow
+def test_a_process_killed_while_writing(folder):
+    """The system kills it when the file reaches 100 bytes."""
+    status = run_python(
+        f"""
+        import os, resource, signal
+        from jax_gpumem._cuda import compiler
+        compiler.compile_uncached("f", "", "sm_90a")  # Imports may write too.
+        if os.fork() == 0:
+            signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+            compiler.cubin_for("f", {SOURCE!r}, "sm_90a")
+        else:
+            print(os.waitstatus_to_exitcode(os.wait()[1]))
+        """
+    )
+    (unfinished,) = folder.iterdir()
+    assert (int(status), unfinished.stat().st_size) == (-signal.SIGXFSZ, 100)
+    assert cubin_as_a_new_process() == uncached(SOURCE)
+    assert unfinished.exists()  # For all that the cache knows, its writer is still at work.
+    os.utime(unfinished, (time.time() - 7200,) * 2)
+    cubin_as_a_new_process(OTHER)
+    assert [path.suffix for path in folder.iterdir()] == [".kernel"] * 2
+
+
+@pytest.mark.slow
+def test_a_full_folder_warns_once_and_keeps_no_part_of_an_entry(folder):
+    """A limit on the size of files makes the system refuse a write part of the way through."""
+    printed = run_python(
+        f"""
+        import resource, warnings
+        from jax_gpumem._cuda import compiler
+        compiler.compile_uncached("f", "", "sm_90a")
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            for source in {SOURCE!r}, {OTHER!r}:
+                print(compiler.cubin_for("f", source, "sm_90a").hex())
+        print(*(warning.message for warning in caught), sep="\\n")
+        """
+    )
+    *cubins, warning = printed.splitlines()
+    assert list(map(bytes.fromhex, cubins)) == [uncached(SOURCE), uncached(OTHER)]
+    assert "cannot write to its kernel cache" in warning
+    assert list(folder.iterdir()) == []
+
+
+def bound_by_permissions(function):
+    """Runs it on a thread that has given up any capabilities, so that root is bound too."""
+
+    def run():
+        version_3, nothing = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+        assert ctypes.CDLL(None).capset(version_3, nothing) == 0
+        return function()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
+
+
+def test_a_read_only_folder_serves_what_it_has_and_warns_of_the_rest(folder, compilations):
+    expected = [cubin_as_a_new_process(), uncached(OTHER)]
+    (entry,) = folder.iterdir()
+    entry.chmod(0o444)
+    folder.chmod(0o555)
+    compilations.clear()
+    with pytest.warns(UserWarning, match="Permission denied.*Set JAX_GPUMEM_CACHE_DIR"):
+        found = bound_by_permissions(lambda: list(map(cubin_as_a_new_process, (SOURCE, OTHER))))
+    assert (found, len(compilations), list(folder.iterdir())) == (expected, 1, [entry])
+
+
+def test_an_entry_that_cannot_be_removed_does_not_stop_eviction(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_ENTRIES", 1)
+    (stuck := folder / f"{'0' * 64}.kernel").mkdir(parents=True)
+    os.utime(stuck, (0, 0))
+    cache.store("a" * 64, b"1")
+    os.utime(folder / f"{'a' * 64}.kernel", (1, 1))
+    cache.store("b" * 64, b"2")
+    assert (cache.load("a" * 64), cache.load("b" * 64)) == (None, b"2")
 
 
 def test_an_unusable_folder_warns_once_and_compiles(folder):

@@ -5,13 +5,17 @@ import hashlib
 import os
 import re
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
 MAX_ENTRIES = 4096
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-# The folder is the user's choice and may hold other things. A suffix marks an unfinished write.
-_OUR_FILES = re.compile(r"[0-9a-f]{64}\.kernel(\.\w+)?")
+# The folder is the user's choice and may hold other things.
+_ENTRY = re.compile(r"[0-9a-f]{64}\.kernel")
+_UNFINISHED = re.compile(rf"{_ENTRY.pattern}\.\w+")
+# A write takes milliseconds, but the clocks of hosts that share the folder may differ.
+_ABANDONED_SECONDS = 3600
 _unwritable: set[Path] = set()
 
 
@@ -40,6 +44,7 @@ def store(key: str, cubin: bytes) -> None:
     path = _path(key)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned_writes(path.parent)  # First, since they may be what fills the disk.
         _write_atomically(path, _checksum(key, cubin) + cubin)
         _evict_least_recently_used(path.parent)
     except OSError as error:
@@ -70,10 +75,31 @@ def _write_atomically(path: Path, data: bytes) -> None:
         Path(name).unlink(missing_ok=True)
 
 
+def _remove_abandoned_writes(folder: Path) -> None:
+    for file in _files(folder, _UNFINISHED):
+        if _last_use(file) < time.time() - _ABANDONED_SECONDS:
+            _remove(file)
+
+
 def _evict_least_recently_used(folder: Path) -> None:
-    entries = [entry for entry in os.scandir(folder) if _OUR_FILES.fullmatch(entry.name)]
+    entries = _files(folder, _ENTRY)
     if len(entries) > MAX_ENTRIES:
-        # Another process may be evicting too; whatever is missed goes at the next store.
-        with contextlib.suppress(FileNotFoundError):
-            for entry in sorted(entries, key=lambda entry: entry.stat().st_mtime)[:-MAX_ENTRIES]:
-                os.unlink(entry)
+        for entry in sorted(entries, key=_last_use)[:-MAX_ENTRIES]:
+            _remove(entry)
+
+
+def _files(folder: Path, names: re.Pattern[str]) -> list[Path]:
+    return [folder / name for name in os.listdir(folder) if names.fullmatch(name)]
+
+
+def _last_use(file: Path) -> float:
+    try:
+        return file.lstat().st_mtime
+    except FileNotFoundError:
+        return 0
+
+
+def _remove(file: Path) -> None:
+    # Another process may have been first, or the file may be another user's.
+    with contextlib.suppress(OSError):
+        file.unlink()
