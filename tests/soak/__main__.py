@@ -40,7 +40,6 @@ def positive(text):
 
 def set_up_environment(command):
     """Before JAX and NumPy are imported."""
-    os.environ.setdefault("JAX_GPUMEM_BARRIER_TIMEOUT_MS", "10000")
     os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAGS', '')}"
     if "cpu" not in (os.environ.get("JAX_PLATFORMS") or "cpu"):
         os.environ["JAX_PLATFORMS"] += ",cpu"  # For the guards and the references.
