@@ -3,7 +3,9 @@
 import importlib as _importlib
 import typing as _typing
 
+from jax_gpumem._accelerate.accelerate import accelerate
 from jax_gpumem._autotune.autotune import autotune
+from jax_gpumem._checkpoint import checkpoint_policy, dots_saveable
 from jax_gpumem._cuda import launcher as _launcher
 from jax_gpumem._cuda.nvrtc import CompileError
 from jax_gpumem._cuda.resources import include_dir
@@ -40,11 +42,14 @@ __all__ = [
     "GemmConfig",
     "TensorMap",
     "UnsupportedError",
+    "accelerate",
     "autotune",
+    "checkpoint_policy",
     "conv_general_dilated",
     "copy",
     "cuda_kernel",
     "dot_general",
+    "dots_saveable",
     "einsum",
     "explain",
     "fp8_dot_general",

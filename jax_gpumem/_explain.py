@@ -50,7 +50,8 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     def entry(site: lowering.Site, choice: Choice) -> Entry:
         request = site.request
         reason = f"{request.remark}; as for the product, " * bool(request.remark) + choice.reason
-        return Entry(request.op, choice.implementation, choice.config, reason, str(site))
+        signature = site.params.get("signature") or str(site)
+        return Entry(request.op, choice.implementation, choice.config, reason, signature)
 
     return Explanation(survey(entry, fn, args, kwargs))
 

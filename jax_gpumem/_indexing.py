@@ -49,6 +49,8 @@ class Indexing:
     # The caller's promises, which only XLA uses.
     indices_are_sorted: bool = False
     unique_indices: bool = False
+    xla_widens: bool = True
+    """Whether XLA too adds 16-bit floats in float32, for which it converts whole arrays."""
 
     def sizes(self, table: tuple[int, ...], indices: tuple[int, ...]) -> RowSizes:
         return RowSizes(

@@ -154,25 +154,26 @@ def _argument_axes(value: Value, axes: Axes) -> list[Axes] | None:
             return None
         kept = (axis for axis, size in zip(axes, value.aval.shape, strict=True) if size != 1)
         return [tuple(None if size == 1 else next(kept) for size in shapes[0])]
-    if name in _IDENTITIES or (_is_operation(value) and _keeps_rank(value)):
+    if name in _IDENTITIES or is_operation(value.equation):
         return [_without_units(axes[: len(shape)], shape) for shape in shapes]
     return None
 
 
-def _is_operation(value: Value) -> bool:
-    name, params = _SYNONYMS.get(str(value.primitive), str(value.primitive)), value.equation.params
+def is_operation(equation: Any) -> bool:
+    """Whether it is one of an `Expression`'s, given dtypes that the kernels have."""
+    name, params = _SYNONYMS.get(equation.primitive.name, equation.primitive.name), equation.params
+    if name not in ir.OPERATIONS and name not in _COMPOSITES:
+        return False
     known = (*_TYPE_PARAMETERS, *ir.PARAMETERS.get(name, ()), "unroll")
     # A tolerance is a promise that we cannot make. A mode is only a preference.
     plain = all(
         x is None or key in known or isinstance(x, lax.AccuracyMode) for key, x in params.items()
     )
-    return name in (*ir.OPERATIONS, *_COMPOSITES) and plain and params.get("out_dtype") is None
-
-
-def _keeps_rank(value: Value) -> bool:
-    """A bitcast between sizes does not."""
-    sizes = {x.aval.dtype.itemsize for x in (value, *value.arguments)}
-    return value.primitive != "bitcast_convert_type" or len(sizes) == 1
+    # A bitcast between sizes does not.
+    keeps_rank = name != "bitcast_convert_type" or (
+        equation.invars[0].aval.ndim == equation.outvars[0].aval.ndim
+    )
+    return plain and keeps_rank and params.get("out_dtype") is None
 
 
 def _without_units(axes: Sequence[int | None], shape: Sequence[Any]) -> Axes:
@@ -195,7 +196,7 @@ class _Builder:
             return
         numbers = tuple(self.node_of[x] for x in zip(value.arguments, arguments, strict=True))
         self.node_of[value, axes] = (
-            self._operation(value, numbers) if _is_operation(value) else numbers[0]
+            self._operation(value, numbers) if is_operation(value.equation) else numbers[0]
         )
 
     def _leaf(self, value: Value, axes: Axes) -> Node:

@@ -55,7 +55,7 @@ def ragged_dot(
             return ragged.ragged_dot(call.lhs, call.rhs, *call.routing, **call.params)
         (lhs,) = with_rows_gathered([call.lhs], Side.LHS, call.routing[1])
     operands = lhs, rhs, group_sizes
-    return _general(request, operands, Form.ROWS.dimension_numbers, numerics, xla_only)
+    return general(request, operands, Form.ROWS.dimension_numbers, numerics, xla_only)
 
 
 def ragged_dot_general(
@@ -76,7 +76,7 @@ def ragged_dot_general(
 
     Each set of group sizes in a batch takes a launch. The rest is as in `ragged_dot`.
     """
-    return _general(
+    return general(
         Request.of("ragged_dot_general", implementation, config),
         (lhs, rhs, group_sizes),
         ragged_dot_dimension_numbers,
@@ -178,7 +178,7 @@ def _resolved(
     }
 
 
-def _general(
+def general(
     request: Request,
     operands: tuple[ArrayLike, ...],
     numbers: lax.RaggedDotDimensionNumbers,

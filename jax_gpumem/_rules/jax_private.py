@@ -2,12 +2,15 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
-from jax._src import dispatch
+from jax._src import dispatch, pjit, util
 from jax._src.interpreters import mlir
+from jax._src.lax import lax
 from jax.extend.core import Primitive
+
+ragged_dot_general_p = lax.ragged_dot_general_p
 
 
 def run_eagerly_through_xla(primitive: Primitive) -> None:
@@ -71,3 +74,15 @@ def register_uncached_lowering(
         )
 
     mlir.register_lowering(primitive, rule, cacheable=False)
+
+
+def cached_while_first_argument_lives[F: Callable[..., Any]](function: F) -> F:
+    """JAX's settings are part of the key, and `jax.clear_caches` empties it."""
+    return cast(F, util.weakref_lru_cache(function))
+
+
+def jitted_again(jitted: Any, transform: Callable[[Any], Any]) -> Any:
+    """For a result of `jax.jit`, the same `jit` of its function transformed. Otherwise None."""
+    if type(jitted).__name__ != "PjitFunction":
+        return None
+    return pjit._cpp_pjit(transform(jitted._fun), jitted._jit_info)

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Self
 
+import numpy as np
+
 from jax_gpumem._card import Card
 from jax_gpumem._errors import Obstacle, UnsupportedError
 from jax_gpumem._gemm import config_rules
@@ -20,6 +22,8 @@ class Request:
     interpret: bool
     remark: str = ""
     """What `explain` says before the reason for the choice."""
+    plain_dtype: np.dtype | None = None
+    """Set by `accelerate`: the dtype that the op has in the caller's own program."""
 
     @classmethod
     def of(

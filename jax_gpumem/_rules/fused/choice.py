@@ -10,6 +10,7 @@ from jax import lax
 
 from jax_gpumem._card import Card
 from jax_gpumem._epilogue.expression import Expression
+from jax_gpumem._epilogue.widening import widened
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import config_rules
 from jax_gpumem._gemm.fusion import Fusion, as_one_product, operand_stack
@@ -55,13 +56,23 @@ def _unfused(site: Site, cause: str) -> Choice:
 
     def function(*arguments: jax.Array) -> list[jax.Array]:
         params = product.site.params | {"request": site.request}
-        sums = Products.among(arguments, epilogue, params).compute()
+        sums = Products.among(arguments, epilogue, params).unfused()
         return rounded(epilogue(sums, epilogue.split(arguments)[2]), site.params["dtype"])
 
-    first = product.choose_alone()
+    first = _as_it_runs_alone(product).choose_alone()
     reason = f"XLA runs the epilogue, because {cause}"
     reason += f"; as for the product, {first.reason}" * (first.reason != cause)
     return dataclasses.replace(first, reason=reason, function=function, keeps_types=True)
+
+
+def _as_it_runs_alone(product: Kind) -> Kind:
+    site, dtype = product.site, product.site.request.plain_dtype
+    if dtype is None:
+        return product
+    params = site.params | {"preferred_element_type": dtype}
+    return kind_of(
+        dataclasses.replace(site, params=params, results=(site.results[0].update(dtype=dtype),))
+    )
 
 
 def _choose_kernel(site: Site, implementation: Implementation, card: Card) -> Choice:
@@ -87,9 +98,10 @@ def _choose_kernel(site: Site, implementation: Implementation, card: Card) -> Ch
         return product.plan(implementation, problem, Fusion(expression, stacks), card)
 
     remark = ""
+    expression = found.expression if request.plain_dtype is None else widened(found.expression)
     second: Choice | None = None
     try:
-        kernel = planned(found.expression)
+        kernel = planned(expression)
     except Obstacle as obstacle:
         if epilogue.products == 1:
             raise
@@ -98,7 +110,7 @@ def _choose_kernel(site: Site, implementation: Implementation, card: Card) -> Ch
         second = _product(dataclasses.replace(site, request=named), 1).choose_alone()
         labels.append(product.result_labels)
         dtypes.append(jnp.dtype(jnp.float32))
-        kernel = planned(found.expression.with_product_as_operand(len(found.leaves)))
+        kernel = planned(expression.with_product_as_operand(len(found.leaves)))
         remark = f"; the gate takes two launches, because {obstacle}"
     reason = BY_NAME
     if request.implementation is None:

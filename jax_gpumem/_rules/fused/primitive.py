@@ -76,9 +76,16 @@ class Products:
     def compute(self, **changes: Any) -> list[jax.Array]:
         return [self.multiply(self.lhs, rhs, **changes) for rhs in self.rhs]
 
-    def unfused(self, obstacle: Obstacle) -> list[jax.Array]:
-        remark = f"XLA runs the epilogue, because {obstacle}"
-        return self.compute(request=dataclasses.replace(self.request, remark=remark))
+    def unfused(self, obstacle: Obstacle | None = None) -> list[jax.Array]:
+        """For XLA to run the epilogue on. Those of `accelerate` are as the caller made them."""
+        request = self.request
+        if obstacle:
+            remark = f"XLA runs the epilogue, because {obstacle}"
+            request = dataclasses.replace(request, remark=remark)
+        if request.plain_dtype is None:
+            return self.compute(request=request)
+        plain = self.compute(request=request, preferred_element_type=request.plain_dtype)
+        return [x.astype(jnp.float32) for x in plain]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -40,12 +40,52 @@ def _jvp(
     if all(type(x) is ad.Zero for x in tangents[: 1 + len(epilogue.jaxpr.in_avals)]):
         results = bind(products, epilogue, epilogue.split(primals)[2], dtype)
         return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    rule = _jvp_by_slopes if products.request.plain_dtype is None else _jvp_by_products
     try:
-        return _jvp_by_slopes(products, epilogue.split(primals)[2], tangents, epilogue, dtype)
+        return rule(products, epilogue.split(primals)[2], tangents, epilogue, dtype)
     except Obstacle as obstacle:
         unfused = functools.partial(_unfused, epilogue, dtype, params, obstacle)
         moving = {i: x for i, x in enumerate(tangents) if type(x) is not ad.Zero}
         return _jvp_along(unfused, primals, moving)
+
+
+def _jvp_by_products(
+    products: Products,
+    operands: Arrays,
+    tangents: Sequence[Any],
+    epilogue: Epilogue,
+    dtype: np.dtype,
+) -> tuple[Arrays, Arrays]:
+    """The kernel also writes the products, and JAX differentiates the epilogue there.
+
+    That keeps the derivatives of a program that `accelerate` rewrote. Slopes would not: they
+    multiply in another order, which matters where a zero meets an infinity.
+    """
+    if dtype != products.request.plain_dtype:
+        raise Obstacle("its derivative needs the product, which has another dtype")
+    count = epilogue.products
+    written = fuse(products, lambda *sums: [*sums, *epilogue(sums, operands)], dtype)
+    point = [*(x.astype(jnp.float32) for x in written[:count]), *operands]
+    dots = [*_tangents_of(products, tangents, epilogue, dtype), *epilogue.split(tangents)[2]]
+    moving = {i: x for i, x in enumerate(dots) if x is not None and type(x) is not ad.Zero}
+    _, out = _jvp_along(lambda *xs: epilogue(xs[:count], xs[count:]), point, moving)
+    return written[count:], rounded(out, dtype)
+
+
+def _tangents_of(
+    products: Products, tangents: Sequence[Any], epilogue: Epilogue, dtype: np.dtype
+) -> list[Any]:
+    """None for a product that does not move. They are made in `dtype`, so gradients are too."""
+    lhs_dot, rhs_dots, _ = epilogue.split(tangents)
+    narrow = {"preferred_element_type": dtype}
+    by_lhs = [] if type(lhs_dot) is ad.Zero else products.multiply_each(lhs_dot, **narrow)
+    dots: list[Any] = []
+    for i, rhs_dot in enumerate(rhs_dots):
+        terms = by_lhs[i : i + 1]
+        if type(rhs_dot) is not ad.Zero:
+            terms.append(products.multiply(products.lhs, rhs_dot, **narrow))
+        dots.append(functools.reduce(lax.add, terms).astype(jnp.float32) if terms else None)
+    return dots
 
 
 def _jvp_by_slopes(
@@ -60,7 +100,6 @@ def _jvp_by_slopes(
     Those slopes come from the float32 product, and are often all one array. A rounded product
     would put some elements on the wrong side of a ReLU.
     """
-    lhs, rhs = products.lhs, products.rhs
     lhs_dot, rhs_dots, operand_dots = epilogue.split(tangents)
     moving = [type(lhs_dot) is not ad.Zero or type(x) is not ad.Zero for x in rhs_dots]
     moving += [type(x) is not ad.Zero for x in operand_dots]
@@ -93,14 +132,7 @@ def _jvp_by_slopes(
         raise Obstacle(f"with its derivatives, {obstacle}") from None
     written = dict(zip(places, bind(products, forward, forward_operands, dtype), strict=True))
 
-    # In the result's dtype, so that the backward products are too.
-    narrow = {"preferred_element_type": dtype}
-    by_lhs = [] if type(lhs_dot) is ad.Zero else products.multiply_each(lhs_dot, **narrow)
-    dots: list[Any] = []
-    for i, rhs_dot in enumerate(rhs_dots):
-        terms = by_lhs[i : i + 1]
-        terms += [] if type(rhs_dot) is ad.Zero else [products.multiply(lhs, rhs_dot, **narrow)]
-        dots.append(functools.reduce(lax.add, terms).astype(jnp.float32) if terms else None)
+    dots = _tangents_of(products, tangents, epilogue, dtype)
     shape = written[0].shape
     for x in operand_dots:
         # Or XLA might fuse its cotangent's sum into what follows, in a pass of its own.
@@ -108,7 +140,7 @@ def _jvp_by_slopes(
         dots.append(lax.optimization_barrier(x) if is_broadcast else x)
 
     # Any product will do for a slope that does not depend on it.
-    point = [*(ad.zeros_like_aval(x) for x in epilogue.jaxpr.in_avals[: len(rhs)]), *operands]
+    point = [*map(ad.zeros_like_aval, epilogue.jaxpr.in_avals[: epilogue.products]), *operands]
     totals: list[list[jax.Array]] = [[] for _ in range(count)]
     for turn, i in enumerate(inputs, 1):
         nodes = every.results[turn * count :][:count]
@@ -166,6 +198,20 @@ def _unfused(
     return rounded(epilogue(sums, epilogue.split(arguments)[2]), dtype)
 
 
+def _transpose(
+    cotangents: Sequence[Any], *arguments: Any, epilogue: Epilogue, dtype: np.dtype, **params: Any
+) -> list[Any]:
+    """For `jax.linear_transpose`, of a product whose epilogue is linear."""
+    unknown = {i: x.aval for i, x in enumerate(arguments) if ad.is_undefined_primal(x)}
+
+    def linear(given: dict[int, jax.Array]) -> Arrays:
+        known = (given.get(i, x) for i, x in enumerate(arguments))
+        return _unfused(epilogue, dtype, params, Obstacle("it is transposed"), *known)
+
+    (found,) = jax.linear_transpose(linear, unknown)([*map(ad.instantiate_zeros, cotangents)])
+    return [found.get(i) for i in range(len(arguments))]
+
+
 def _batch(
     axis_data: Any,
     arguments: Arrays,
@@ -221,5 +267,6 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
 
 
 ad.primitive_jvps[fused_p] = _jvp
+ad.primitive_transposes[fused_p] = _transpose
 batching.fancy_primitive_batchers[fused_p] = _batch
 partial_eval.dce_rules[fused_p] = _drop_unused

@@ -38,7 +38,7 @@ def segment_sum(rows: jax.Array, indices: jax.Array, *, indexing: Indexing, size
 def scatter(
     table: jax.Array, indices: jax.Array, rows: jax.Array, *, indexing: Indexing, op: ReduceOp
 ) -> jax.Array:
-    if op == "add" and is_narrow_float(table.dtype):
+    if op == "add" and indexing.xla_widens and is_narrow_float(table.dtype):
         wide_table, wide_rows = (lax.convert_element_type(x, np.float32) for x in (table, rows))
         return scatter(wide_table, indices, wide_rows, indexing=indexing, op=op).astype(table.dtype)
     method = "set" if op in _BITWISE else op

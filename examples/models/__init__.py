@@ -1,0 +1,1 @@
+"""Models in plain flax. They know nothing of the library that accelerates them."""

@@ -1,0 +1,31 @@
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from jax_gpumem._accelerate.nnx_state import call_with_state
+from jax_gpumem._accelerate.rewriting import Rewriter
+from jax_gpumem._options import current_options
+from jax_gpumem._rules import jax_private
+
+
+def accelerate[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
+    """`fn`, with its products and row scatter-adds moved to our ops wherever they should gain.
+
+    The elementwise work after a product joins its kernel, and the two products of a gate become
+    one. That reaches into `jit`, `scan`, `while_loop`, `cond`, `checkpoint`, `shard_map` and custom
+    derivatives. `explain(accelerate(fn), *args)` lists each decision.
+
+    Like `jax.grad`, it traces `fn` at each call, so use it under `jax.jit`. If `fn` is jitted, so
+    is the result, with the same static arguments, donation and shardings.
+    """
+    if not callable(fn):
+        raise TypeError(f"accelerate needs a function; got {type(fn).__name__}")
+    if (jitted := jax_private.jitted_again(fn, accelerate)) is not None:
+        return jitted
+
+    # Without `updated`, a module's attributes would be copied onto the function.
+    @functools.wraps(fn, updated=())
+    def accelerated(*args: Any, **kwargs: Any) -> Any:
+        return call_with_state(Rewriter(current_options()).call, fn, args, kwargs)
+
+    return accelerated

@@ -1,0 +1,138 @@
+"""Replaces JAX's scatter-adds, and those that a gather's gradient would make."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_gpumem._accelerate.candidate import Candidate
+from jax_gpumem._accelerate.program import Step, Value
+from jax_gpumem._errors import Obstacle
+from jax_gpumem._indexing import Indexing
+from jax_gpumem._ops.indices import at_least_32_bits, clipped
+from jax_gpumem._rules import indexed
+
+_MIB = 2**20
+# By the size of a float: where the kernel makes up for its sort. XLA adds 16-bit floats slowly.
+_LEAST_BYTES = {2: 16 * _MIB, 4: 256 * _MIB}
+_LEAST_ROW_BYTES = 256
+# The kernel passes over the whole table, which XLA updates in place.
+_MAX_TABLE_PER_ROW = 4
+
+
+def scatter_add(candidate: Candidate) -> list[Step] | None:
+    step, request = candidate.step, candidate.request
+    table, indices, rows = (x.aval for x in step.arguments)
+    into_zeros, numbers = _is_zeros(step.arguments[0]), step.params["dimension_numbers"]
+    if into_zeros and _is_one_in_each_row(candidate):
+        reason = "it fills one element of each row, so accelerate made it a select, which fuses"
+        return candidate.with_remark(reason, functools.partial(_one_hot, step.params))
+    if not _are_rows(table, indices, rows, *numbers[:4]):
+        return None
+    _check(candidate, table, rows, into_zeros)
+
+    def function(table: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
+        ids, indexing = _ids(indices, size := table.shape[0], step.params)
+        if into_zeros:
+            return indexed.segment_sum(rows, ids, indexing=indexing, size=size, request=request)
+        return indexed.scatter(table, ids, rows, indexing=indexing, op="add", request=request)
+
+    return candidate.steps_of(function)
+
+
+def gather(candidate: Candidate) -> list[Step] | None:
+    """It stays XLA's, which can fuse it. Only its derivative is ours."""
+    step, request = candidate.step, candidate.request
+    table, indices, rows = (x.aval for x in (*step.arguments, *step.results))
+    is_float = jnp.issubdtype(table.dtype, jnp.floating)
+    if not (is_float and _are_rows(table, indices, rows, *step.params["dimension_numbers"][:4])):
+        return None
+
+    def derivative(tangent: jax.Array, _out: Any, table: jax.Array, indices: jax.Array) -> Any:
+        ids, indexing = _ids(indices, table.shape[0], step.params)
+        zero = bytes(table.dtype.itemsize)
+        return indexed.take(tangent, ids, indexing=indexing, fill=zero, request=request)
+
+    try:
+        _check(candidate, table, rows, into_zeros=True)
+    except Obstacle:
+        return None
+    function = jax.custom_jvp(candidate.original)
+    function.defjvps(derivative, None)
+    return [dataclasses.replace(step, function=lambda *arrays: [function(*arrays)])]
+
+
+def _are_rows(table: Any, indices: Any, rows: Any, *numbers: tuple[int, ...]) -> bool:
+    """A gather's dimension numbers and a scatter's begin with the same four."""
+    picks = indices.ndim - 1
+    return (
+        numbers == (tuple(range(picks, rows.ndim)), (0,), (0,), ())
+        and rows.shape[picks:] == table.shape[1:]
+        and table.ndim > 1
+    )
+
+
+def _is_one_in_each_row(candidate: Candidate) -> bool:
+    """As in the gradient of a cross-entropy, where XLA's scatter stores all the logits again."""
+    table, indices, updates = (x.aval for x in candidate.step.arguments)
+    last, rest = (table.ndim - 1,), tuple(range(table.ndim - 1))
+    return (
+        tuple(candidate.step.params["dimension_numbers"]) == ((), last, last, rest, rest)
+        and table.ndim > 1
+        and updates.shape == (*table.shape[:-1], 1)
+        and indices.dtype == np.int32
+        and isinstance(table.shape[-1], int)
+        and table.shape[-1] < 2**31
+        and not table.sharding.mesh.explicit_axes
+    )
+
+
+def _one_hot(params: Any, zeros: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
+    ids, _ = _ids(indices, zeros.shape[-1], params)
+    is_hit = lax.broadcasted_iota(np.int32, zeros.shape, zeros.ndim - 1) == ids
+    return jnp.where(is_hit, updates, zeros)
+
+
+def _check(candidate: Candidate, table: Any, rows: Any, into_zeros: bool) -> None:
+    step = candidate.step
+    if candidate.request.implementation == "pallas":
+        raise Obstacle("there is no Pallas kernel for indexing")
+    if any(any(x.aval.sharding.spec.partitions) for x in (*step.arguments, *step.results)):
+        raise Obstacle("an array is sharded explicitly")
+    if not all(isinstance(size, int) for size in (*table.shape, *rows.shape)):
+        raise Obstacle("the shapes are symbolic")
+    if not candidate.must_gain:
+        return
+    itemsize, elements = table.dtype.itemsize, rows.size
+    if not jnp.issubdtype(table.dtype, jnp.floating) or itemsize not in _LEAST_BYTES:
+        raise Obstacle(f"the kernel has not been measured ahead on {table.dtype}")
+    if step.params["unique_indices"]:
+        raise Obstacle("the indices are unique, so XLA needs no atomics")
+    row_bytes, least = math.prod(table.shape[1:]) * itemsize, _LEAST_BYTES[itemsize]
+    if elements * itemsize < least or row_bytes < _LEAST_ROW_BYTES or row_bytes % 16:
+        raise Obstacle(
+            f"XLA is as fast below {least // _MIB} MiB, or on rows that are unaligned or under"
+            f" {_LEAST_ROW_BYTES} bytes"
+        )
+    if not into_zeros and table.size > _MAX_TABLE_PER_ROW * elements:
+        raise Obstacle("most of the table is untouched, and XLA updates it in place")
+
+
+def _ids(indices: jax.Array, size: int, params: dict[str, Any]) -> tuple[Any, Indexing]:
+    ids = at_least_32_bits(indices[..., 0])
+    if params["mode"] == lax.GatherScatterMode.CLIP:
+        ids = clipped(ids, size)
+    promises = {name: params[name] for name in ("indices_are_sorted", "unique_indices")}
+    return ids, Indexing(0, from_end=False, xla_widens=False, **promises)
+
+
+def _is_zeros(value: Value) -> bool:
+    while value.step and value.step.name in ("broadcast_in_dim", "pvary"):
+        value = value.step.arguments[0]
+    is_literal = value.constant is not None and not isinstance(value.constant, jax.Array)
+    return is_literal and not np.any(value.constant)

@@ -1,0 +1,173 @@
+"""Finds the elementwise work that a product's kernel should take, and which values it writes.
+
+The *cone* of a product is all the elementwise work that follows from it. The kernel writes those
+values of the cone that have to be in memory anyway. If others are used too, as a gradient uses the
+inner values of an activation, it writes the last one from which XLA can compute them all.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from jax_gpumem._accelerate import kinds
+from jax_gpumem._accelerate.program import Program, Step, Value, in_order
+from jax_gpumem._epilogue.expression import FLOATS, MAX_OPERANDS, MAX_RESULTS
+
+# More would not arrive by TMA.
+_MAX_MATRICES = 2
+# With more, the epilogue would take longer than the pass that it saves.
+_MAX_STEPS = 48
+
+
+@dataclasses.dataclass(frozen=True)
+class Region:
+    products: Sequence[Step]
+    steps: Sequence[Step]
+    operands: Sequence[Value]
+    results: Sequence[Value]
+
+
+class RegionFinder:
+    """Ask it about products in the program's order, and `accept` the regions that are used."""
+
+    def __init__(self, program: Program, storage: kinds.Storage, products: set[Step]) -> None:
+        self._storage, self._inputs = storage, set(program.inputs)
+        self._place = {step: i for i, step in enumerate(program.steps)}
+        self._written: set[Value] = set()
+        # By value: the place of the last product or effect that it waits for. A kernel reads only
+        # what is there before it, so that no two can wait for each other.
+        self._ready: dict[Value, int] = {}
+        for place, step in enumerate(program.steps):
+            is_fixed = step in products or step.equation.effects
+            ready = place if is_fixed else max(map(self._ready_at, step.arguments), default=-1)
+            self._ready.update(dict.fromkeys(step.results, ready))
+
+    def accept(self, region: Region) -> None:
+        self._written.update(region.results)
+
+    def find(self, products: Sequence[Step]) -> Region | None:
+        """With two products, it is None unless some result depends on both."""
+        place, roots = self._place[products[0]], [x.results[0] for x in products]
+        if any(self._ready_at(x) >= place for step in products for x in step.arguments):
+            return None
+        own = roots[0].aval.dtype
+        dtypes = [own, *(x for x in FLOATS if x.itemsize < own.itemsize)]
+        regions = filter(None, (self._region(products, dtype) for dtype in dtypes))
+        return min(regions, key=_bytes_per_element, default=None)
+
+    def _region(self, products: Sequence[Step], dtype: np.dtype) -> Region | None:
+        roots = [step.results[0] for step in products]
+        cone, recomputed = self._cone(products, dtype)
+        results = self._results(roots, cone, dtype)
+        if results is None or not {*results} - {*roots} or len(results) > MAX_RESULTS:
+            return None
+        inner = {x for step in (*cone, *recomputed) for x in step.results}
+        steps = in_order([x.step for x in results if x.step in cone], lambda x: x not in inner)
+        arguments = dict.fromkeys(x for step in steps for x in step.arguments)
+        operands = [x for x in arguments if x not in inner and x not in roots]
+        sources = _sources(roots, steps, cut=())
+        if len(steps) > _MAX_STEPS or sum(x.constant is None for x in operands) > MAX_OPERANDS:
+            return None
+        if all(len(sources[x]) < len(roots) for x in results):
+            return None
+        # That is an optimiser's step. XLA makes it in place, and would have to copy our results.
+        updates_inputs = any(x in self._inputs and _is_whole(x, roots[0]) for x in operands)
+        if updates_inputs and len(results) > 1 and self._storage.outputs & {*results}:
+            return None
+        return Region(products, steps, operands, results)
+
+    def _cone(self, products: Sequence[Step], dtype: np.dtype) -> tuple[list[Step], set[Step]]:
+        """Its steps, and those that the kernel repeats so as to read less."""
+        first, place = products[0], self._place[products[0]]
+        like, inside = first.results[0], {step.results[0] for step in products}
+        cone, recomputed, matrices = [], set[Step](), set[Value]()
+        pending = {user for value in inside for user in self._storage.users[value]}
+        while pending:
+            pending.remove(step := min(pending, key=self._place.__getitem__))
+            outside = [x for x in step.arguments if x not in inside]
+            if not self._fits(step, first) or any(self._ready_at(x) >= place for x in outside):
+                continue
+            reads = [self._cheapest_way_to(x, first) for x in outside]
+            whole = matrices | {x for _, leaves in reads for x in leaves if _is_whole(x, like)}
+            sizes = {x.aval.dtype.itemsize for x in whole}
+            if len(whole) > _MAX_MATRICES or sizes - {dtype.itemsize}:
+                continue
+            cone.append(step)
+            matrices = whole
+            recomputed.update(x for steps, _ in reads for x in steps)
+            inside.update(step.results)
+            pending.update(user for value in step.results for user in self._storage.users[value])
+        return cone, recomputed
+
+    def _fits(self, step: Step, product: Step) -> bool:
+        return (
+            step.equation.ctx == product.equation.ctx
+            and kinds.is_elementwise(step.equation)
+            and all(x.aval.shape == product.results[0].aval.shape for x in step.results)
+            and not self._written.intersection(step.results)
+        )
+
+    def _repeats(self, step: Step, product: Step) -> bool:
+        return step.name == "broadcast_in_dim" or self._fits(step, product)
+
+    def _cheapest_way_to(self, operand: Value, product: Step) -> tuple[list[Step], list[Value]]:
+        """Steps that compute it from at most one matrix that is in memory, and what they read."""
+        like = product.results[0]
+        steps: list[Step] = []
+        leaves: dict[Value, None] = {}
+        pending = [operand]
+        while pending and len(steps) <= _MAX_STEPS:
+            step = (value := pending.pop()).step
+            if step is None or not (_is_whole(value, like) and self._repeats(step, product)):
+                leaves[value] = None
+            elif step not in steps:
+                steps.append(step)
+                pending += step.arguments
+        whole = [x for x in leaves if _is_whole(x, like)]
+        are_in_memory = all(x in self._written or self._storage.is_written(x) for x in whole)
+        if pending or len(whole) > 1 or not are_in_memory:
+            return [], [operand]
+        return steps, list(leaves)
+
+    def _results(self, roots: list[Value], cone: list[Step], dtype: np.dtype) -> list[Value] | None:
+        """None if what XLA needs cannot be written in `dtype`."""
+        values = [*roots, *(x for step in cone for x in step.results)]
+        storable = [x for x in values if x.aval.dtype == dtype and not x.aval.weak_type]
+        results = [x for x in storable if self._storage.is_demanded(x)]
+        users, outputs = self._storage.users, self._storage.outputs
+        used = [x for x in values if x in outputs or any(step not in cone for step in users[x])]
+
+        def missing(cut: Sequence[Value]) -> int:
+            sources = _sources(roots, cone, cut)
+            return len(frozenset().union(*(sources[x] for x in used)))
+
+        while count := missing(results):
+            best = min(reversed(storable), key=lambda x: missing([*results, x]), default=None)
+            if best is None or missing([*results, best]) == count:
+                return None
+            results.append(best)
+        return results
+
+    def _ready_at(self, value: Value) -> int:
+        return self._ready.get(value, -1)
+
+
+def _sources(
+    roots: Iterable[Value], steps: Sequence[Step], cut: Sequence[Value]
+) -> dict[Value, frozenset[Value]]:
+    """For each value, the products that it needs if those of `cut` are given."""
+    sources = {x: frozenset([] if x in cut else [x]) for x in roots}
+    for step in steps:
+        needed = frozenset().union(*(sources.get(x, ()) for x in step.arguments))
+        sources.update({x: frozenset() if x in cut else needed for x in step.results})
+    return sources
+
+
+def _is_whole(value: Value, product: Value) -> bool:
+    """Whether it varies along both of the last axes, and so is more than a row or a column."""
+    return value.aval.shape[-2:] == product.aval.shape[-2:] and value.aval.ndim > 0
+
+
+def _bytes_per_element(region: Region) -> int:
+    return sum(x.aval.dtype.itemsize for x in region.results)
