@@ -14,6 +14,7 @@ from jax.interpreters import ad, batching, partial_eval
 from jax_gpumem._epilogue import extraction
 from jax_gpumem._epilogue.extraction import Axes
 from jax_gpumem._errors import Obstacle
+from jax_gpumem._rules.conv.primitive import explicit_sharding
 from jax_gpumem._rules.dot import batched_parameters
 from jax_gpumem._rules.fp8.scaled import refuse_derivative, with_mapped_axis_first
 from jax_gpumem._rules.fused.primitive import (
@@ -147,7 +148,7 @@ def _jvp_by_slopes(
         linear = () if {*nodes} <= {*saved} else _jvp_along(function, point, {i: dots[i]})[1]
         for j, node in enumerate(nodes):
             if node in saved:
-                spread = _spread(dots[i].astype(jnp.float32), views[i], shape)
+                spread = _spread(dots[i].astype(jnp.float32), views[i], written[0])
                 totals[j].append(written[saved[node]] * spread.astype(dtype))
             else:
                 totals[j].append(linear[j].astype(dtype))
@@ -169,11 +170,13 @@ def _single_views(epilogue: Epilogue, inputs: list[int], dtype: np.dtype) -> dic
     return views
 
 
-def _spread(array: jax.Array, axes: Axes, shape: tuple[int, ...]) -> jax.Array:
+def _spread(array: jax.Array, axes: Axes, like: jax.Array) -> jax.Array:
     along = [axis for axis in axes if axis is not None]
     array = lax.squeeze(array, [i for i, axis in enumerate(axes) if axis is None])
     array = lax.transpose(array, tuple(np.argsort(along)))
-    return lax.broadcast_in_dim(array, shape, sorted(along))
+    # Sharded as the result, or its cotangent would be gathered before it is summed.
+    sharding = explicit_sharding(jax.typeof(like))
+    return lax.broadcast_in_dim(array, like.shape, sorted(along), out_sharding=sharding)
 
 
 def _jvp_along(
