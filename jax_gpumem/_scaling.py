@@ -1,5 +1,6 @@
 """What fp8 values and their scales mean. A block of a matrix's values shares one scale."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -52,10 +53,15 @@ def spread(scales: jax.Array, block: Block, shape: tuple[int, ...]) -> jax.Array
     return scales
 
 
-def quantized(x: jax.Array, block: Block, dtype: np.dtype) -> list[jax.Array]:
-    """The values and the scales, in XLA."""
+def quantized(
+    x: jax.Array,
+    block: Block,
+    dtype: np.dtype,
+    across_shards: Callable[[jax.Array], jax.Array] = lambda own: own,
+) -> list[jax.Array]:
+    """The values and the scales, in XLA. `across_shards` takes the maximum of shared blocks."""
     x, largest = x.astype(jnp.float32), np.float32(jnp.finfo(dtype).max)
-    magnitudes = largest_magnitudes(x, block)
+    magnitudes = across_shards(largest_magnitudes(x, block))
     scales = jnp.maximum(magnitudes * (1 / largest), _SMALLEST_SCALE)
     scales = jnp.where(magnitudes < _SMALLEST_SCALE, 1, scales)
     values = jnp.clip(x / spread(scales, block, x.shape), -largest, largest)

@@ -73,15 +73,19 @@ def into_poison(fn, *args):
 
 
 def absent_card(major):
-    """A device that XLA can compile for."""
+    return absent_cards(major, 1)[0]
+
+
+def absent_cards(major, count):
+    """Devices that XLA can compile for."""
     description = f"""platform_name: "CUDA" gpu_device_info {{
       threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
       core_count: 132 device_memory_size: 80000000000 shared_memory_per_block_optin: 232448
       block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
       cuda_compute_capability {{ major: {major} }} }}"""
     return topologies.get_topology_desc(
-        platform="cuda", target_config=description, topology="1x1x1"
-    ).devices[0]
+        platform="cuda", target_config=description, topology=f"1x1x{count}"
+    ).devices
 
 
 def lower_for_hopper(fn, *args):

@@ -85,6 +85,7 @@ def test_the_expert_layer_and_its_gradients_equal_a_dense_one_s():
         ("docs/fused.md", "gated_matmul"),
         ("docs/pallas.md", ""),
         ("docs/ragged.md", "ragged_dot"),
+        ("docs/sharding.md", "one device's"),
     ],
 )
 def test_code_in_the_manual_runs(page, printed):

@@ -113,24 +113,13 @@ def test_shard_map_launches_on_local_blocks(layout):
 
 
 @needs_cuda_tools
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_ops_that_xla_partitions_stay_with_it_unless_named(axis_type):
-    mesh = make_mesh(axis_type)
-    with jax.set_mesh(mesh):
-        args = place(mesh, LAYOUTS["data"])
-        with gm.options(arch="sm_90a"):
-            (entry,) = gm.explain(functools.partial(gm.matmul, config=gm.GemmConfig()), *args)
-        named = lower_for_hopper(functools.partial(gm.matmul, implementation="cuda"), *args)
-    assert entry.implementation == "xla"
-    assert "outside shard_map" in entry.reason
-    assert launches_in(named) == 1
-
-
-@needs_cuda_tools
 def test_named_kernel_reaches_every_product_of_a_sharded_einsum():
     def chain(a, b):
         return gm.einsum("mk,kn,jn->mj", a, b, b, out_sharding=P("x"), implementation="cuda")
 
     mesh = make_mesh(AxisType.Explicit)
     with jax.set_mesh(mesh):
-        assert launches_in(lower_for_hopper(chain, *place(mesh, LAYOUTS["data"]))) == 2
+        text = lower_for_hopper(chain, *place(mesh, LAYOUTS["data"]))
+    # JAX makes the axes Auto for such a chain.
+    assert text.count("@CustomSPMDPartitioning") == 2
+    assert "dot_general" not in text

@@ -106,7 +106,8 @@ def _job(site: Site) -> Job:
     wanted, card = choice.card_to_compile_for(site.target), Card.present()
     if card is None or tunings.path_for(wanted) != tunings.path_for(card):
         raise Obstacle(f"the first device is not the {wanted.name or wanted.arch} that it is for")
-    choice.check_not_partitioned(site.target)
+    if site.target.partitioned:
+        raise Obstacle("its shards are known only on Explicit mesh axes, or under shard_map")
     support.check_card_for_cuda_gemm(card)
     implementation = request.implementation or "cuda"
     if implementation == "cuda":

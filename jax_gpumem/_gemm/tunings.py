@@ -78,6 +78,12 @@ def find(card: Card, product: str, implementation: str) -> Tuning | None:
     return _unsaved.get(path, {}).get(key) or _load(path, card, _fingerprint(path)).get(key)
 
 
+def every(card: Card) -> Tunings:
+    if (path := path_for(card)) is None:
+        return {}
+    return _load(path, card, _fingerprint(path)) | _unsaved.get(path, {})
+
+
 def store(card: Card, product: str, implementation: str, tuning: Tuning) -> None:
     """Adds to the card's file. If it cannot, it warns, and this process alone has the tuning."""
     path = path_for(card)

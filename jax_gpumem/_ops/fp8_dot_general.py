@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._options import Implementation
+from jax_gpumem._rules.auto_axes import in_auto_axes
 from jax_gpumem._rules.fp8.training import fp8_dot
 from jax_gpumem._rules.request import Request
 from jax_gpumem._scaling import BLOCK
@@ -53,9 +54,7 @@ def fp8_dot_general(
 
     if not out.sharding.mesh.explicit_axes:
         return product(lhs, rhs)
-    # Merged axes and blocks have no sharding that JAX could name, so XLA is left to find one.
-    axes = out.sharding.mesh.explicit_axes
-    return jax.sharding.auto_axes(product, axes=axes, out_sharding=out.sharding)(lhs, rhs)
+    return in_auto_axes(product, out.sharding, lhs, rhs)  # It merges axes, and cuts blocks.
 
 
 def _matrices(x: jax.Array, batch: Sequence[int], summed: Sequence[int]) -> jax.Array:

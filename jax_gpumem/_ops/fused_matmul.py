@@ -25,6 +25,7 @@ def fused_matmul(
     *operands: Any,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
     implementation: Implementation | None = None,
     config: GemmConfig | None = None,
 ) -> Any:
@@ -34,6 +35,7 @@ def fused_matmul(
       epilogue: an elementwise function in `jax.numpy`. It may close over arrays, and may return a
         tuple. Each result is cast to the dtype that `matmul` would return.
       operands: whatever broadcasts against the product: scalars, rows, columns or whole matrices.
+      out_sharding: the product's, as for `matmul`.
       implementation: as for `matmul`. With None, an epilogue that no kernel can take runs in XLA.
 
     Raises:
@@ -41,8 +43,8 @@ def fused_matmul(
     """
     check_callable("epilogue", epilogue)
     request = Request.of("fused_matmul", implementation, config)
-    dtype = _usual_dtype(a, b, preferred_element_type)
-    products = _products(request, a, [b], precision, dtype)
+    dtype = _usual_dtype(a, b, preferred_element_type, out_sharding)
+    products = _products(request, a, [b], dtype, precision=precision, out_sharding=out_sharding)
     return fuse_tree(products, lambda sums: epilogue(sums, *operands), dtype)
 
 
@@ -54,6 +56,7 @@ def gated_matmul(
     activation: Callable[[jax.Array], jax.Array] = jax.nn.silu,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
     implementation: Implementation | None = None,
     config: GemmConfig | None = None,
 ) -> jax.Array:
@@ -64,25 +67,28 @@ def gated_matmul(
     """
     check_callable("activation", activation)
     request = Request.of("gated_matmul", implementation, config)
-    dtypes = [_usual_dtype(x, w, preferred_element_type) for w in (w_gate, w_up)]
+    dtypes = [_usual_dtype(x, w, preferred_element_type, out_sharding) for w in (w_gate, w_up)]
     dtype = jnp.result_type(*dtypes)
-    products = _products(request, x, gate_and_up(w_gate, w_up), precision, dtype)
+    weights = gate_and_up(w_gate, w_up)
+    products = _products(request, x, weights, dtype, precision=precision, out_sharding=out_sharding)
     return fuse_tree(products, lambda gate, up: activation(gate) * up, dtype)
 
 
-def _usual_dtype(a: ArrayLike, b: ArrayLike, preferred: DTypeLike | None) -> np.dtype:
+def _usual_dtype(
+    a: ArrayLike, b: ArrayLike, preferred: DTypeLike | None, sharding: Any
+) -> np.dtype:
     """It also raises `matmul`'s errors."""
-    matmul = functools.partial(jnp.matmul, preferred_element_type=preferred)
+    matmul = functools.partial(jnp.matmul, preferred_element_type=preferred, out_sharding=sharding)
     return jax.eval_shape(matmul, a, b).dtype
 
 
 def _products(
-    request: Request, a: ArrayLike, matrices: list[Any], precision: Any, dtype: np.dtype
+    request: Request, a: ArrayLike, matrices: list[Any], dtype: np.dtype, **keywords: Any
 ) -> Products:
     """The operands and parameters that `matmul` would hand to its primitive."""
     accumulator = accumulator_dtype(dtype, a, matrices[0])
     matmul = functools.partial(
-        call_rerouted, request, jnp.matmul, precision=precision, preferred_element_type=accumulator
+        call_rerouted, request, jnp.matmul, preferred_element_type=accumulator, **keywords
     )
     flow = Dataflow(jax.make_jaxpr(matmul)(a, matrices[0]))
     (dot,) = (value for value in flow.values if value.primitive == dot_p.name)

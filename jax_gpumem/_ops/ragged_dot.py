@@ -18,6 +18,7 @@ from jax_gpumem._ops.reroute import DEFAULT_PRECISION, call_rerouted
 from jax_gpumem._options import Implementation
 from jax_gpumem._ragged import Form, Side, as_int32
 from jax_gpumem._rules import ragged
+from jax_gpumem._rules.auto_axes import can_use_auto_axes, in_auto_axes
 from jax_gpumem._rules.ragged.primitive import with_rows_gathered
 from jax_gpumem._rules.request import Request
 
@@ -49,6 +50,16 @@ def ragged_dot(
     xla_only = _given(
         group_offset=group_offset, out_sharding=out_sharding, reduction_order=reduction_order
     )
+    if _needs_only_auto_axes(request, xla_only):
+        ours = functools.partial(_of_rows, request, numerics, {})
+        return in_auto_axes(ours, out_sharding, lhs, rhs, group_sizes, lhs_indices)
+    return _of_rows(request, numerics, xla_only, lhs, rhs, group_sizes, lhs_indices)
+
+
+def _of_rows(
+    request: Request, numerics: dict[str, Any], xla_only: dict[str, Any], *arrays: Any
+) -> jax.Array:
+    lhs, rhs, group_sizes, lhs_indices = arrays
     if lhs_indices is not None:
         call = prepare(request, lhs, rhs, group_sizes, lhs_indices, **numerics)
         if not xla_only:
@@ -162,6 +173,10 @@ def _given(**keywords: Any) -> dict[str, Any]:
     return {name: value for name, value in keywords.items() if value is not None}
 
 
+def _needs_only_auto_axes(request: Request, xla_only: dict[str, Any]) -> bool:
+    return len(xla_only) == 1 and can_use_auto_axes(request, xla_only.get("out_sharding"))
+
+
 def _resolved(
     request: Request, jax_s_own: Callable[..., jax.Array], operands: tuple[Any, ...]
 ) -> tuple[jax.ShapeDtypeStruct, dict[str, Any]]:
@@ -190,6 +205,9 @@ def general(
     )
     result, params = _resolved(request, jax_s_own, operands)
     lhs, rhs, sizes = map(jnp.asarray, operands)
+    if _needs_only_auto_axes(request, xla_only):
+        ours = lambda *arrays: _general(request, arrays, numbers, numerics, {})  # noqa: E731
+        return in_auto_axes(ours, xla_only["out_sharding"], lhs, rhs, sizes)
     if xla_only:
         request.allow_fallback(Obstacle(f"only XLA implements {', '.join(xla_only)}"))
         return jax_s_own(lhs, rhs, sizes)

@@ -13,6 +13,7 @@ from jax_gpumem._indexing import Indexing
 from jax_gpumem._ops.indices import clipped, integers
 from jax_gpumem._options import Implementation
 from jax_gpumem._rules import indexed
+from jax_gpumem._rules.auto_axes import can_use_auto_axes, in_auto_axes
 from jax_gpumem._rules.indexed.reference import is_narrow_float
 from jax_gpumem._rules.request import Request
 
@@ -48,8 +49,11 @@ def _segment_sum(
     ids = integers("segment_sum", "segment_ids", ids)
     jax.eval_shape(lambda data, ids: jax.ops.segment_sum(data, ids, *options), data, ids)
     data = jnp.asarray(data)
+    if can_use_auto_axes(request, out_sharding):
+        ours = functools.partial(_segment_sum, request, (*options[:-1], None))
+        return in_auto_axes(ours, out_sharding, data, ids)
     if out_sharding is not None:
-        request.allow_fallback(Obstacle("only XLA implements out_sharding"))
+        request.allow_fallback(Obstacle("only XLA implements this out_sharding"))
         return jax.ops.segment_sum(_in_float32(data), ids, *options).astype(data.dtype)
 
     if mode is not None and lax.GatherScatterMode.from_any(mode) == lax.GatherScatterMode.CLIP:

@@ -12,6 +12,7 @@ from jax_gpumem._indexing import Indexing
 from jax_gpumem._ops.indices import at_least_32_bits, clipped, integers, wrapped
 from jax_gpumem._options import Implementation
 from jax_gpumem._rules import indexed
+from jax_gpumem._rules.auto_axes import can_use_auto_axes, in_auto_axes
 from jax_gpumem._rules.request import Request
 
 
@@ -35,11 +36,14 @@ def take(
     request = Request.of("take", implementation)
     axis = None if axis is None else operator.index(axis)
     options = (axis, out, mode, unique_indices, indices_are_sorted, fill_value)
-    if out_sharding is not None:
-        request.allow_fallback(Obstacle("only XLA implements out_sharding"))
-        return jnp.take(a, indices, *options, **{"out_sharding": out_sharding})
     # By repr too, because jit would take a fill of -0.0 for one of 0.0.
-    return _take(request, options, repr(fill_value), a, indices)
+    ours = functools.partial(_take, request, options, repr(fill_value))
+    if can_use_auto_axes(request, out_sharding):
+        return in_auto_axes(ours, out_sharding, a, indices)
+    if out_sharding is not None:
+        request.allow_fallback(Obstacle("only XLA implements this out_sharding"))
+        return jnp.take(a, indices, *options, **{"out_sharding": out_sharding})
+    return ours(a, indices)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=jax.Inline.JAX_EARLY)

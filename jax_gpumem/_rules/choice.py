@@ -110,11 +110,6 @@ def check_measured(card: Card, way_out: str = "by name") -> None:
         )
 
 
-def check_not_partitioned(target: Target) -> None:
-    if target.partitioned:
-        raise Obstacle("outside shard_map, the kernel would gather its operands on every device")
-
-
 @functools.cache
 def _warn_once(fault: str) -> None:
     warnings.warn(f"{fault}. Until then, jax_gpumem's ops run on Pallas or XLA.", stacklevel=2)

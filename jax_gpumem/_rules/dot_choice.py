@@ -20,7 +20,6 @@ from jax_gpumem._rules.choice import (
     Choice,
     Function,
     check_measured,
-    check_not_partitioned,
     choose,
 )
 from jax_gpumem._rules.lowering import Site
@@ -85,7 +84,6 @@ def admit_with_tma(site: Site, card: Card) -> None:
     """For the products that have no kernel for older cards, and no tunings."""
     support.check_card(card)
     if site.request.implementation is None:
-        check_not_partitioned(site.target)
         check_measured(card)
 
 
@@ -133,7 +131,6 @@ def _choose_kernel(site: Site, implementation: Implementation, card: Card) -> Ch
 def _check_default_may_run(
     site: Site, card: Card, tuning: Tuning | None, rounds_first: bool
 ) -> None:
-    check_not_partitioned(site.target)
     if tuning is not None:
         if not tuning.beats_xla:
             raise Obstacle(str(tuning))

@@ -1,14 +1,17 @@
 """Every use of JAX's private modules."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import jax
-from jax._src import dispatch, pjit, util
+import numpy as np
+from jax._src import config, custom_partitioning, dispatch, pjit, source_info_util, util
 from jax._src.interpreters import mlir
 from jax._src.lax import lax
+from jax._src.lib import xla_client
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 
 ragged_dot_general_p = lax.ragged_dot_general_p
 
@@ -24,6 +27,45 @@ def run_through_xla(primitive: Primitive, *operands: jax.Array, **params: Any) -
 def show_devices_to_lowering(primitive: Primitive) -> None:
     """Without this, `axis_context.device_assignment` is None in the lowering rule."""
     dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def partitioner_is_shardy() -> bool:
+    """JAX 0.11 can still be set to use GSPMD."""
+    setting = getattr(config, "use_shardy_partitioner", None)
+    return setting is None or setting.value
+
+
+def lower_custom_partitioning(
+    ctx: mlir.LoweringRuleContext, op: Callable[..., Any], key: str, values: Sequence[Any]
+) -> Sequence[ir.Value]:
+    """Lowers a `custom_partitioning` with `key` for the name of its callback.
+
+    JAX would use the callback's address, and so its persistent compilation cache would never hit.
+    """
+    (equation,) = jax.make_jaxpr(op)(*ctx.avals_in).eqns
+    results = custom_partitioning._custom_partitioning_lowering_rule(
+        ctx, *values, **equation.params
+    )
+    attributes, callbacks = results[0].owner.attributes, custom_partitioning._sharding_callbacks
+    own = callbacks[attributes["backend_config"].value.encode()]
+    ctx.module_context.add_keepalive(callbacks.setdefault(key.encode(), own))
+    # Twice, since jax_remove_custom_partitioning_ptr_from_cache_key hides the first from the cache.
+    attributes["backend_config"] = attributes["jax_gpumem.key"] = ir.StringAttr.get(key)
+    return results
+
+
+def without_tracebacks() -> contextlib.AbstractContextManager[Any]:
+    """XLA drops the frames of a module from a callback, and warns of each op that has one."""
+    return source_info_util.user_context(xla_client.Traceback())
+
+
+def tile_of_each_device(sharding: Any, rank: int) -> list[tuple[int, ...]]:
+    """By the device's place in the program. Empty if the array is not tiled."""
+    hlo = sharding._to_xla_hlo_sharding(rank)
+    if not hlo.is_tiled():
+        return []
+    places = np.argsort(hlo.tile_assignment_devices())
+    return [*zip(*np.unravel_index(places, hlo.tile_assignment_dimensions())[:rank], strict=True)]
 
 
 def gpu_interpreter() -> Any:

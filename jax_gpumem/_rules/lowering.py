@@ -4,7 +4,7 @@ import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.core import ShapedArray
@@ -46,26 +46,34 @@ dry_run: contextvars.ContextVar[Callable[[Site, Choice], mlir.LoweringRule] | No
 )
 
 
+class Decision(NamedTuple):
+    site: Site
+    """As `explain` shows it: with one device's shards, where those are known."""
+    choice: Choice
+    rule: mlir.LoweringRule
+
+
+choosers: dict[Primitive, Callable[[Site], Choice]] = {}
+
+
 def register(primitive: Primitive, choose: Callable[[Site], Choice]) -> None:
-    """For a primitive that has a `request` among its parameters."""
+    """For a primitive that has a `request` among its parameters. `partition/` has its axes."""
 
     def rule(ctx: Any, *values: ir.Value, on_cuda: bool, request: Request, **params: Any) -> Any:
         target = target_of(ctx, on_cuda, request.card)
         site = Site(request, target, ctx.avals_in, ctx.avals_out, values, params)
-        choice = choose(site)
+        may_launch = request.interpret or (target.card and request.implementation != "xla")
+        if target.partitioned and may_launch:
+            from jax_gpumem._rules.partition import partitioned  # Late: it imports each primitive.
+
+            decision = partitioned(primitive, site, ctx)
+        else:
+            decision = decide(primitive, site)
         if substitute := dry_run.get():
-            return substitute(site, choice)(ctx, *values)
-        if choice.implementation == "xla" or choice.keeps_types:
-            return mlir.lower_fun(choice.function, primitive.multiple_results)(ctx, *values)
+            return substitute(decision.site, decision.choice)(ctx, *values)
+        return decision.rule(ctx, *values)
 
-        def kernel(*operands: jax.Array) -> list[jax.Array]:
-            results = jax.tree.leaves(choice.function(*operands))
-            return list(map(_sharded_like, results, site.results))
-
-        # A kernel takes whole arrays, or a shard_map's whole blocks, so shardings are dropped.
-        whole = [ShapedArray(aval.shape, aval.dtype) for aval in site.operands]
-        return mlir.lower_fun(kernel)(ctx.replace(avals_in=whole), *values)
-
+    choosers[primitive] = choose
     jax_private.run_eagerly_through_xla(primitive)
     jax_private.show_devices_to_lowering(primitive)
     jax_private.register_uncached_lowering(
@@ -75,5 +83,23 @@ def register(primitive: Primitive, choose: Callable[[Site], Choice]) -> None:
     )
 
 
-def _sharded_like(array: jax.Array, aval: ShapedArray) -> jax.Array:
+def decide(primitive: Primitive, site: Site) -> Decision:
+    """For the arrays as they are, whole."""
+    choice = choosers[primitive](site)
+    if choice.implementation == "xla" or choice.keeps_types:
+        return Decision(site, choice, mlir.lower_fun(choice.function, primitive.multiple_results))
+
+    def kernel(*operands: jax.Array) -> list[jax.Array]:
+        results = jax.tree.leaves(choice.function(*operands))
+        return list(map(sharded_like, results, site.results))
+
+    def rule(ctx: Any, *values: Any) -> Any:
+        # A kernel takes whole arrays, or a shard_map's whole blocks, so shardings are dropped.
+        whole = [ShapedArray(aval.shape, aval.dtype) for aval in site.operands]
+        return mlir.lower_fun(kernel)(ctx.replace(avals_in=whole), *values)
+
+    return Decision(site, choice, rule)
+
+
+def sharded_like(array: jax.Array, aval: ShapedArray) -> jax.Array:
     return jax.sharding.reshard(array, aval.sharding) if aval.sharding.mesh.explicit_axes else array

@@ -15,7 +15,6 @@ from jax_gpumem._rules.choice import (
     Choice,
     Function,
     check_measured,
-    check_not_partitioned,
     choose,
 )
 from jax_gpumem._rules.lowering import Site
@@ -61,7 +60,6 @@ def choose_movement(site: Site, xla: Function, plan: Planner) -> Choice:
         _check_arrays((*site.operands, *site.results))
         planned, reason = plan(implementation), BY_NAME
         if site.request.implementation is None:
-            check_not_partitioned(site.target)
             reason = planned.verdict.reason
             if not planned.verdict.use_kernel:
                 raise Obstacle(reason)

@@ -15,14 +15,10 @@ class Target:
     platform: str
     card: Card | None
     partitioned: bool
-    """Whether XLA, not shard_map, divides the op between devices."""
+    """Whether there are several devices that no shard_map has divided the op between."""
 
 
 def target_of(ctx: mlir.LoweringRuleContext, on_cuda: bool, requested: Card | None) -> Target:
-    if not on_cuda:
-        others = (platform for platform in ctx.module_context.platforms if platform != "cuda")
-        # With none, this is a CUDA program's computation on its host.
-        return Target(next(others, "cpu"), card=None, partitioned=False)
     axes: Any = ctx.module_context.axis_context
     if isinstance(axes, mlir.SPMDAxisContext):
         mesh = axes.mesh
@@ -30,6 +26,10 @@ def target_of(ctx: mlir.LoweringRuleContext, on_cuda: bool, requested: Card | No
         devices = list(mesh.devices.flat) if isinstance(mesh, jax.sharding.Mesh) else []
     else:
         parts, devices = axes.num_devices, list(axes.device_assignment or [])
+    if not on_cuda:
+        others = (platform for platform in ctx.module_context.platforms if platform != "cuda")
+        # With none, this is a CUDA program's computation on its host.
+        return Target(next(others, "cpu"), card=None, partitioned=parts > 1)
     return Target("cuda", requested or _card_of(devices), partitioned=parts > 1)
 
 

@@ -177,6 +177,13 @@ def test_each_product_is_measured_once_per_release_and_kept_through_an_interrupt
     assert len(bench.timed) == 7
 
 
+def test_shards_on_explicit_axes_are_tuned(bench, folder):
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))):
+        (entry,) = gm.autotune(matmul, spec(32, 512).update(sharding=P("x")), B)
+    assert entry.reason.startswith("autotune measured")
+    assert [key.split()[1] for key in stored(folder)] == ["bfloat16[16,512]"]
+
+
 def test_blocks_of_a_shard_map_are_tuned_and_other_ops_are_excused(bench, folder, capsys):
     def model(a, b, whole_numbers):
         local = jax.shard_map(matmul, in_specs=(P("x"), P()), out_specs=P("x"))
@@ -189,10 +196,11 @@ def test_blocks_of_a_shard_map_are_tuned_and_other_ops_are_excused(bench, folder
 
     with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))):
         entries = gm.autotune(model, spec(32, 512), B, spec(8, 8, dtype=np.int32))
-    assert [entry.implementation for entry in entries] == ["cuda", "xla", "xla", "xla"]
+    # The second is not tuned, but its shard may be the first.
+    assert [entry.implementation for entry in entries] == ["cuda", "cuda", "xla", "xla"]
     assert [key.split()[1] for key in stored(folder)] == ["bfloat16[16,512]"]
     progress = capsys.readouterr().err
-    assert "is not tuned: outside shard_map" in progress
+    assert "is not tuned: its shards are known only on Explicit mesh axes" in progress
     assert "is not tuned: it is ragged" in progress
     assert 'is not tuned: it has a config, names "xla"' in progress
 

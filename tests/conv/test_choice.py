@@ -129,15 +129,14 @@ def test_explain_names_every_copy(form, copies):
 
 
 @pytest.mark.usefixtures("kernel_wins")
-def test_on_a_mesh_none_takes_the_kernel_only_under_shard_map():
+def test_on_a_mesh_none_takes_the_kernel_with_or_without_shard_map():
     mesh, convolve = make_mesh(AxisType.Auto), USUAL.through(gm)
     x, w = (spec(*shape) for shape in USUAL.shapes)
     x = x.update(sharding=NamedSharding(mesh, P("x")))
     with gm.options(arch="sm_90a"):
         (whole,) = gm.explain(convolve, x, w)
         blocks = gm.explain(with_gradients(data_parallel(convolve, mesh)), x, w, x)
-    assert "outside shard_map" in whole.reason
-    assert [x.implementation for x in blocks] == ["cuda"] * 3
+    assert [x.implementation for x in (whole, *blocks)] == ["cuda"] * 4
 
 
 def test_vmap_over_images_is_one_launch():

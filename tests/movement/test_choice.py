@@ -134,10 +134,10 @@ def test_the_default(op, shape, dtype, implementation, reason):
 
 
 @needs_cuda_tools
-def test_the_default_leaves_a_partitioned_sum_to_xla():
+def test_the_default_hands_a_sharded_sum_to_xla_s_partitioner():
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "d")
     x, ids = jax.device_put((X, IDS), jax.NamedSharding(mesh, P("d")))
-    assert launches_in(lower_for_hopper(CALLS["segment_sum"], x, ids)) == 0
+    assert "@CustomSPMDPartitioning" in lower_for_hopper(CALLS["segment_sum"], x, ids)
 
 
 @needs_cuda_tools
@@ -188,17 +188,15 @@ def test_what_the_reductions_refuse_while_tracing():
         jax.eval_shape(named("segment_sum"), spec(2**31), spec(2**31, dtype=np.int32))
 
 
-def test_explicit_sharding_is_left_to_jax():
+def test_explicit_shardings_follow_jax():
     with jax.set_mesh(jax.make_mesh((2,), ("d",), devices=jax.devices("cpu")[:2])):
         x, ids = jax.device_put((X.astype(BF16), IDS), P("d"))
         result = gm.segment_sum(x, ids, 4, out_sharding=P("d"))
         assert result.sharding.spec == P("d", None)
         assert_same(result, X.astype(BF16))
         assert gm.transpose(x).sharding.spec == P(None, "d")
-        with pytest.raises(gm.UnsupportedError, match="only XLA implements out_sharding"):
-            gm.segment_sum(x, ids, 4, out_sharding=P("d"), implementation="cuda")
-        with pytest.raises(gm.UnsupportedError, match="use shard_map"):
-            jax.vmap(functools.partial(gm.take, implementation="cuda"))(x, ids)
+        with pytest.raises(gm.UnsupportedError, match="only XLA implements this out_sharding"):
+            gm.segment_sum(x, ids, 4, out_sharding=P(unreduced={"d"}), implementation="cuda")
 
 
 def test_buckets_of_a_symbolic_size():

@@ -44,8 +44,10 @@ def test_every_product_lowers_to_the_named_kernel(name):
 def test_it_lowers_on_a_mesh(axis_type):
     mesh, layout = sharding.make_mesh(axis_type or AxisType.Auto), sharding.LAYOUTS["data"]
     product = matmul if axis_type else sharding.under_shard_map(matmul, mesh, layout)
+    # On Auto axes the kernel is lowered later, as XLA compiles.
+    call = "@CustomSPMDPartitioning" if axis_type == AxisType.Auto else "@mosaic_gpu"
     with jax.set_mesh(mesh):
-        assert "@mosaic_gpu" in lower_for_hopper(product, *sharding.place(mesh, layout))
+        assert call in lower_for_hopper(product, *sharding.place(mesh, layout))
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])

@@ -16,7 +16,7 @@ from jax_gpumem._gemm.product import run_fused
 from jax_gpumem._options import Implementation
 from jax_gpumem._ragged import Side
 from jax_gpumem._rules import lowering
-from jax_gpumem._rules.choice import BY_NAME, Choice, check_not_partitioned, choose
+from jax_gpumem._rules.choice import BY_NAME, Choice, choose
 from jax_gpumem._rules.conv.primitive import arranged, conv_p, xla_conv
 from jax_gpumem._rules.lowering import Site
 
@@ -51,7 +51,6 @@ def _choose_kernel(site: Site, implementation: Implementation, card: Card) -> Ch
         config_rules.check(request.config, card)  # Tracing may have assumed another card.
     plan, reason = conv_planner.plan(problem, request.config, card), BY_NAME
     if request.implementation is None:
-        check_not_partitioned(site.target)
         if request.config is None and (doubt := conv_planner.why_xla_may_be_faster(problem)):
             raise Obstacle(doubt)
         reason = "measured ahead of XLA on convolutions like this"

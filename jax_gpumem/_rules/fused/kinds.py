@@ -18,7 +18,7 @@ from jax_gpumem._gemm.fusion import Fusion
 from jax_gpumem._gemm.product import FusedKernel, run_fused
 from jax_gpumem._options import Implementation
 from jax_gpumem._rules import fp8, ragged
-from jax_gpumem._rules.choice import Choice, check_measured, check_not_partitioned
+from jax_gpumem._rules.choice import Choice, check_measured
 from jax_gpumem._rules.dot import xla_dot
 from jax_gpumem._rules.dot_choice import (
     admit_with_tma,
@@ -51,7 +51,6 @@ class Dense:
             support.check_card(card)
         support.check_card_for_cuda_gemm(card)
         if self.site.request.implementation is None:
-            check_not_partitioned(self.site.target)
             check_measured(card)
 
     def choose_alone(self) -> Choice:

@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._options import Implementation
 from jax_gpumem._rules import lowering
+from jax_gpumem._rules.auto_axes import can_use_auto_axes, in_auto_axes
 from jax_gpumem._rules.choice import Choice
 from jax_gpumem._rules.indexed import plans, reference
 from jax_gpumem._rules.movement_choice import Plan, check_while_tracing, choose_movement
@@ -29,9 +30,16 @@ class Indexed:
 
     def __call__(self, *operands: jax.Array, request: Request, **params: Any) -> jax.Array:
         types = list(map(jax.typeof, operands))
-        if any(any(x.sharding.spec.partitions) or x.sharding.spec.unreduced for x in types):
-            request.allow_fallback(Obstacle("an operand is sharded explicitly; use shard_map"))
+        if any(x.sharding.spec.unreduced for x in types):
+            request.allow_fallback(Obstacle("an operand is unreduced"))
             return self._xla(*operands, **params)
+        if any(any(x.sharding.spec.partitions) for x in types):
+            (out,) = jax.make_jaxpr(functools.partial(self._xla, **params))(*operands).out_avals
+            if not can_use_auto_axes(request, out.sharding):
+                return self._xla(*operands, **params)
+            # JAX could not infer the shardings of the gradients.
+            again = functools.partial(self, request=request, **params)
+            return in_auto_axes(again, out.sharding, *operands)
         return self.primitive.bind(*varying_alike(*operands), request=request, **params)
 
     def _abstract_eval(

@@ -1,0 +1,110 @@
+"""Chooses how an op is lowered when the program has several devices."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, Mesh
+
+from jax_gpumem._rules import lowering
+from jax_gpumem._rules.choice import Choice
+from jax_gpumem._rules.lowering import Decision, Site
+from jax_gpumem._rules.partition import auto, explicit
+from jax_gpumem._rules.partition.call import Call
+from jax_gpumem._rules.partition.factors import describers
+from jax_gpumem._rules.partition.fingerprint import fingerprint
+from jax_gpumem._rules.partition.layout import Layout, can_follow, choose_layout
+
+
+def partitioned(primitive: Primitive, site: Site, ctx: mlir.LoweringRuleContext) -> Decision:
+    if primitive not in describers:  # Only its author knows the axes of a user's kernel.
+        return lowering.decide(primitive, site)
+    arrays = (*site.operands, *site.results)
+    if any(0 in x.shape for x in arrays):
+        return _unsplit(primitive, site, "an array is empty")
+    if any(x.sharding.spec.unreduced for x in arrays):
+        return _unsplit(primitive, site, "an array is unreduced")
+    if (types := explicit.mesh_of(site)) is not None:
+        return _explicit(primitive, site, types)
+    if site.request.interpret:
+        return _unsplit(primitive, site, "the interpreter cannot follow Auto mesh axes")
+    if (devices := auto.mesh_of(ctx)) is None:
+        cause = "Auto mesh axes need Shardy and real devices, and cannot be exported"
+        return _unsplit(primitive, site, cause)
+    return _auto(primitive, site, devices)
+
+
+def _explicit(primitive: Primitive, site: Site, mesh: AbstractMesh) -> Decision:
+    call = Call.at(primitive, site)
+    whole, specs = call.on(mesh.shape), explicit.specs_of(call, site, mesh)
+    if site.request.implementation is None and not can_follow(whole, *specs):
+        return _unsplit(primitive, site, "the kernel needs an axis whole that is sharded")
+    layout = choose_layout(whole, *specs, may_pad=False)
+    local_site, choice = call.rehearse(site, layout)
+    choice = _with_remark(choice, "the shapes are one device's")
+    if choice.implementation == "xla":
+        return Decision(local_site, choice, _in_xla(primitive, site).rule)
+    function = functools.partial(explicit.in_shard_map, call, layout, mesh, site.results)
+    operands = list(map(_without_manual_types, site.operands))
+
+    def rule(ctx: mlir.LoweringRuleContext, *values: Any) -> Any:
+        return mlir.lower_fun(function)(ctx.replace(avals_in=operands), *values)
+
+    return Decision(local_site, choice, rule)
+
+
+def _auto(primitive: Primitive, site: Site, mesh: Mesh) -> Decision:
+    """The shards are not known yet, so the op is left to XLA only if no guess suits a kernel."""
+    call = Call.at(primitive, site)
+    devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+    refusals = []
+    for layout in _guesses(call.whole, devices):
+        local_site, choice = call.rehearse(site, layout)
+        if choice.implementation != "xla":
+            guess = f"the shards {local_site}" if layout.split else "the whole arrays"
+            remark = f"that is for {guess}, and is decided again for the shards that XLA picks"
+            key = fingerprint(primitive, site, call, mesh)
+            rule = functools.partial(auto.lower, call, mesh, key)
+            return Decision(site, _with_remark(choice, remark), rule)
+        refusals.append(choice)
+    return Decision(site, refusals[0], _in_xla(primitive, site).rule)
+
+
+def _guesses(whole: Layout, devices: int) -> Iterator[Layout]:
+    """The whole op, and then its share along each factor."""
+    yield whole
+    for label, size in whole.sizes.items():
+        granule = whole.factors.granules.get(label, 1)
+        if size % granule == 0 and (parts := math.gcd(size // granule, devices)) > 1:
+            yield dataclasses.replace(whole, mesh={"all": parts}, split={label: ("all",)})
+
+
+def _unsplit(primitive: Primitive, site: Site, cause: str) -> Decision:
+    """XLA can split its own op. A kernel that was named takes whole arrays."""
+    whole = lowering.decide(primitive, site)
+    if whole.choice.implementation == "xla":
+        return whole
+    if site.request.implementation is None:
+        in_xla = _in_xla(primitive, site)
+        return Decision(site, dataclasses.replace(in_xla.choice, reason=cause), in_xla.rule)
+    remark = f"every device gathers the operands, because {cause}"
+    return whole._replace(choice=_with_remark(whole.choice, remark))
+
+
+def _in_xla(primitive: Primitive, site: Site) -> Decision:
+    request = dataclasses.replace(site.request, implementation="xla")
+    return lowering.decide(primitive, dataclasses.replace(site, request=request))
+
+
+def _with_remark(choice: Choice, remark: str) -> Choice:
+    return dataclasses.replace(choice, reason=f"{choice.reason}; {remark}")
+
+
+def _without_manual_types(array: ShapedArray) -> ShapedArray:
+    spec = array.sharding.spec.update(reduced=frozenset())
+    return ShapedArray(array.shape, array.dtype, sharding=array.sharding.update(spec=spec))

@@ -1,0 +1,53 @@
+"""Explicit mesh axes: the types hold the shardings, so the op goes into a `shard_map`."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+from jax.core import ShapedArray
+from jax.sharding import AbstractMesh, NamedSharding
+
+from jax_gpumem._rules.dot import partitions
+from jax_gpumem._rules.lowering import Site, sharded_like
+from jax_gpumem._rules.partition.call import Call
+from jax_gpumem._rules.partition.layout import Layout, Spec
+
+
+def mesh_of(site: Site) -> AbstractMesh | None:
+    """None unless the types tell all that there is to know."""
+    meshes = (x.sharding.mesh for x in (*site.results, *site.operands))
+    mesh = next((x for x in meshes if x.explicit_axes), None)
+    if mesh is None or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+        return None
+    return mesh
+
+
+def specs_of(call: Call, site: Site, mesh: AbstractMesh) -> tuple[list[Spec], list[Spec]]:
+    """Those of the call's operands, and of its results."""
+
+    def spec(array: ShapedArray, order: Sequence[int]) -> Spec:
+        entries = partitions(array.sharding, array.ndim)
+        names = (x if isinstance(x, tuple) else (x,) for x in map(entries.__getitem__, order))
+        return [tuple(x for x in axes if mesh.shape.get(x, 1) > 1) for axes in names]
+
+    sources = (site.operands[x.source] for x in call.factors.operands)
+    return [*map(spec, sources, call.orders)], [spec(x, range(x.ndim)) for x in site.results]
+
+
+def in_shard_map(
+    call: Call,
+    layout: Layout,
+    mesh: AbstractMesh,
+    results: Sequence[ShapedArray],
+    *operands: jax.Array,
+) -> list[jax.Array]:
+    with jax.sharding.use_abstract_mesh(mesh):
+        shardings = [NamedSharding(mesh, spec) for spec in layout.operand_specs]
+        shards = jax.shard_map(
+            functools.partial(call.run, layout),
+            in_specs=layout.operand_specs,
+            out_specs=layout.result_specs,
+            axis_names={*mesh.explicit_axes, *mesh.auto_axes},
+            check_vma=False,
+        )(*jax.sharding.reshard(call.stored(*operands), shardings))
+        return list(map(sharded_like, shards, results))
