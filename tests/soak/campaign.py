@@ -59,7 +59,8 @@ def outcomes(start_worker, workers, numbers, count, patience):
                     one.numbers.pop(0)
                     owed += message.verdict == "refused"
                     yield one.device, message
-                    if message.verdict == "error":  # A fault spoils a CUDA context for good.
+                    # A fault spoils a CUDA context for good.
+                    if message.verdict == "error" and (one.numbers or owed):
                         one.stop()
                         pool[pool.index(one)] = replacement = start_worker()
                         replacement.numbers = one.numbers

@@ -44,7 +44,7 @@ def test_the_references_agree_with_xla(number):
 @pytest.mark.slow
 def test_a_case_passes_on_the_simulated_kernel(monkeypatch):
     simulate_launches(monkeypatch, Card(HOPPER))
-    outcome = cases.run(0, "cuda", small(0), None)
+    outcome = cases.run(0, "cuda", cases.drawn(0, 0, scale=0.02)[1], None)
     assert outcome.verdict == "passed", outcome
 
 
