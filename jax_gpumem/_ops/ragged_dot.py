@@ -206,7 +206,7 @@ def general(
     result, params = _resolved(request, jax_s_own, operands)
     lhs, rhs, sizes = map(jnp.asarray, operands)
     if _needs_only_auto_axes(request, xla_only):
-        ours = lambda *arrays: _general(request, arrays, numbers, numerics, {})  # noqa: E731
+        ours = lambda *arrays: general(request, arrays, numbers, numerics, {})  # noqa: E731
         return in_auto_axes(ours, xla_only["out_sharding"], lhs, rhs, sizes)
     if xla_only:
         request.allow_fallback(Obstacle(f"only XLA implements {', '.join(xla_only)}"))
