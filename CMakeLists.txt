@@ -4,6 +4,10 @@ project(jax_gpumem LANGUAGES NONE)
 # NVRTC reads these when a kernel is lowered.
 install(DIRECTORY ffi/include ffi/kernels DESTINATION jax_gpumem/_ffi)
 
+# The benchmark runs these.
+install(DIRECTORY examples/models/ DESTINATION jax_gpumem/bench/_example_models
+        FILES_MATCHING PATTERN "*.py" PATTERN "__pycache__" EXCLUDE)
+
 # Without the launcher the package still installs, and runs everything on XLA.
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   message(STATUS "Not building the launcher: JAX runs CUDA on Linux only.")

@@ -39,6 +39,11 @@ def compile_uncached(name: str, source: str, arch: str) -> nvrtc.Compiled:
     return _compile(Program(name, source), _flags(arch))
 
 
+def forget_loaded_kernels() -> None:
+    """The next use of each goes to the disk cache again."""
+    _load_or_compile.cache_clear()
+
+
 def _flags(arch: str) -> tuple[str, ...]:
     # NVRTC would otherwise find headers in the working directory, unknown to the cache's key.
     flags = (f"--gpu-architecture={arch}", "--std=c++20", "--no-source-include")

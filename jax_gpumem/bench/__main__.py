@@ -2,6 +2,7 @@
 
 import argparse
 import concurrent.futures
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -9,9 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import jax_gpumem as gm
-from jax_gpumem.bench import _contenders, _measure
+from jax_gpumem._options import Implementation
+from jax_gpumem.bench import _contenders, _measure, _models
 from jax_gpumem.bench._case import Case
 from jax_gpumem.bench._families import FAMILIES, RANDOM, parse
+from jax_gpumem.bench._models import MODELS
+
+_NEEDS_EXTRA = "The benchmark needs {}: install jax_gpumem with its [bench] extra."
 
 try:
     from rich.console import Console
@@ -19,7 +24,7 @@ try:
 
     from jax_gpumem.bench import _charts, _report
 except ModuleNotFoundError as missing:
-    sys.exit(f"The benchmark needs {missing.name}: install jax_gpumem with its [bench] extra.")
+    sys.exit(_NEEDS_EXTRA.format(missing.name))
 
 _CHART_FORMATS = (".png", ".svg", ".pdf")
 _LONGEST_WINDOW_MS = 10_000
@@ -28,18 +33,18 @@ _MAX_COMPILING_THREADS = 16
 
 def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[tuple[str, Case]]]:
     parser = argparse.ArgumentParser(prog="python -m jax_gpumem.bench", description=__doc__)
-    add = parser.add_argument
+    add, known = parser.add_argument, [*FAMILIES, MODELS]
     add(
         "families",
         nargs="*",
         metavar="family",
-        help=f"{', '.join(FAMILIES)} (default: all but {RANDOM})",
+        help=f"{', '.join(known)} (default: all but {RANDOM})",
     )
     add("--case", action="append", default=[], help="one of your own, such as 'NT 512x1024x4096'")
     add(
         "--implementation",
         choices=("cuda", "pallas", "xla", "auto"),
-        help=f"what 'ours' runs; auto is None (default: cuda, but auto for {RANDOM})",
+        help=f"what 'ours' runs; auto is None (default: cuda, but auto for {RANDOM} and {MODELS})",
     )
     peers = _contenders.installed_peers()
     add("--peers", nargs="+", choices=peers, default=peers, help="default: all that are installed")
@@ -50,8 +55,8 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[tuple[s
     args = parser.parse_args(argv)
 
     # Everything is checked now, so that a long run cannot end in a typing mistake.
-    if unknown := [family for family in args.families if family not in FAMILIES]:
-        parser.error(f"there is no family {unknown[0]!r}; choose from {', '.join(FAMILIES)}")
+    if unknown := [family for family in args.families if family not in known]:
+        parser.error(f"there is no family {unknown[0]!r}; choose from {', '.join(known)}")
     if args.rounds < 1:
         parser.error(f"--rounds must be at least 1; got {args.rounds}")
     if not 0 < args.window <= _LONGEST_WINDOW_MS:
@@ -65,8 +70,17 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[tuple[s
         custom = [("custom", parse(text)) for text in args.case]
     except ValueError as error:
         parser.error(f"--case {error}")
-    families = args.families or ([] if custom else [x for x in FAMILIES if x != RANDOM])
-    return args, [(family, case) for family in families for case in FAMILIES[family]] + custom
+    families = args.families or ([] if custom else [x for x in known if x != RANDOM])
+    try:
+        args.models = _models.workloads() if MODELS in families else {}
+    except ModuleNotFoundError as missing:
+        sys.exit(_NEEDS_EXTRA.format(missing.name))
+    return args, [(x, case) for x in families for case in FAMILIES.get(x, ())] + custom
+
+
+def _implementation(family: str, asked: str | None) -> Implementation | None:
+    name: Any = asked or ("auto" if family in (RANDOM, MODELS) else "cuda")
+    return None if name == "auto" else name
 
 
 def _compile(
@@ -75,8 +89,7 @@ def _compile(
     """In parallel, which would disturb any timing, and so before it all."""
 
     def programs(family: str, case: Case) -> _measure.Programs:
-        name: Any = asked or ("auto" if family == RANDOM else "cuda")
-        return _measure.Programs(case, None if name == "auto" else name)
+        return _measure.Programs(case, _implementation(family, asked))
 
     pool = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_COMPILING_THREADS))
     try:
@@ -86,30 +99,43 @@ def _compile(
         pool.shutdown(cancel_futures=True)
 
 
+def _publish(
+    rows: Sequence[_measure.Row], models: Sequence[_models.ModelRow], args: argparse.Namespace
+) -> None:
+    console = Console(width=None if sys.stdout.isatty() else 120)
+    _report.print_tables(rows, console)
+    if models:
+        _report.print_models(models, console)
+    report = _report.as_json(rows, models)
+    if args.json:
+        args.json.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+    if args.chart:
+        _charts.write_chart(report, args.chart)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args, cases = _parse(argv)
     progress = Console(stderr=True, highlight=False)
-    rows = []
+    rows, models, timing = [], [], (args.rounds, args.window / 1000)
     try:
         compiled = list(zip(cases, _compile(cases, args.implementation, progress), strict=True))
         for (family, case), programs in track(
             compiled, "measuring", console=progress, transient=True
         ):
-            timing = args.peers, args.rounds, args.window / 1000
-            rows.append(_measure.measure(family, programs, *timing))
+            rows.append(_measure.measure(family, programs, args.peers, *timing))
             progress.print(f"{len(rows)}/{len(cases)}  {case}: ratio {rows[-1].ratio:.3f}")
+        for name, workload in args.models.items():
+            implementation = _implementation(MODELS, args.implementation)
+            models.append(_models.measure(name, workload, implementation, *timing))
+            progress.print(f"{name}: ratio {models[-1].ratio:.3f}")
     except gm.UnsupportedError as error:
         sys.exit(f"{error} To time that, pass --implementation auto.")
     except _measure.WrongResult as error:
         sys.exit(f"Wrong result in {error}")
     finally:
         # Whatever ended the run, what has been measured is kept.
-        if rows:
-            _report.print_tables(rows, Console(width=None if sys.stdout.isatty() else 120))
-            if args.json:
-                _report.write_json(rows, args.json)
-            if args.chart:
-                _charts.write_chart(rows, args.chart)
+        if rows or models:
+            _publish(rows, models, args)
 
 
 if __name__ == "__main__":

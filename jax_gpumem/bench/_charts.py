@@ -1,25 +1,38 @@
-"""The results as a chart."""
+"""Draws a report, as `_report.as_json` makes it."""
 
-from collections.abc import Sequence
+import statistics
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FormatStrFormatter
+from matplotlib.ticker import FormatStrFormatter, NullFormatter
 
 from jax_gpumem.bench._families import RANDOM
-from jax_gpumem.bench._measure import OURS, Row, slowest_allowed
-from jax_gpumem.bench._report import device_name, family_means, shortfall
+from jax_gpumem.bench._measure import OURS, slowest_allowed
+from jax_gpumem.bench._report import shortfall
+
+Rows = Sequence[dict[str, Any]]
 
 _SCATTER_INCHES = 4.5
+_MAX_BARS = 24
+_TICKS = 0.5, 1, 1.5, 2, 3, 5, 10, 30, 100
 
 
-def write_chart(rows: Sequence[Row], path: Path) -> None:
-    """A bar for each row, but a point for each of the random shapes."""
-    bars = [row for row in rows if row.family != RANDOM]
-    points = [row for row in rows if row.family == RANDOM]
-    panels = [(_draw_bars, bars, 1.3 + 0.3 * len(bars))] if bars else []
+def write_chart(report: dict[str, Any], path: Path) -> None:
+    """A bar for each row, or for each family if the rows are many, and a point for a random one."""
+    rows = [row for row in report["rows"] if row["family"] != RANDOM]
+    points = [row for row in report["rows"] if row["family"] == RANDOM]
+    models = report["models"]
+    panels: list[tuple[Callable[[Axes, Rows], None], Rows, float]] = []
+    if models:
+        panels.append((_draw_models, models, 0.9 + 0.25 * len(models)))
+    if len(rows) > _MAX_BARS:
+        panels.append((_draw_families, rows, 1.2 + 0.25 * len(_by_family(rows))))
+    elif rows:
+        panels.append((_draw_bars, rows, 1.3 + 0.3 * len(rows)))
     panels += [(_draw_points, points, _SCATTER_INCHES)] if points else []
     heights = [height for _, _, height in panels]
     figure = Figure(figsize=(8, sum(heights)), layout="constrained")
@@ -27,27 +40,56 @@ def write_chart(rows: Sequence[Row], path: Path) -> None:
     for (draw, members, _), axes in zip(panels, grid.flat, strict=True):
         draw(axes, members)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(f"jax_gpumem on {device_name()}")
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    figure.suptitle(f"jax_gpumem on {report['device']}")
+    if rows or points:
+        figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=120)
 
 
-def _draw_bars(axes: Axes, rows: Sequence[Row]) -> None:
-    for family, mean in family_means(rows).items():
-        positions = [i for i, row in enumerate(rows) if row.family == family]
-        bars = axes.barh(
-            positions, [rows[i].ratio for i in positions], label=f"{family}: mean {mean:.2f}"
-        )
+def _draw_models(axes: Axes, models: Rows) -> None:
+    _draw_gains(axes, {model["name"]: model["ratio"] for model in models})
+    axes.set_xlabel("a whole step: plain JAX's time / that with accelerate")
+
+
+def _draw_families(axes: Axes, rows: Rows) -> None:
+    families = _by_family(rows)
+    ratios = [[row["ratio"] for row in members] for members in families.values()]
+    _draw_gains(axes, dict(zip(families, map(statistics.geometric_mean, ratios), strict=True)))
+    places = [place for place, own in enumerate(ratios) for _ in own]
+    axes.scatter(np.concatenate(ratios), places, s=10, color="black", zorder=3, label="one case")
+    axes.set_xlabel("each family's mean: fastest peer's time / ours")
+
+
+def _draw_gains(axes: Axes, ratios: dict[str, float]) -> None:
+    """Bars from 1, on a scale that has room for both 1.01 and 100."""
+    axes.set_xscale("log")
+    axes.set_xticks(_TICKS)
+    axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    labels = [f"{name}  {ratio:#.3g}".rstrip(".") for name, ratio in ratios.items()]
+    axes.barh(labels, np.subtract([*ratios.values()], 1), left=1, color="tab:green")
+    axes.axvline(1.0, color="black", linewidth=1)
+    axes.use_sticky_edges = False
+    axes.autoscale()
+    axes.invert_yaxis()
+
+
+def _draw_bars(axes: Axes, rows: Rows) -> None:
+    for family, members in _by_family(rows).items():
+        ratios = [row["ratio"] for row in members]
+        label = f"{family}: mean {statistics.geometric_mean(ratios):.2f}"
+        places = [i for i, row in enumerate(rows) if row["family"] == family]
+        bars = axes.barh(places, ratios, label=label)
         axes.bar_label(bars, fmt="%.2f", label_type="center", color="white")
     axes.axvline(1.0, color="black", linewidth=1)
-    axes.set_yticks(range(len(rows)), [str(row.case) for row in rows])
+    axes.set_yticks(range(len(rows)), [row["case"] for row in rows])
     axes.invert_yaxis()
     axes.set_xlabel("fastest peer's time / ours (higher is better)")
 
 
-def _draw_points(axes: Axes, rows: Sequence[Row]) -> None:
-    xla, ours = (np.array([row.seconds(name) for row in rows]) for name in ("xla", OURS))
-    chosen = np.array([row.chosen.partition(" ")[0] for row in rows])
+def _draw_points(axes: Axes, rows: Rows) -> None:
+    xla, ours = (np.array([row["seconds"][name] for row in rows]) for name in ("xla", OURS))
+    chosen = np.array([row["chosen"].partition(" ")[0] for row in rows])
     for name in sorted(set(chosen)):
         own = chosen == name
         axes.scatter(xla[own] * 1e6, xla[own] / ours[own], s=18, label=f"ran on {name}")
@@ -58,4 +100,10 @@ def _draw_points(axes: Axes, rows: Sequence[Row]) -> None:
     axes.set(xscale="log", xlabel="XLA's time (microseconds)")
     axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
     axes.set(ylabel="XLA's time / ours (higher is better)")
-    axes.set_title(f"Random shapes: {shortfall(rows)}", fontsize="medium")
+    summary = shortfall([row["keeps_up_with_xla"] for row in rows])
+    axes.set_title(f"Random shapes: {summary}", fontsize="medium")
+
+
+def _by_family(rows: Rows) -> dict[str, Rows]:
+    families = dict.fromkeys(row["family"] for row in rows)
+    return {family: [row for row in rows if row["family"] == family] for family in families}

@@ -1,9 +1,8 @@
 """The results as a table and as JSON."""
 
-import json
 import statistics
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
 import jax
 from rich import box
@@ -13,6 +12,7 @@ from rich.table import Table
 import jax_gpumem as gm
 from jax_gpumem.bench._families import RANDOM
 from jax_gpumem.bench._measure import ALLOWED_SECONDS, ALLOWED_SHARE, OURS, UNFUSED, Row
+from jax_gpumem.bench._models import MODELS, ModelRow
 
 
 def family_means(rows: Sequence[Row]) -> dict[str, float]:
@@ -22,9 +22,9 @@ def family_means(rows: Sequence[Row]) -> dict[str, float]:
     }
 
 
-def shortfall(rows: Sequence[Row]) -> str:
+def shortfall(keeps_up: Sequence[bool]) -> str:
     return (
-        f"{sum(not row.keeps_up_with_xla for row in rows)} of {len(rows)} are slower than XLA by"
+        f"{keeps_up.count(False)} of {len(keeps_up)} are slower than XLA by"
         f" more than both {ALLOWED_SHARE:.0%} and {ALLOWED_SECONDS * 1e6:.0f} us"
     )
 
@@ -51,14 +51,36 @@ def print_tables(rows: Sequence[Row], console: Console) -> None:
             table.add_row(str(row.case), *times, *figures, _rate(row))
         console.print(table)
         if family == RANDOM:
-            console.print(shortfall(members))
+            console.print(shortfall([row.keeps_up_with_xla for row in members]))
         for row in members:
             for name, reason in row.excluded.items():
                 console.print(f"{name} is left out of {row.case}: {reason}", markup=False)
 
 
-def write_json(rows: Sequence[Row], path: Path) -> None:
-    report = {
+def print_models(models: Sequence[ModelRow], console: Console) -> None:
+    table = Table(
+        title=f"{MODELS} on {device_name()}: each pair is plain, then accelerated",
+        box=box.SIMPLE_HEAD,
+    )
+    table.add_column("model", no_wrap=True)
+    for heading in "ms per step", "ratio", "peak MB", "compile, s", "first loss", "last", "gap":
+        table.add_column(heading, justify="right", no_wrap=True)
+    for row in models:
+        pair = "xla", OURS
+        table.add_row(
+            row.name,
+            " ".join(f"{row.seconds(x) * 1e3:.2f}" for x in pair),
+            f"{row.ratio:.3f}",
+            " ".join(f"{row.peak_bytes[x] / 1e6:.0f}" for x in pair),
+            " ".join(f"{row.compile_seconds[x]:.1f}" for x in pair),
+            *(" ".join(f"{row.losses[x][step]:.4f}" for x in pair) for step in (0, -1)),
+            f"{row.loss_gap:.2%}",
+        )
+    console.print(table)
+
+
+def as_json(rows: Sequence[Row], models: Sequence[ModelRow]) -> dict[str, Any]:
+    return {
         "device": device_name(),
         "jax": jax.__version__,
         "jax_gpumem": gm.__version__,
@@ -79,8 +101,8 @@ def write_json(rows: Sequence[Row], path: Path) -> None:
             }
             for row in rows
         ],
+        MODELS: [vars(row) | {"ratio": row.ratio, "loss_gap": row.loss_gap} for row in models],
     }
-    path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
 
 
 def device_name() -> str:
