@@ -46,7 +46,7 @@ def test_table_json_and_chart(tmp_path, capsys):
 
 
 @pytest.mark.usefixtures("tiny")
-@pytest.mark.parametrize("factor", [0.99, jnp.nan])
+@pytest.mark.parametrize("factor", [0.9, jnp.nan])
 def test_losses_that_part_stop_the_run(monkeypatch, factor):
     monkeypatch.setattr(gm, "accelerate", lambda step: lambda w, x: step(w * factor, x))
     with pytest.raises(SystemExit, match="Wrong result in tiny: a loss is off by"):

@@ -29,14 +29,11 @@ _SHORT_K = 128
 def dot(candidate: Candidate) -> list[Step]:
     step, request = candidate.step, candidate.request
     candidate.check_parameters("dimension_numbers", "out_sharding", *_NUMERICS)
-    lhs, rhs, out = (x.aval for x in (*step.arguments, *step.results))
-    labels = Contraction.from_dimension_numbers(
-        step.params["dimension_numbers"], lhs.ndim, rhs.ndim
-    )
-    precision, sharding = step.params["precision"] or DEFAULT_PRECISION, step.params["out_sharding"]
-    Product(lhs, rhs, out, labels, precision).arranged(request.implementation or "cuda")
+    product, sharding = _product_of(step), step.params["out_sharding"]
+    lhs, labels = product.lhs, product.contraction
+    product.arranged(request.implementation or "cuda")
     if candidate.must_gain:
-        _check_neighbours(candidate, labels)
+        _check_neighbours(candidate, product)
 
     # The kernel writes its result in any order of axes. XLA could not undo that afterwards.
     follower, result, lhs_shape = candidate.follower, None, lhs.shape
@@ -55,7 +52,7 @@ def dot(candidate: Candidate) -> list[Step]:
         return dot_p.bind(
             *(lhs.reshape(lhs_shape), rhs),
             contraction=labels,
-            precision=precision,
+            precision=product.precision,
             preferred_element_type=step.params["preferred_element_type"],
             out_sharding=sharding,
             request=request,
@@ -92,23 +89,43 @@ def convolution(candidate: Candidate) -> list[Step]:
     return candidate.steps_of(function)
 
 
-def _check_neighbours(candidate: Candidate, labels: Contraction) -> None:
+def _product_of(step: Step) -> Product:
+    lhs, rhs, out = (x.aval for x in (*step.arguments, *step.results))
+    numbers, precision = step.params["dimension_numbers"], step.params["precision"]
+    labels = Contraction.from_dimension_numbers(numbers, lhs.ndim, rhs.ndim)
+    return Product(lhs, rhs, out, labels, precision or DEFAULT_PRECISION)
+
+
+def _check_neighbours(candidate: Candidate, product: Product) -> None:
     """Where memory is the limit, XLA gains by fusing into its own product what ours must store."""
-    step, storage = candidate.step, candidate.storage
+    step, storage, labels = candidate.step, candidate.storage, product.contraction
     sizes = labels.sizes(*(x.aval.shape for x in step.arguments))
     m, n, k = (
         math.prod(nominal(sizes[x]) for x in kind)
         for kind in (labels.lhs_free, labels.rhs_free, labels.contracted)
     )
     larger, side = (step.arguments[0], "left") if m > n else (step.arguments[1], "right")
-    if min(m, n) < _ROWS_WORTH_A_PASS and storage.is_made_on_demand(larger):
-        raise Obstacle(f"XLA can compute or slice the {side} operand as it multiplies")
+    if min(m, n) < _ROWS_WORTH_A_PASS:
+        if storage.is_made_on_demand(larger):
+            raise Obstacle(f"XLA can compute or slice the {side} operand as it multiplies")
+        is_converted = larger.aval.dtype != product.operand_dtype
+        if is_converted and any(map(_needs_a_copy, storage.users[larger])):
+            raise Obstacle(f"XLA stores the {side} operand as it is, and ours would convert it")
     last = result = step.results[0]
     while (user := storage.only_user(last)) and kinds.is_elementwise(user.equation):
         last = user.results[0]
     is_wider = last.aval.dtype.itemsize > result.aval.dtype.itemsize
     if k <= _SHORT_K and is_wider and storage.is_demanded(last):
         raise Obstacle(f"K is short, and XLA can write {last.aval.dtype} as it multiplies")
+
+
+def _needs_a_copy(step: Step) -> bool:
+    """Whether it is a product that our kernel cannot read where it lies."""
+    try:
+        problem = _product_of(step).arranged("cuda") if step.name == "dot_general" else None
+    except Obstacle:
+        return True
+    return problem is not None and (problem.a.copied or problem.b.copied)
 
 
 def _only_regroups_rows(step: Step, labels: Contraction) -> bool:

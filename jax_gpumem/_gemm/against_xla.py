@@ -26,13 +26,14 @@ _COPY_BYTE = 2 / 2.5e6
 
 
 def why_xla_may_be_faster(
-    problem: Arrangement, config: GemmConfig, card: Card, fused: bool = False
+    problem: Arrangement, config: GemmConfig, card: Card, spared_itemsize: int = 0
 ) -> str | None:
+    """With an epilogue, `spared_itemsize` is that of the product which XLA would have to store."""
     if problem.is_symbolic:
         return "the shapes are symbolic, so the faster of the two is not known"
     ours, perfect = _predicted(problem, config, card), _perfect(problem, card)
-    # Unfused, the float32 product is written and read again.
-    epilogue = fused * (cost.LAUNCH + 4 * problem.c.nbytes / problem.c.dtype.itemsize * _COPY_BYTE)
+    fused, elements = spared_itemsize > 0, problem.c.nbytes / problem.c.dtype.itemsize
+    epilogue = fused * cost.LAUNCH + spared_itemsize * elements * _COPY_BYTE
     allowed = max(_MARGIN * perfect, _perfect(problem, card, _slowdown(problem))) + epilogue
     if allowed < _MIN_TIME:
         return "there is nothing to gain on products this small"

@@ -24,6 +24,13 @@ _ROOMY_ACCUMULATORS = 128
 _MAX_TMA_OPERANDS = 2
 # Buffers for those may take the place of stages, down to this many.
 _MIN_STAGES = 4
+# Once a product runs at the power limit, these trail the same tile in a 1 x 2 cluster by so much.
+_SLOWDOWN_AT_THE_POWER_LIMIT = {
+    menu.tiling(128, 128, ping_pong=True): 1.1,
+    menu.tiling(128, 128, 2, ping_pong=True): 1.05,
+}
+# That takes so many microseconds, and blocks of K.
+_SUSTAINED_TIME, _SUSTAINED_K = 25, 8
 
 
 def choose_config(problem: Arrangement, fusion: Fusion, card: Card) -> GemmConfig:
@@ -37,7 +44,10 @@ def choose_config(problem: Arrangement, fusion: Fusion, card: Card) -> GemmConfi
     table = _candidates(products > 1, _is_light(fusion))
     work, m = cost.Workload.of(wide), nominal(wide.m.size)
     epilogues = exposed_microseconds(problem, fusion, table, table.blocks(work, m), card)
-    return table.configs[np.argmin(cost.microseconds(work, m, table, card) + epilogues)]
+    times = cost.microseconds(work, m, table, card) + epilogues
+    if products == 1 and times.min() > _SUSTAINED_TIME and work.k_blocks > _SUSTAINED_K:
+        times *= [_SLOWDOWN_AT_THE_POWER_LIMIT.get(x, 1) for x in table.configs]
+    return table.configs[np.argmin(times)]
 
 
 def exposed_microseconds(

@@ -146,7 +146,8 @@ def why_by_default(
     """For a planned kernel. Raises an `Obstacle` if XLA may be faster."""
     if request.config is not None:
         return "a config was given"
-    if slower := why_xla_may_be_faster(problem, config, card, fused):
+    unfused = jnp.dtype(jnp.float32) if request.plain_dtype is None else request.plain_dtype
+    if slower := why_xla_may_be_faster(problem, config, card, fused * unfused.itemsize):
         raise Obstacle(slower)
     return "measured level with XLA, or ahead, on products like this"
 

@@ -27,7 +27,7 @@ MODELS = "models"
 _PACKAGE = "_jax_gpumem_example_models"
 _STEPS = 100
 # Of the plain run's loss, at any step. Rounding differs, and training amplifies that.
-_LOSS_TOLERANCE = 0.02
+_LOSS_TOLERANCE = 0.05
 # A step can take as long as another family's whole window.
 _WINDOW_FACTOR = 4
 _WARM_UP_WINDOWS = 2

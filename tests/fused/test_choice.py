@@ -125,3 +125,10 @@ def test_a_shallow_product_gets_a_tile_with_room_for_its_residual():
     jaxpr = jax.make_jaxpr(jnp.add)(spec(dtype=F32), spec())
     fusion = Fusion(extract(jaxpr, products=1).expression, (problem.c,))
     assert plan(problem, None, Card.from_arch("sm_90a"), fusion).tma_operands == 1
+
+
+@pytest.mark.parametrize(("rows", "cluster_n"), [(16384, 2), (512, 1)])
+def test_tiles_share_their_loads_in_a_long_product(rows, cluster_n):
+    arguments = spec(rows, 768), W, BIAS, spec(rows, 3072)
+    (entry,) = explained(layer, *arguments, implementation="cuda")
+    assert (entry.config.ping_pong, entry.config.cluster_n) == (True, cluster_n)
