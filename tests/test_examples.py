@@ -43,6 +43,22 @@ def test_pallas_example(name):
     assert "agrees with jax.numpy" in printed
 
 
+@pytest.mark.slow
+@needs_cuda_tools
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="there it trains the full model")
+def test_training_with_and_without_accelerate():
+    printed = run_python("""
+        import runpy, sys
+        sys.path.insert(0, "examples")
+        sys.argv = ["train.py", "decode"]
+        runpy.run_path("examples/train.py", run_name="__main__")
+    """)
+    assert "8 gated_matmul on cuda" in printed
+    plain, ours = np.array(re.findall(r"loss (.+) plain, (.+) accelerated", printed), float).T
+    assert len(plain) == 6
+    np.testing.assert_allclose(ours, plain, rtol=1e-2)
+
+
 def test_the_expert_layer_learns(capsys):
     runpy.run_path(str(ROOT / "examples/expert_layer.py"), run_name="__main__")
     losses = [float(x) for x in re.findall(r"loss (.+)", capsys.readouterr().out)]
@@ -78,6 +94,7 @@ def test_the_expert_layer_and_its_gradients_equal_a_dense_one_s():
     ("page", "printed"),
     [
         ("README.md", "matmul"),
+        ("docs/accelerate.md", "gated_matmul"),
         ("docs/api.md", "matmul"),
         ("docs/autotune.md", "matmul"),
         ("docs/convolution.md", "weight gradient"),
