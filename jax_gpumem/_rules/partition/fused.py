@@ -55,9 +55,15 @@ def _fused(*types: ShapedArray, epilogue: Epilogue, dtype: np.dtype, **params: A
         def bind(lhs: jax.Array, _: jax.Array, *routing: jax.Array, **params: Any) -> Any:
             return fuse(Products(lhs, rhs, params, routing), finish, dtype)
 
+        def part(*arrays: jax.Array, **params: Any) -> jax.Array:
+            """After `accelerate`, the devices exchange no more than in the caller's program."""
+            if request.plain_dtype is not None:
+                params["preferred_element_type"] = request.plain_dtype
+            return primitive.bind(*arrays, **params)
+
         if shard.has_partial_sums:
-            sums = (product.local(shard, request, lhs, x, *extra) for x in rhs)
-            return rounded(finish(*sums), dtype)
+            sums = (product.local(shard, request, lhs, x, *extra, bind=part) for x in rhs)
+            return rounded(finish(*(x.astype(np.float32) for x in sums)), dtype)
         return product.local(shard, request, lhs, rhs[0], *extra, bind=bind)
 
     results = [out] * len(expression.results)
