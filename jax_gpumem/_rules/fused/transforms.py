@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import core
 from jax.interpreters import ad, batching, partial_eval
 
 from jax_gpumem._epilogue import extraction
@@ -65,12 +66,34 @@ def _jvp_by_products(
     if dtype != products.request.plain_dtype:
         raise Obstacle("its derivative needs the product, which has another dtype")
     count = epilogue.products
-    written = fuse(products, lambda *sums: [*sums, *epilogue(sums, operands)], dtype)
+    inputs = _moving_inputs(tangents, epilogue)
+
+    def function(*arguments: jax.Array) -> Arrays:
+        return epilogue(arguments[:count], arguments[count:])
+
+    def with_products(*sums: jax.Array) -> list[jax.Array]:
+        point = [*sums, *operands]
+        if not epilogue.extraction.flow.inlined & {"custom_jvp_call", "custom_vjp_call"}:
+            return [*sums, *function(*point)]
+        # A custom rule gives the values too, and a second derivative is that of the rule.
+        moved = {i: point[i] for i in inputs}
+        return [*sums, *jax.linearize(functools.partial(_with_moved, function, point), moved)[0]]
+
+    forward, forward_operands = Epilogue.trace(with_products, products)
+    extraction.check_size(forward.extraction)
+    written = bind(products, forward, forward_operands, dtype)
     point = [*(x.astype(jnp.float32) for x in written[:count]), *operands]
     dots = [*_tangents_of(products, tangents, epilogue, dtype), *epilogue.split(tangents)[2]]
-    moving = {i: x for i, x in enumerate(dots) if x is not None and type(x) is not ad.Zero}
-    _, out = _jvp_along(lambda *xs: epilogue(xs[:count], xs[count:]), point, moving)
+    _, out = _jvp_along(function, point, {i: dots[i] for i in inputs})
     return written[count:], rounded(out, dtype)
+
+
+def _moving_inputs(tangents: Sequence[Any], epilogue: Epilogue) -> list[int]:
+    """The places of the epilogue's inputs that have a tangent."""
+    lhs_dot, rhs_dots, operand_dots = epilogue.split(tangents)
+    moving = [type(lhs_dot) is not ad.Zero or type(x) is not ad.Zero for x in rhs_dots]
+    moving += [type(x) is not ad.Zero for x in operand_dots]
+    return [i for i, moves in enumerate(moving) if moves]
 
 
 def _tangents_of(
@@ -101,10 +124,7 @@ def _jvp_by_slopes(
     Those slopes come from the float32 product, and are often all one array. A rounded product
     would put some elements on the wrong side of a ReLU.
     """
-    lhs_dot, rhs_dots, operand_dots = epilogue.split(tangents)
-    moving = [type(lhs_dot) is not ad.Zero or type(x) is not ad.Zero for x in rhs_dots]
-    moving += [type(x) is not ad.Zero for x in operand_dots]
-    inputs = [i for i, moves in enumerate(moving) if moves]
+    inputs = _moving_inputs(tangents, epilogue)
     views = _single_views(epilogue, inputs, dtype)
     count = len(epilogue.jaxpr.out_avals)
 
@@ -135,7 +155,7 @@ def _jvp_by_slopes(
 
     dots = _tangents_of(products, tangents, epilogue, dtype)
     shape = written[0].shape
-    for x in operand_dots:
+    for x in epilogue.split(tangents)[2]:
         # Or XLA might fuse its cotangent's sum into what follows, in a pass of its own.
         is_broadcast = type(x) is not ad.Zero and x.shape != shape
         dots.append(lax.optimization_barrier(x) if is_broadcast else x)
@@ -183,11 +203,14 @@ def _jvp_along(
     function: Callable[..., Arrays], point: Arrays, tangents: dict[int, jax.Array]
 ) -> tuple[Arrays, Arrays]:
     """The other arguments are constants: a tangent of zeros would turn infinities into NaN."""
-
-    def restricted(moved: dict[int, jax.Array]) -> Arrays:
-        return function(*(moved.get(i, x) for i, x in enumerate(point)))
-
+    restricted = functools.partial(_with_moved, function, point)
     return jax.jvp(restricted, ({i: point[i] for i in tangents},), (tangents,))
+
+
+def _with_moved(
+    function: Callable[..., Arrays], point: Arrays, moved: dict[int, jax.Array]
+) -> Arrays:
+    return function(*(moved.get(i, x) for i, x in enumerate(point)))
 
 
 def _unfused(
@@ -213,6 +236,26 @@ def _transpose(
 
     (found,) = jax.linear_transpose(linear, unknown)([*map(ad.instantiate_zeros, cotangents)])
     return [found.get(i) for i in range(len(arguments))]
+
+
+def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> Any:
+    """Results that need no unknown value must stay known, or a linear function would not seem so.
+
+    That happens where `accelerate` fuses a tangent's product with the value's.
+    """
+    own = dict(params)
+    epilogue, dtype = own.pop("epilogue"), own.pop("dtype")
+    is_unknown = [not x.is_known() for x in tracers]
+    lhs, rhs, operands = epilogue.split(is_unknown)
+    shared, flow = lhs or any(routing_among(is_unknown, own)), epilogue.extraction.flow
+    unknown = {*compress(flow.inputs, [*(shared or x for x in rhs), *operands])}
+    for value in flow.values:
+        if unknown.intersection(value.arguments):
+            unknown.add(value)
+    if not unknown or unknown.issuperset(flow.outputs) or own["request"].plain_dtype is None:
+        return trace.default_process_primitive(fused_p, tracers, params)
+    with core.set_current_trace(trace):
+        return _unfused(epilogue, dtype, own, Obstacle("only a part of it is linear"), *tracers)
 
 
 def _batch(
@@ -272,4 +315,5 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
 ad.primitive_jvps[fused_p] = _jvp
 ad.primitive_transposes[fused_p] = _transpose
 batching.fancy_primitive_batchers[fused_p] = _batch
+partial_eval.custom_partial_eval_rules[fused_p] = _partial_eval
 partial_eval.dce_rules[fused_p] = _drop_unused
