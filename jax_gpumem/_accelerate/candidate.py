@@ -26,8 +26,14 @@ class Candidate:
 
     @property
     def follower(self) -> Step | None:
-        """The result's only user."""
-        return self.storage.only_user(*self.step.results)
+        """The result's only user, if that makes one array of it."""
+        user = self.storage.only_user(*self.step.results)
+        return user if user and len(user.results) == 1 else None
+
+    @property
+    def was_left_alone(self) -> bool:
+        """By an earlier `accelerate`, which could see the neighbours that its remark now hides."""
+        return self.follower is not None and self.follower.equation.primitive is remark_p
 
     def original(self, *arrays: Any) -> Any:
         return self.step.bind(*arrays)[0]

@@ -25,11 +25,14 @@ def replace_ops(program: Program, storage: Storage) -> None:
     replacements = {}
     for step in (step for step in program.steps if step.name in _RULES):
         (op, rule), result = _RULES[step.name], step.results[0].aval
+        avals = [x.aval for x in (*step.arguments, *step.results)]
         # Newer JAX rewrites unreduced values before lowering, by rules private to each primitive.
-        if any(x.aval.sharding.spec.unreduced for x in (*step.arguments, *step.results)):
+        if any(x.sharding.spec.unreduced for x in avals) or 0 in result.shape:
             continue
         request = dataclasses.replace(Request.of(op, None), plain_dtype=result.dtype)
         candidate = Candidate(program, storage, step, request)
+        if candidate.was_left_alone:
+            continue
         try:
             steps = rule(candidate)
             if steps and request.implementation == "xla":

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core, linear_util
 
 from jax_gpumem import _checkpoint
@@ -29,17 +30,18 @@ class Rewriter:
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The trace closes over the arguments, so they and the results can be of any kind."""
-        leaves: list[Any] = []
+        others: list[Any] = []  # With None in the place of each array, which must not leak.
         structures = []
 
         def arrays() -> list[jax.Array]:
-            leaves[:], structure = jax.tree.flatten(function(*args, **kwargs))
+            leaves, structure = jax.tree.flatten(function(*args, **kwargs))
+            others[:] = [None if isinstance(x, jax.Array) else x for x in leaves]
             structures.append(structure)
             return [x for x in leaves if isinstance(x, jax.Array)]
 
         arrays.__name__ = arrays.__qualname__ = getattr(function, "__name__", "function")
-        results = iter(self.run(jax.make_jaxpr(arrays)(), ()))
-        merged = [next(results) if isinstance(x, jax.Array) else x for x in leaves]
+        results = map(_as_array, self.run(jax.make_jaxpr(arrays)(), ()))
+        merged = [next(results) if x is None else x for x in others]
         return jax.tree.unflatten(structures[0], merged)
 
     def run(self, jaxpr: Any, unstored: Sequence[bool], *arrays: Any) -> list[Any]:
@@ -106,7 +108,16 @@ class Rewriter:
 @jax_private.cached_while_first_argument_lives
 def _rewritten(jaxpr: Any, rewriter: Rewriter, unstored: tuple[bool, ...]) -> Any:
     new = jax.make_jaxpr(functools.partial(rewriter.run, jaxpr, unstored))(*jaxpr.in_avals)
+    if new.consts and not jaxpr.consts:
+        # They are those of a `jit` that was inlined. The body of a checkpoint can have none.
+        new = jax.make_jaxpr(jax.jit(core.jaxpr_as_fun(new)))(*jaxpr.in_avals)
     return new.replace(debug_info=jaxpr.debug_info)
+
+
+def _as_array(result: Any) -> Any:
+    """A jaxpr holds its constants in types of its own, which lack an array's methods."""
+    is_ready = isinstance(result, jax.Array) or result.dtype == jax.dtypes.float0
+    return result if is_ready else jnp.asarray(result)
 
 
 def _unstored(step: Step, storage: kinds.Storage) -> tuple[bool, ...]:
