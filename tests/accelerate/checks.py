@@ -1,0 +1,83 @@
+"""Compares a function with its accelerated form, and counts our ops in that."""
+
+import collections
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+import jax_gpumem as gm
+from tests.helpers import F32
+
+
+def normal(*shape, dtype=F32, seed=0):
+    return (np.random.default_rng([seed, *shape]).normal(size=shape) / 2).astype(dtype)
+
+
+X, W, V, BIAS = normal(8, 16), normal(16, 16), normal(16, 16, seed=1), normal(16)
+EXPERTS, SIZES = normal(3, 16, 16), np.array([3, 0, 5], np.int32)
+
+
+def layer(x, w):
+    return jnp.tanh(x @ w)
+
+
+def equations(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation
+        for body in core.jaxprs_in_params(equation.params):
+            yield from equations(body)
+
+
+def ours_in(jaxpr):
+    """How often each of our primitives occurs. A fused one is a "gate" if it has two products."""
+    found = collections.Counter()
+    for equation in equations(jaxpr):
+        package, _, name = equation.primitive.name.partition("_")
+        if package == "gpumem" and name == "fused_dot":
+            found["fused" if equation.params["epilogue"].products == 1 else "gate"] += 1
+        elif package == "gpumem":
+            found[name] += 1
+    return dict(found)
+
+
+def ours(fn, *args, **kwargs):
+    return ours_in(jax.jit(fn).trace(*args, **kwargs).jaxpr)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """The tolerance is a share of each array's largest element."""
+
+    def check(x, y):
+        assert jax.typeof(x) == jax.typeof(y)
+        x, y = (np.asarray(z).astype(np.complex128) for z in (x, y))
+        scale = np.abs(y[np.isfinite(y)]).max(initial=0)
+        np.testing.assert_allclose(x, y, rtol=0, atol=tolerance * scale)
+
+    jax.tree.map(check, actual, expected)
+
+
+def compare(fn, *args, under=lambda fn: fn, tolerance=1e-5):
+    """Checks `under(accelerate(fn))` against `under(fn)`, and returns our ops in it."""
+    traced = jax.jit(under(gm.accelerate(fn))).trace(*args)
+    assert_close(traced.lower().compile()(*args), jax.jit(under(fn))(*args), tolerance)
+    return ours_in(traced.jaxpr)
+
+
+def gradient(fn):
+    """The value of a loss, and its gradient by each argument that is a float."""
+
+    def loss(*args):
+        return sum(jnp.sin(x.astype(F32)).sum() for x in jax.tree.leaves(fn(*args)))
+
+    def function(*args):
+        floats = [i for i, x in enumerate(args) if jnp.issubdtype(x.dtype, jnp.floating)]
+        return jax.value_and_grad(loss, floats)(*args)
+
+    return function
+
+
+def decisions(fn, *args):
+    with gm.options(arch="sm_90a"):
+        return gm.explain(gm.accelerate(fn), *args)
