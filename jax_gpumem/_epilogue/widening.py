@@ -1,5 +1,6 @@
 """Moves an epilogue's 16-bit arithmetic to float32, as XLA does within one of its fusions."""
 
+import collections
 import functools
 
 import numpy as np
@@ -19,8 +20,9 @@ _DISCONTINUOUS = frozenset(
 
 
 def widened(expression: Expression) -> Expression:
-    """A cast of a product to 16 bits goes too, since it only stands for that product's dtype."""
+    """A cast that is a product's only use goes too, since it stands for that product's dtype."""
     old, numbers = expression.nodes, dict[Node, int]()
+    uses = collections.Counter(index for node in old for index in node.arguments)
 
     def add(node: Node) -> int:
         return numbers.setdefault(node, len(numbers))
@@ -33,7 +35,8 @@ def widened(expression: Expression) -> Expression:
         if node.op != _CONVERT:
             return node.op in _DISCONTINUOUS or node.op == OPERAND
         source = old[node.arguments[0]]
-        return source.op != PRODUCT and not (node.dtype == _FLOAT32 and source.dtype in FLOATS)
+        is_its_dtype = source.op == PRODUCT and uses[node.arguments[0]] == 1
+        return not is_its_dtype and not (node.dtype == _FLOAT32 and source.dtype in FLOATS)
 
     @functools.cache
     def exact(index: int) -> int:
