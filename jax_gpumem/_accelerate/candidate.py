@@ -41,6 +41,8 @@ class Candidate:
     def check_parameters(self, *known: str) -> None:
         """Newer versions of JAX add some, such as `reduction_order`."""
         given = (name for name, value in self.step.params.items() if value is not None)
+        if not self.step.results[0].aval.sharding.mesh.explicit_axes:
+            known += ("out_sharding",)  # A gradient has one on any mesh, where it says nothing.
         if unknown := [name for name in given if name not in known]:
             raise Obstacle(f"only XLA implements {', '.join(unknown)}")
 
