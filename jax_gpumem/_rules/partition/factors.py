@@ -35,6 +35,8 @@ class Factors:
     """The shards of these must be equal multiples of so many. Others may end in padding."""
     finer_in_xla: Sequence[Label] = ()
     """`local` can split these within a granule, but then launches no kernel."""
+    keeps_split: Label | None = None
+    """It stays split as it is, though more of the arrays use those mesh axes for another."""
 
     def sizes(
         self, operands: Sequence[ShapedArray], results: Sequence[ShapedArray]

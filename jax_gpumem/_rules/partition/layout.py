@@ -118,4 +118,4 @@ def _claims(
         wanted = dict(zip(*arrays[0], strict=True)).get(label, axes)
         return total + elements(arrays[0][0]) * (wanted[: len(axes)] != axes)
 
-    return sorted(votes, key=lambda claim: (-votes[claim], gathered(*claim)))
+    return sorted(votes, key=lambda x: (x[0] != factors.keeps_split, -votes[x], gathered(*x)))
