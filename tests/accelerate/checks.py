@@ -60,9 +60,14 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 def compare(fn, *args, under=lambda fn: fn, tolerance=1e-5):
     """Checks `under(accelerate(fn))` against `under(fn)`, and returns our ops in it."""
-    traced = jax.jit(under(gm.accelerate(fn))).trace(*args)
-    assert_close(traced.lower().compile()(*args), jax.jit(under(fn))(*args), tolerance)
-    return ours_in(traced.jaxpr)
+    fast = jax.jit(under(gm.accelerate(fn)))
+    assert_close(*side_by_side(fast, under(fn), *args), tolerance)
+    return ours_in(fast.trace(*args).jaxpr)
+
+
+def side_by_side(first, second, *args):
+    """In one program, so that XLA compiles only once what the two have in common."""
+    return jax.jit(lambda *args: (first(*args), second(*args)))(*args)
 
 
 def gradient(fn):

@@ -7,9 +7,9 @@ from tests.sharding.stand_in import stand_in_for_kernels
 
 
 @pytest.fixture(autouse=True)
-def _on_the_cpu_unless_placed(request):
+def _on_the_cpu_unless_it_runs_kernels(request):
     """A GPU would multiply float32 as TF32, and is slower to compile for."""
-    if "place" in request.fixturenames:
+    if "place" in request.fixturenames or request.node.get_closest_marker("gpu"):
         yield
     else:
         with jax.default_device(jax.devices("cpu")[0]):

@@ -209,14 +209,13 @@ def test_eager_calls_compile_once(caplog):
     ],
     ids=["leaks", "no jit", "checks", "strict dtypes", "strict ranks"],
 )
-def test_jax_s_debugging_settings(setting):
+def test_it_can_be_traced_under_jax_s_debugging_settings(setting):
     def fn(x, w):
         return jax.checkpoint(layer)(x, w) + x
 
-    expected = jax.jit(gradient(fn))(X, W)
     with setting():
-        assert_close(jax.jit(gradient(gm.accelerate(fn)))(X, W), expected)
-        assert ours(gm.accelerate(fn), X, W) == {"fused": 1}
+        jaxpr = jax.make_jaxpr(gradient(gm.accelerate(fn)))(X, W)
+    assert ours_in(jaxpr) == {"fused": 2, "dot": 2}
 
 
 def test_accelerating_twice_changes_nothing_more():

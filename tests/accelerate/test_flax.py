@@ -93,13 +93,13 @@ def test_an_nnx_module_is_updated(call):
     assert ours(lambda x: call(Dense(), x), x) == {"fused": 1}
 
 
-@pytest.mark.parametrize("accelerated", ["step", "loss"])
-def test_nnx_training_updates_weights_statistics_and_keys(accelerated, takes_all):
-    def train(transforms):
+@pytest.mark.slow
+def test_nnx_training_updates_weights_statistics_and_keys(takes_all):
+    def train(transform):
         @nnx.jit
-        @transforms.get("step", lambda f: f)
+        @transform
         def step(model, optimizer):
-            loss = transforms.get("loss", lambda f: f)(lambda model: jnp.sin(model(X)).sum())
+            loss = transform(lambda model: jnp.sin(model(X)).sum())
             value, gradients = nnx.value_and_grad(loss)(model)
             optimizer.update(model, gradients)
             return value
@@ -107,7 +107,7 @@ def test_nnx_training_updates_weights_statistics_and_keys(accelerated, takes_all
         optimizer = nnx.Optimizer(model := Net(), optax.sgd(0.1, 0.9), wrt=nnx.Param)
         return [step(model, optimizer) for _ in range(2)], arrays_of(model, optimizer)
 
-    assert_close(train({accelerated: gm.accelerate}), train({}), 1e-4)
+    assert_close(train(gm.accelerate), train(lambda f: f), 1e-4)
     assert len(takes_all) == 2
 
 

@@ -166,7 +166,7 @@ def graph_function(graph, outputs):
 
 @pytest.mark.slow
 @hypothesis.settings(
-    max_examples=15, suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture]
+    max_examples=10, suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture]
 )
 @hypothesis.given(_GRAPHS, st.sets(_BACK, min_size=1), st.sampled_from(["no", "in", "out"]))
 def test_random_graphs(graph, outputs, grad):

@@ -72,6 +72,7 @@ def test_jvp():
     assert "fused" in compare(forward_derivative(layer), X, W)
 
 
+@pytest.mark.slow
 def test_second_order():
     assert compare(layer, X, W, under=lambda fn: gradient(gradient(fn)))["fused"] == 1
     assert "fused" in compare(gradient(layer), X, W, under=gradient, tolerance=1e-4)
