@@ -10,6 +10,11 @@ from jax.extend import core
 import jax_gpumem as gm
 from tests.helpers import F32
 
+# Or XLA's roundings would depend on what it happens to fuse.
+_EXACT = {"xla_allow_excess_precision": False}
+if jax.__version_info__ < (0, 12):
+    _EXACT["xla_cpu_experimental_ynn_fusion_type"] = ""
+
 
 def normal(*shape, dtype=F32, seed=0):
     return (np.random.default_rng([seed, *shape]).normal(size=shape) / 2).astype(dtype)
@@ -67,7 +72,7 @@ def compare(fn, *args, under=lambda fn: fn, tolerance=1e-5):
 
 def side_by_side(first, second, *args):
     """In one program, so that XLA compiles only once what the two have in common."""
-    return jax.jit(lambda *args: (first(*args), second(*args)))(*args)
+    return jax.jit(lambda *args: (first(*args), second(*args)), compiler_options=_EXACT)(*args)
 
 
 def gradient(fn):

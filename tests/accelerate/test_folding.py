@@ -88,7 +88,7 @@ CASES = {
 def test_regions(name):
     fn, expected = CASES[name]
     assert outline(fn, X) == expected
-    compare(fn, X, tolerance=2e-2 if "casts" in name else 1e-5)
+    compare(fn, X)
 
 
 def test_the_gradients_of_a_ragged_gate():

@@ -9,17 +9,21 @@ from safetensors import numpy as safetensors
 
 import jax_gpumem as gm
 from examples.models import gpt2, steps
-from tests.accelerate.checks import assert_close, normal, ours_in, side_by_side
-from tests.helpers import BF16
+from tests.accelerate.checks import assert_close, ours_in, side_by_side
 
 pytestmark = pytest.mark.slow
 
 
-def made_up(shape):
-    """Weights, moments and caches alike. That is quicker than compiling the initialisers."""
-    if not jnp.issubdtype(shape.dtype, jnp.floating):
-        return np.ones(shape.shape, shape.dtype)
-    return normal(*shape.shape, dtype=shape.dtype) / 4
+def made_up(shapes):
+    """Weights, caches and tokens alike. That is quicker than compiling the initialisers."""
+    random = np.random.default_rng(0)
+
+    def array(x):
+        is_float = jnp.issubdtype(x.dtype, jnp.floating)
+        values = random.normal(0, 0.125, x.shape) if is_float else random.integers(99, size=x.shape)
+        return values.astype(x.dtype)
+
+    return jax.tree.map(array, shapes)
 
 
 @pytest.mark.parametrize(
@@ -35,12 +39,8 @@ def test_a_step_gives_the_same_loss_and_gradients(name, ops, takes_all):
     workload, key = steps.SMALL[name], jax.random.key(0)
     first, second = jax.eval_shape(workload.initial_state, key)
     # With moments of zero, the first of the new ones are in proportion to the gradients.
-    state = jax.tree.map(made_up, first), jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), second)
-    shapes = jax.eval_shape(workload.batch, key)
-    batch = jax.tree.map(
-        lambda x: made_up(x) if x.dtype == BF16 else np.arange(x.size).reshape(x.shape) * 7 % 97,
-        shapes,
-    )
+    state = made_up(first), jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), second)
+    batch = made_up(jax.eval_shape(workload.batch, key))
 
     def telling(step):
         """The loss, and the gradients or the cache. The rest takes as long again to compile."""
@@ -54,8 +54,8 @@ def test_a_step_gives_the_same_loss_and_gradients(name, ops, takes_all):
     fast = jax.jit(gm.accelerate(workload.step))
     found, expected = side_by_side(telling(fast), telling(workload.step), state, batch)
     assert ours_in(fast.trace(state, batch).jaxpr).keys() >= ops
-    assert_close(found[0], expected[0], 1e-3)
-    assert_close(found[1], expected[1], 5e-2)
+    assert_close(found[0], expected[0], 1e-4)
+    assert_close(found[1], expected[1], 1e-2)
 
 
 def test_gpt2_with_its_published_weights_gives_the_same_logits():

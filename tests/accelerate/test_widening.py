@@ -9,8 +9,8 @@ from jax import lax
 import jax_gpumem as gm
 from jax_gpumem._epilogue.widening import widened
 from jax_gpumem._rules.partition.evaluate import evaluate
-from tests.accelerate.checks import W, X, normal, ours
-from tests.helpers import BF16, F16, F32, assert_same, spec
+from tests.accelerate.checks import W, X, compare, normal
+from tests.helpers import BF16, F16, F32, spec
 
 
 def in_a_kernel(epilogue, dtype, sums, operand):
@@ -69,6 +69,4 @@ def test_xla_runs_the_original_computation_where_no_kernel_does():
         return jax.nn.gelu(x @ w + bias)
 
     args = X.astype(BF16), W.astype(BF16), normal(16, dtype=BF16)
-    assert ours(gm.accelerate(fn), *args) == {"fused": 1}
-    exact = {"xla_allow_excess_precision": False}
-    assert_same(*(jax.jit(f, compiler_options=exact)(*args) for f in (gm.accelerate(fn), fn)))
+    assert compare(fn, *args, tolerance=0) == {"fused": 1}
