@@ -32,7 +32,7 @@ class RegionFinder:
     """Ask it about products in the program's order, and `accept` the regions that are used."""
 
     def __init__(self, program: Program, storage: kinds.Storage, products: set[Step]) -> None:
-        self._storage, self._inputs = storage, set(program.inputs)
+        self._storage = storage
         self._place = {step: i for i, step in enumerate(program.steps)}
         self._written: set[Value] = set()
         # By value: the place of the last product or effect that it waits for. A kernel reads only
@@ -72,7 +72,7 @@ class RegionFinder:
         if all(len(sources[x]) < len(roots) for x in results):
             return None
         # That is an optimiser's step. XLA makes it in place, and would have to copy our results.
-        updates_inputs = any(x in self._inputs and _is_whole(x, roots[0]) for x in operands)
+        updates_inputs = any(x.step is None and _is_whole(x, roots[0]) for x in operands)
         if updates_inputs and len(results) > 1 and self._storage.outputs & {*results}:
             return None
         return Region(products, steps, operands, results)

@@ -107,6 +107,7 @@ def test_an_optimiser_s_update_is_not_folded():
         momentum = 0.9 * momentum + x.T @ g
         return w - 0.1 * momentum, momentum
 
+    assert ours(gm.accelerate(step), W, V, X, A) == {"dot": 1}
     assert ours(gm.accelerate(jax.checkpoint(step)), W, V, X, A) == {"dot": 1}
 
 
