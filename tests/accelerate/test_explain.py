@@ -145,3 +145,13 @@ def test_on_the_cpu_xla_runs_all_of_it():
     (entry,) = gm.explain(gm.accelerate(layer), *jax.device_put((X, W), jax.devices("cpu")[0]))
     assert (entry.op, entry.implementation) == ("fused_matmul", "xla")
     assert "the platform is cpu" in entry.reason
+
+
+def test_xla_runs_an_epilogue_that_the_named_kernel_lacks():
+    fn = gm.accelerate(lambda x, w: lax.lgamma(x @ w))
+    with gm.options(arch="sm_90a", implementation="pallas"):
+        (entry,) = gm.explain(fn, ROWS, WEIGHTS)
+    assert entry.implementation == "pallas"
+    assert "XLA runs the epilogue, because Mosaic GPU has no lgamma" in entry.reason
+    with gm.options(arch="sm_80", implementation="pallas"), pytest.raises(gm.UnsupportedError):
+        gm.explain(fn, ROWS, WEIGHTS)

@@ -11,7 +11,7 @@ from jax import lax
 from jax_gpumem._card import Card
 from jax_gpumem._epilogue.expression import Expression
 from jax_gpumem._epilogue.widening import widened
-from jax_gpumem._errors import Obstacle
+from jax_gpumem._errors import Obstacle, UnsupportedError
 from jax_gpumem._gemm import config_rules
 from jax_gpumem._gemm.fusion import Fusion, as_one_product, operand_stack
 from jax_gpumem._options import Implementation
@@ -32,7 +32,13 @@ from jax_gpumem._rules.lowering import Site
 def _choose(site: Site) -> Choice:
     """`choose` returns "xla" where the epilogue is not to be fused."""
     admit, choose_kernel = _product(site, 0).admit, functools.partial(_choose_kernel, site)
-    fused = choose(site.request, site.target, list, admit, choose_kernel)
+    try:
+        fused = choose(site.request, site.target, list, admit, choose_kernel)
+    except UnsupportedError as error:
+        if site.request.plain_dtype is None:
+            raise
+        # The caller of `accelerate` named a kernel for the product, and asked for no epilogue.
+        return _unfused(site, str(error.__context__))
     return _unfused(site, fused.reason) if fused.implementation == "xla" else fused
 
 
