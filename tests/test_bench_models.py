@@ -50,7 +50,13 @@ def test_table_json_and_chart(tmp_path, capsys):
 def test_losses_that_part_stop_the_run(monkeypatch, factor):
     monkeypatch.setattr(gm, "accelerate", lambda step: lambda w, x: step(w * factor, x))
     with pytest.raises(SystemExit, match="Wrong result in tiny: a loss is off by"):
-        main(["models"])
+        main(["--model", "tiny"])
+
+
+def test_an_unknown_model_is_reported_before_anything_runs(capsys):
+    with pytest.raises(SystemExit):
+        main(["--model", "llama"])
+    assert "no model 'llama'; choose from gpt2, llama block" in capsys.readouterr().err
 
 
 def test_a_missing_library_is_named_with_the_cure(monkeypatch):

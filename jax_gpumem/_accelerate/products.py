@@ -108,24 +108,14 @@ def _check_neighbours(candidate: Candidate, product: Product) -> None:
     if min(m, n) < _ROWS_WORTH_A_PASS:
         if storage.is_made_on_demand(larger):
             raise Obstacle(f"XLA can compute or slice the {side} operand as it multiplies")
-        is_converted = larger.aval.dtype != product.operand_dtype
-        if is_converted and any(map(_needs_a_copy, storage.users[larger])):
-            raise Obstacle(f"XLA stores the {side} operand as it is, and ours would convert it")
+        if larger.aval.dtype != product.operand_dtype and storage.is_written(larger):
+            raise Obstacle(f"XLA can convert the {side} operand as it multiplies")
     last = result = step.results[0]
     while (user := storage.only_user(last)) and kinds.is_elementwise(user.equation):
         last = user.results[0]
     is_wider = last.aval.dtype.itemsize > result.aval.dtype.itemsize
     if k <= _SHORT_K and is_wider and storage.is_demanded(last):
         raise Obstacle(f"K is short, and XLA can write {last.aval.dtype} as it multiplies")
-
-
-def _needs_a_copy(step: Step) -> bool:
-    """Whether it is a product that our kernel cannot read where it lies."""
-    try:
-        problem = _product_of(step).arranged("cuda") if step.name == "dot_general" else None
-    except Obstacle:
-        return True
-    return problem is not None and (problem.a.copied or problem.b.copied)
 
 
 def _only_regroups_rows(step: Step, labels: Contraction) -> bool:

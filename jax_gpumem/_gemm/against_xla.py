@@ -26,7 +26,11 @@ _COPY_BYTE = 2 / 2.5e6
 
 
 def why_xla_may_be_faster(
-    problem: Arrangement, config: GemmConfig, card: Card, spared_itemsize: int = 0
+    problem: Arrangement,
+    config: GemmConfig,
+    card: Card,
+    spared_itemsize: int = 0,
+    in_a_model: bool = False,
 ) -> str | None:
     """With an epilogue, `spared_itemsize` is that of the product which XLA would have to store."""
     if problem.is_symbolic:
@@ -41,7 +45,7 @@ def why_xla_may_be_faster(
         return "XLA multiplies a vector at the speed of memory"
     if not cost.Workload.of(problem).is_result_aligned and problem.k.size < _MIN_UNALIGNED_K:
         return "K is too short to hide the stores of unaligned rows"
-    if ours <= allowed:
+    if ours <= allowed + in_a_model * _regrouping(problem):
         return None
     if problem.a.copied or problem.b.copied:
         return "the product would not repay copying an operand first"
@@ -72,6 +76,13 @@ def _predicted(problem: Arrangement, config: GemmConfig, card: Card) -> float:
 def _copying(problem: Arrangement) -> float:
     copies = (stack for stack in (problem.a, problem.b, problem.c) if stack.copied)
     return sum(cost.LAUNCH + stack.nbytes * _COPY_BYTE for stack in copies)
+
+
+def _regrouping(problem: Arrangement) -> float:
+    """The time of a copy that XLA needs too: of the smaller operand, if its axes do not merge."""
+    stack = min(problem.a, problem.b, key=lambda x: x.nbytes)
+    is_regrouped = stack.transposed and stack.dtype.itemsize == 2 and len(problem.k.labels) > 1
+    return is_regrouped * (cost.LAUNCH + stack.nbytes * _COPY_BYTE)
 
 
 def _slowdown(problem: Arrangement) -> float:

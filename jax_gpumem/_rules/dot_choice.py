@@ -146,8 +146,9 @@ def why_by_default(
     """For a planned kernel. Raises an `Obstacle` if XLA may be faster."""
     if request.config is not None:
         return "a config was given"
-    unfused = jnp.dtype(jnp.float32) if request.plain_dtype is None else request.plain_dtype
-    if slower := why_xla_may_be_faster(problem, config, card, fused * unfused.itemsize):
+    plain = request.plain_dtype
+    spared = fused * (4 if plain is None else plain.itemsize)
+    if slower := why_xla_may_be_faster(problem, config, card, spared, plain is not None):
         raise Obstacle(slower)
     return "measured level with XLA, or ahead, on products like this"
 

@@ -41,6 +41,7 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[tuple[s
         help=f"{', '.join(known)} (default: all but {RANDOM})",
     )
     add("--case", action="append", default=[], help="one of your own, such as 'NT 512x1024x4096'")
+    add("--model", action="append", default=[], help=f"one of the family {MODELS}, such as gpt2")
     add(
         "--implementation",
         choices=("cuda", "pallas", "xla", "auto"),
@@ -70,11 +71,15 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[tuple[s
         custom = [("custom", parse(text)) for text in args.case]
     except ValueError as error:
         parser.error(f"--case {error}")
-    families = args.families or ([] if custom else [x for x in known if x != RANDOM])
+    everything = [] if custom or args.model else [x for x in known if x != RANDOM]
+    families = args.families or everything
     try:
-        args.models = _models.workloads() if MODELS in families else {}
+        models = _models.workloads() if MODELS in families or args.model else {}
     except ModuleNotFoundError as missing:
         sys.exit(_NEEDS_EXTRA.format(missing.name))
+    if unknown := [name for name in args.model if name not in models]:
+        parser.error(f"there is no model {unknown[0]!r}; choose from {', '.join(models)}")
+    args.models = {x: models[x] for x in (models if MODELS in families else args.model)}
     return args, [(x, case) for x in families for case in FAMILIES.get(x, ())] + custom
 
 

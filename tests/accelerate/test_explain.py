@@ -155,3 +155,21 @@ def test_xla_runs_an_epilogue_that_the_named_kernel_lacks():
     assert "XLA runs the epilogue, because Mosaic GPU has no lgamma" in entry.reason
     with gm.options(arch="sm_80", implementation="pallas"), pytest.raises(gm.UnsupportedError):
         gm.explain(fn, ROWS, WEIGHTS)
+
+
+def test_xla_converts_a_stored_operand_of_a_thin_product():
+    def fn(x, w):
+        return jnp.matmul(x, w, precision=lax.DotAlgorithmPreset.BF16_BF16_F32)
+
+    (entry,) = decisions(fn, spec(65536, 4096, dtype=F32), spec(4096, 128))
+    assert "XLA can convert the left operand" in entry.reason
+
+
+def test_both_gradients_of_grouped_attention_s_scores_take_the_kernel():
+    """If XLA made one, it would store the scores' cotangent in float32 beside our bfloat16."""
+
+    def fn(q, k, v):
+        return jax.vjp(jax.nn.dot_product_attention, q, k, v)[1](q)[:2]
+
+    found = decisions(fn, spec(4, 2048, 32, 128), *[spec(4, 2048, 8, 128)] * 2)
+    assert [x.implementation for x in found] == ["cuda"] * 4

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_gpumem as gm
 from tests.fused import reference
-from tests.helpers import BF16, F16, F32, assert_same, integers, run_python
+from tests.helpers import BF16, F16, F32, assert_same, integers, on_cpu, run_python
 
 M, N, K = 6, 8, 5
 A, B, ROW, MATRIX = (
@@ -147,7 +147,8 @@ def test_an_eager_call_sees_what_the_epilogue_closes_over_now():
 def test_the_result_has_matmul_s_dtype(dtype, preferred):
     a, b = (2 * A).astype(dtype), (2 * B).astype(dtype)
     found = gm.fused_matmul(a, b, jnp.negative, preferred_element_type=preferred)
-    assert_same(found, -jnp.matmul(a, b, preferred_element_type=preferred))
+    # On an H100, XLA's own int8 product of these has come out doubled.
+    assert_same(found, on_cpu(lambda: -jnp.matmul(a, b, preferred_element_type=preferred)))
 
 
 def test_bad_arguments():
