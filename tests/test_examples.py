@@ -93,7 +93,7 @@ def test_the_expert_layer_and_its_gradients_equal_a_dense_one_s():
 @pytest.mark.parametrize(
     ("page", "printed"),
     [
-        ("README.md", "matmul"),
+        ("README.md", "fused_matmul"),
         ("docs/accelerate.md", "gated_matmul"),
         ("docs/api.md", "matmul"),
         ("docs/autotune.md", "matmul"),
