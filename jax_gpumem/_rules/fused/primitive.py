@@ -178,6 +178,17 @@ def _first_with(_meaning: object) -> list[Epilogue]:
     return []
 
 
+def run_unfused(
+    epilogue: Epilogue,
+    dtype: np.dtype,
+    params: dict[str, Any],
+    obstacle: Obstacle,
+    *arguments: jax.Array,
+) -> list[jax.Array]:
+    sums = Products.among(arguments, epilogue, params).unfused(obstacle)
+    return rounded(epilogue(sums, epilogue.split(arguments)[2]), dtype)
+
+
 def run_eagerly(*arguments: jax.Array, epilogue: Epilogue, **params: Any) -> list[jax.Array]:
     """Each call traces the epilogue anew. An earlier one that is equal spares it a compilation."""
     found = epilogue.extraction

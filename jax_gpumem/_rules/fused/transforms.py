@@ -1,227 +1,28 @@
-"""Derivatives, vmap and the removal of unused results, for the fused primitive."""
+"""Transposition, vmap and the removal of unused results, for the fused primitive."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, partial_eval
 
-from jax_gpumem._epilogue import extraction
-from jax_gpumem._epilogue.extraction import Axes
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._rules.conv.primitive import explicit_sharding
 from jax_gpumem._rules.dot import batched_parameters
-from jax_gpumem._rules.fp8.scaled import refuse_derivative, with_mapped_axis_first
+from jax_gpumem._rules.fp8.scaled import with_mapped_axis_first
 from jax_gpumem._rules.fused.primitive import (
     Arrays,
     Epilogue,
     Products,
-    bind,
     fuse,
     fused_p,
-    rounded,
     routing_among,
+    run_unfused,
 )
 from jax_gpumem._rules.ragged.transforms import in_a_loop
-
-
-def _jvp(
-    primals: Arrays, tangents: Sequence[Any], *, epilogue: Epilogue, dtype: np.dtype, **params: Any
-) -> tuple[Arrays, Sequence[Any]]:
-    products = Products.among(primals, epilogue, params)
-    if "scaling" in params:
-        own = (*tangents[:2], *routing_among(tangents, params)[params["scaling"].grouped :])
-        if any(type(x) is not ad.Zero for x in own):
-            refuse_derivative(**params)
-    if all(type(x) is ad.Zero for x in tangents[: 1 + len(epilogue.jaxpr.in_avals)]):
-        results = bind(products, epilogue, epilogue.split(primals)[2], dtype)
-        return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
-    rule = _jvp_by_slopes if products.request.plain_dtype is None else _jvp_by_products
-    try:
-        return rule(products, epilogue.split(primals)[2], tangents, epilogue, dtype)
-    except Obstacle as obstacle:
-        unfused = functools.partial(_unfused, epilogue, dtype, params, obstacle)
-        moving = {i: x for i, x in enumerate(tangents) if type(x) is not ad.Zero}
-        return _jvp_along(unfused, primals, moving)
-
-
-def _jvp_by_products(
-    products: Products,
-    operands: Arrays,
-    tangents: Sequence[Any],
-    epilogue: Epilogue,
-    dtype: np.dtype,
-) -> tuple[Arrays, Arrays]:
-    """The kernel also writes the products, and JAX differentiates the epilogue there.
-
-    That keeps the derivatives of a program that `accelerate` rewrote. Slopes would not: they
-    multiply in another order, which matters where a zero meets an infinity.
-    """
-    if dtype != products.request.plain_dtype:
-        raise Obstacle("its derivative needs the product, which has another dtype")
-    count = epilogue.products
-    inputs = _moving_inputs(tangents, epilogue)
-
-    def function(*arguments: jax.Array) -> Arrays:
-        return epilogue(arguments[:count], arguments[count:])
-
-    def with_products(*sums: jax.Array) -> list[jax.Array]:
-        point = [*sums, *operands]
-        if not epilogue.extraction.flow.inlined & {"custom_jvp_call", "custom_vjp_call"}:
-            return [*sums, *function(*point)]
-        # A custom rule gives the values too, and a second derivative is that of the rule.
-        moved = {i: point[i] for i in inputs}
-        return [*sums, *jax.linearize(functools.partial(_with_moved, function, point), moved)[0]]
-
-    forward, forward_operands = Epilogue.trace(with_products, products)
-    extraction.check_size(forward.extraction)
-    written = bind(products, forward, forward_operands, dtype)
-    point = [*(x.astype(jnp.float32) for x in written[:count]), *operands]
-    dots = [*_tangents_of(products, tangents, epilogue, dtype), *epilogue.split(tangents)[2]]
-    _, out = _jvp_along(function, point, {i: dots[i] for i in inputs})
-    return written[count:], rounded(out, dtype)
-
-
-def _moving_inputs(tangents: Sequence[Any], epilogue: Epilogue) -> list[int]:
-    """The places of the epilogue's inputs that have a tangent."""
-    lhs_dot, rhs_dots, operand_dots = epilogue.split(tangents)
-    moving = [type(lhs_dot) is not ad.Zero or type(x) is not ad.Zero for x in rhs_dots]
-    moving += [type(x) is not ad.Zero for x in operand_dots]
-    return [i for i, moves in enumerate(moving) if moves]
-
-
-def _tangents_of(
-    products: Products, tangents: Sequence[Any], epilogue: Epilogue, dtype: np.dtype
-) -> list[Any]:
-    """None for a product that does not move. They are made in `dtype`, so gradients are too."""
-    lhs_dot, rhs_dots, _ = epilogue.split(tangents)
-    narrow = {"preferred_element_type": dtype}
-    by_lhs = [] if type(lhs_dot) is ad.Zero else products.multiply_each(lhs_dot, **narrow)
-    dots: list[Any] = []
-    for i, rhs_dot in enumerate(rhs_dots):
-        terms = by_lhs[i : i + 1]
-        if type(rhs_dot) is not ad.Zero:
-            terms.append(products.multiply(products.lhs, rhs_dot, **narrow))
-        dots.append(functools.reduce(lax.add, terms).astype(jnp.float32) if terms else None)
-    return dots
-
-
-def _jvp_by_slopes(
-    products: Products,
-    operands: Arrays,
-    tangents: Sequence[Any],
-    epilogue: Epilogue,
-    dtype: np.dtype,
-) -> tuple[Arrays, Arrays]:
-    """The kernel also writes the derivative of each result by each input, element for element.
-
-    Those slopes come from the float32 product, and are often all one array. A rounded product
-    would put some elements on the wrong side of a ReLU.
-    """
-    inputs = _moving_inputs(tangents, epilogue)
-    views = _single_views(epilogue, inputs, dtype)
-    count = len(epilogue.jaxpr.out_avals)
-
-    def function(*arguments: jax.Array) -> Arrays:
-        return epilogue(arguments[: epilogue.products], arguments[epilogue.products :])
-
-    def with_slopes(*sums: jax.Array) -> list[jax.Array]:
-        point = [*sums, *operands]
-        slopes = (_jvp_along(function, point, {i: jnp.ones_like(point[i])})[1] for i in inputs)
-        return [*function(*point), *(slope for each in slopes for slope in each)]
-
-    every = Epilogue.trace(with_slopes, products)[0].extraction.expression
-    saved: dict[int, int] = {}  # By node: the first result that it is.
-    for place, varies in enumerate(every.depends_on_a_product()):
-        if varies:
-            saved.setdefault(every.results[place], place)
-    places = sorted({*range(count), *saved.values()})
-
-    def with_saved_slopes(*sums: jax.Array) -> list[jax.Array]:
-        return list(map(with_slopes(*sums).__getitem__, places))
-
-    forward, forward_operands = Epilogue.trace(with_saved_slopes, products)
-    try:
-        extraction.check_size(forward.extraction)
-    except Obstacle as obstacle:
-        raise Obstacle(f"with its derivatives, {obstacle}") from None
-    written = dict(zip(places, bind(products, forward, forward_operands, dtype), strict=True))
-
-    dots = _tangents_of(products, tangents, epilogue, dtype)
-    shape = written[0].shape
-    for x in epilogue.split(tangents)[2]:
-        # Or XLA might fuse its cotangent's sum into what follows, in a pass of its own.
-        is_broadcast = type(x) is not ad.Zero and x.shape != shape
-        dots.append(lax.optimization_barrier(x) if is_broadcast else x)
-
-    # Any product will do for a slope that does not depend on it.
-    point = [*map(ad.zeros_like_aval, epilogue.jaxpr.in_avals[: epilogue.products]), *operands]
-    totals: list[list[jax.Array]] = [[] for _ in range(count)]
-    for turn, i in enumerate(inputs, 1):
-        nodes = every.results[turn * count :][:count]
-        linear = () if {*nodes} <= {*saved} else _jvp_along(function, point, {i: dots[i]})[1]
-        for j, node in enumerate(nodes):
-            if node in saved:
-                spread = _spread(dots[i].astype(jnp.float32), views[i], written[0])
-                totals[j].append(written[saved[node]] * spread.astype(dtype))
-            else:
-                totals[j].append(linear[j].astype(dtype))
-    return [written[j] for j in range(count)], [functools.reduce(jnp.add, x) for x in totals]
-
-
-def _single_views(epilogue: Epilogue, inputs: list[int], dtype: np.dtype) -> dict[int, Axes]:
-    """How each of `inputs` is broadcast. Raises an `Obstacle` if slopes cannot do the job."""
-    if dtype == jnp.float16:
-        raise Obstacle("its derivatives could leave float16's range")
-    if "custom_vjp_call" in epilogue.extraction.flow.inlined:
-        raise Obstacle("a custom_vjp has no forward derivative for the kernel to compute")
-    whole = tuple(range(epilogue.jaxpr.in_avals[0].ndim))
-    views: dict[int, Axes] = dict.fromkeys(range(epilogue.products), whole)
-    for i, ways in enumerate(epilogue.extraction.views, epilogue.products):
-        if i in inputs and (None in ways or len(ways) > 1):
-            raise Obstacle("it is not elementwise in an operand that is being differentiated")
-        views[i] = next(filter(None, ways), ())
-    return views
-
-
-def _spread(array: jax.Array, axes: Axes, like: jax.Array) -> jax.Array:
-    along = [axis for axis in axes if axis is not None]
-    array = lax.squeeze(array, [i for i, axis in enumerate(axes) if axis is None])
-    array = lax.transpose(array, tuple(np.argsort(along)))
-    # Sharded as the result, or its cotangent would be gathered before it is summed.
-    sharding = explicit_sharding(jax.typeof(like))
-    return lax.broadcast_in_dim(array, like.shape, sorted(along), out_sharding=sharding)
-
-
-def _jvp_along(
-    function: Callable[..., Arrays], point: Arrays, tangents: dict[int, jax.Array]
-) -> tuple[Arrays, Arrays]:
-    """The other arguments are constants: a tangent of zeros would turn infinities into NaN."""
-    restricted = functools.partial(_with_moved, function, point)
-    return jax.jvp(restricted, ({i: point[i] for i in tangents},), (tangents,))
-
-
-def _with_moved(
-    function: Callable[..., Arrays], point: Arrays, moved: dict[int, jax.Array]
-) -> Arrays:
-    return function(*(moved.get(i, x) for i, x in enumerate(point)))
-
-
-def _unfused(
-    epilogue: Epilogue,
-    dtype: np.dtype,
-    params: dict[str, Any],
-    obstacle: Obstacle,
-    *arguments: jax.Array,
-) -> list[jax.Array]:
-    sums = Products.among(arguments, epilogue, params).unfused(obstacle)
-    return rounded(epilogue(sums, epilogue.split(arguments)[2]), dtype)
 
 
 def _transpose(
@@ -232,7 +33,7 @@ def _transpose(
 
     def linear(given: dict[int, jax.Array]) -> Arrays:
         known = (given.get(i, x) for i, x in enumerate(arguments))
-        return _unfused(epilogue, dtype, params, Obstacle("it is transposed"), *known)
+        return run_unfused(epilogue, dtype, params, Obstacle("it is transposed"), *known)
 
     (found,) = jax.linear_transpose(linear, unknown)([*map(ad.instantiate_zeros, cotangents)])
     return [found.get(i) for i in range(len(arguments))]
@@ -255,7 +56,7 @@ def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> Any:
     if not unknown or unknown.issuperset(flow.outputs) or own["request"].plain_dtype is None:
         return trace.default_process_primitive(fused_p, tracers, params)
     with core.set_current_trace(trace):
-        return _unfused(epilogue, dtype, own, Obstacle("only a part of it is linear"), *tracers)
+        return run_unfused(epilogue, dtype, own, Obstacle("only a part of it is linear"), *tracers)
 
 
 def _batch(
@@ -290,7 +91,7 @@ def _batch(
         return fuse(products, lambda *sums: mapped(sums, operands), dtype), [0] * count
     if len({*rhs_axes}) > 1 or {lhs_axis, *rhs_axes} == {None}:
         obstacle = Obstacle("vmap maps it, but not every product alike")
-        unfused = functools.partial(_unfused, epilogue, dtype, params, obstacle)
+        unfused = functools.partial(run_unfused, epilogue, dtype, params, obstacle)
         return vmap(unfused, tuple(axes))(*arguments), [0] * count
 
     products = Products(lhs, rhs, batched_parameters(axis_data, (lhs_axis, rhs_axes[0]), **params))
@@ -312,7 +113,6 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     )
 
 
-ad.primitive_jvps[fused_p] = _jvp
 ad.primitive_transposes[fused_p] = _transpose
 batching.fancy_primitive_batchers[fused_p] = _batch
 partial_eval.custom_partial_eval_rules[fused_p] = _partial_eval
