@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import jax_gpumem as gm
 
 def main(expected: str) -> None:
     assert "site-packages" in gm.__file__, gm.__file__
+    assert Path(gm.__file__).with_name("bench").joinpath("_example_models/steps.py").is_file()
     assert (gm.matmul(jnp.ones((3, 4)), jnp.ones((4, 5))) == 4).all()
 
     large = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
