@@ -8,6 +8,7 @@ from typing import Any
 from jax_gpumem._accelerate.kinds import Storage
 from jax_gpumem._accelerate.program import Program, Step, Value
 from jax_gpumem._errors import Obstacle
+from jax_gpumem._rules.lowering import signature_of
 from jax_gpumem._rules.remark import remark_p
 from jax_gpumem._rules.request import Request
 
@@ -48,15 +49,12 @@ class Candidate:
 
     def with_remark(self, reason: str, function: Callable[..., Any]) -> list[Step]:
         """For a function of JAX's own ops, which `explain` would not list."""
-        *operands, result = (
-            f"{x.aval.dtype}[{','.join(map(str, x.aval.shape))}]"
-            for x in (*self.step.arguments, *self.step.results)
-        )
-        signature = " ".join([*operands, "->", result])
+        step = self.step
+        signature = signature_of([x.aval for x in step.arguments], [x.aval for x in step.results])
         mark = functools.partial(
             remark_p.bind, request=self.request, reason=reason, signature=signature
         )
-        return [dataclasses.replace(self.step, function=lambda *xs: [mark(function(*xs))])]
+        return [dataclasses.replace(step, function=lambda *xs: [mark(function(*xs))])]
 
     def steps_of(self, function: Callable[..., Any], result: Value | None = None) -> list[Step]:
         """For a function of the same arguments that gives the same result, or else `result`."""

@@ -124,7 +124,7 @@ def _unstored(step: Step, storage: kinds.Storage) -> tuple[bool, ...]:
     """For the inputs of its body. XLA inlines a call, and a scan's slices are its to fuse."""
     if step.name == "scan":
         pairs = zip(step.arguments, step.params["jaxpr"].in_avals, strict=True)
-        return tuple(x.aval != aval and x.aval.shape != aval.shape for x, aval in pairs)
+        return tuple(x.aval.shape != aval.shape for x, aval in pairs)
     if step.name in _CONTROL_FLOW:
         return ()
     return tuple(not storage.is_written(x) for x in step.arguments)

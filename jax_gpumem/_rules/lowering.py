@@ -32,12 +32,16 @@ class Site:
     """All but `request`."""
 
     def __str__(self) -> str:
-        operands, results = (
-            [f"{x.dtype}[{','.join(map(str, x.shape))}]" for x in avals]
-            for avals in (self.operands, self.results)
-        )
         axes = [str(self.params["contraction"])] if "contraction" in self.params else []
-        return " ".join([*axes, *operands, "->", *results])
+        return " ".join([*axes, signature_of(self.operands, self.results)])
+
+
+def signature_of(operands: Sequence[ShapedArray], results: Sequence[ShapedArray]) -> str:
+    before, after = (
+        [f"{x.dtype}[{','.join(map(str, x.shape))}]" for x in avals]
+        for avals in (operands, results)
+    )
+    return " ".join([*before, "->", *after])
 
 
 # While set, it is told of each choice and supplies the rule that lowers in its place.

@@ -2,11 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jax_gpumem._card import Card
 from jax_gpumem._epilogue.expression import Expression
@@ -18,13 +16,13 @@ from jax_gpumem._options import Implementation
 from jax_gpumem._rules import lowering
 from jax_gpumem._rules.choice import BY_NAME, Choice, choose
 from jax_gpumem._rules.fused.kinds import Kind, Planned, kind_of
+from jax_gpumem._rules.fused.operands import without_unit_axes
 from jax_gpumem._rules.fused.primitive import (
     Epilogue,
-    Products,
     fused_p,
-    rounded,
     routing_among,
     run_eagerly,
+    run_unfused,
 )
 from jax_gpumem._rules.lowering import Site
 
@@ -57,14 +55,9 @@ def _product(site: Site, number: int) -> Kind:
 
 
 def _unfused(site: Site, cause: str) -> Choice:
-    epilogue: Epilogue = site.params["epilogue"]
-    product = _product(site, 0)
-
-    def function(*arguments: jax.Array) -> list[jax.Array]:
-        params = product.site.params | {"request": site.request}
-        sums = Products.among(arguments, epilogue, params).unfused()
-        return rounded(epilogue(sums, epilogue.split(arguments)[2]), site.params["dtype"])
-
+    product, epilogue, dtype = _product(site, 0), site.params["epilogue"], site.params["dtype"]
+    params = product.site.params | {"request": site.request}
+    function = functools.partial(run_unfused, epilogue, dtype, params, None)
     first = _as_it_runs_alone(product).choose_alone()
     reason = f"XLA runs the epilogue, because {cause}"
     reason += f"; as for the product, {first.reason}" * (first.reason != cause)
@@ -126,17 +119,13 @@ def _choose_kernel(site: Site, implementation: Implementation, card: Card) -> Ch
     def function(lhs: jax.Array, *rest: jax.Array) -> list[jax.Array]:
         rhs, sources = rest[: epilogue.products], rest[epilogue.products :]
         routing = routing_among(rest, site.params)
-        operands = [_without_unit_axes(sources[x.source], x.axes) for x in found.leaves]
+        operands = [without_unit_axes(sources[x.source], x.axes) for x in found.leaves]
         if second is not None:
             operands += jax.tree.leaves(second.function(lhs, rhs[1], *routing))
             rhs = rhs[:1]
         return kernel.run(lhs, rhs, routing, list(zip(operands, labels, strict=True)))
 
     return Choice(implementation, reason + remark + kernel.copies, function, kernel.config)
-
-
-def _without_unit_axes(array: jax.Array, axes: Sequence[int | None]) -> jax.Array:
-    return lax.squeeze(array, [i for i, axis in enumerate(axes) if axis is None])
 
 
 lowering.register(fused_p, _choose)

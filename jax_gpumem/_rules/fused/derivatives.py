@@ -15,6 +15,7 @@ from jax_gpumem._epilogue.extraction import Axes
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._rules.conv.primitive import explicit_sharding
 from jax_gpumem._rules.fp8.scaled import refuse_derivative
+from jax_gpumem._rules.fused.operands import spread
 from jax_gpumem._rules.fused.primitive import (
     Arrays,
     Epilogue,
@@ -35,7 +36,7 @@ def _jvp(
         own = (*tangents[:2], *routing_among(tangents, params)[params["scaling"].grouped :])
         if any(type(x) is not ad.Zero for x in own):
             refuse_derivative(**params)
-    if all(type(x) is ad.Zero for x in tangents[: 1 + len(epilogue.jaxpr.in_avals)]):
+    if not _moving_inputs(tangents, epilogue):
         results = bind(products, epilogue, epilogue.split(primals)[2], dtype)
         return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
     rule = _jvp_by_slopes if products.request.plain_dtype is None else _jvp_by_products
@@ -63,9 +64,7 @@ def _jvp_by_products(
         raise Obstacle("its derivative needs the product, which has another dtype")
     count = epilogue.products
     inputs = _moving_inputs(tangents, epilogue)
-
-    def function(*arguments: jax.Array) -> Arrays:
-        return epilogue(arguments[:count], arguments[count:])
+    function = functools.partial(_of_flat_inputs, epilogue)
 
     def with_products(*sums: jax.Array) -> list[jax.Array]:
         point = [*sums, *operands]
@@ -82,6 +81,10 @@ def _jvp_by_products(
     dots = [*_tangents_of(products, tangents, epilogue, dtype), *epilogue.split(tangents)[2]]
     _, out = _jvp_along(function, point, {i: dots[i] for i in inputs})
     return written[count:], rounded(out, dtype)
+
+
+def _of_flat_inputs(epilogue: Epilogue, *inputs: jax.Array) -> Arrays:
+    return epilogue(inputs[: epilogue.products], inputs[epilogue.products :])
 
 
 def _moving_inputs(tangents: Sequence[Any], epilogue: Epilogue) -> list[int]:
@@ -123,9 +126,7 @@ def _jvp_by_slopes(
     inputs = _moving_inputs(tangents, epilogue)
     views = _single_views(epilogue, inputs, dtype)
     count = len(epilogue.jaxpr.out_avals)
-
-    def function(*arguments: jax.Array) -> Arrays:
-        return epilogue(arguments[: epilogue.products], arguments[epilogue.products :])
+    function = functools.partial(_of_flat_inputs, epilogue)
 
     def with_slopes(*sums: jax.Array) -> list[jax.Array]:
         point = [*sums, *operands]
@@ -158,14 +159,16 @@ def _jvp_by_slopes(
 
     # Any product will do for a slope that does not depend on it.
     point = [*map(ad.zeros_like_aval, epilogue.jaxpr.in_avals[: epilogue.products]), *operands]
+    # That of a broadcast tangent, or its cotangent would be gathered before it is summed.
+    sharding = explicit_sharding(jax.typeof(written[0]))
     totals: list[list[jax.Array]] = [[] for _ in range(count)]
     for turn, i in enumerate(inputs, 1):
         nodes = every.results[turn * count :][:count]
         linear = () if {*nodes} <= {*saved} else _jvp_along(function, point, {i: dots[i]})[1]
         for j, node in enumerate(nodes):
             if node in saved:
-                spread = _spread(dots[i].astype(jnp.float32), views[i], written[0])
-                totals[j].append(written[saved[node]] * spread.astype(dtype))
+                dot = spread(dots[i].astype(jnp.float32), views[i], shape, sharding)
+                totals[j].append(written[saved[node]] * dot.astype(dtype))
             else:
                 totals[j].append(linear[j].astype(dtype))
     return [written[j] for j in range(count)], [functools.reduce(jnp.add, x) for x in totals]
@@ -184,15 +187,6 @@ def _single_views(epilogue: Epilogue, inputs: list[int], dtype: np.dtype) -> dic
             raise Obstacle("it is not elementwise in an operand that is being differentiated")
         views[i] = next(filter(None, ways), ())
     return views
-
-
-def _spread(array: jax.Array, axes: Axes, like: jax.Array) -> jax.Array:
-    along = [axis for axis in axes if axis is not None]
-    array = lax.squeeze(array, [i for i, axis in enumerate(axes) if axis is None])
-    array = lax.transpose(array, tuple(np.argsort(along)))
-    # Sharded as the result, or its cotangent would be gathered before it is summed.
-    sharding = explicit_sharding(jax.typeof(like))
-    return lax.broadcast_in_dim(array, like.shape, sorted(along), out_sharding=sharding)
 
 
 def _jvp_along(

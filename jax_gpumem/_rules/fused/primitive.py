@@ -76,7 +76,7 @@ class Products:
     def compute(self, **changes: Any) -> list[jax.Array]:
         return [self.multiply(self.lhs, rhs, **changes) for rhs in self.rhs]
 
-    def unfused(self, obstacle: Obstacle | None = None) -> list[jax.Array]:
+    def unfused(self, obstacle: Obstacle | None) -> list[jax.Array]:
         """For XLA to run the epilogue on. Those of `accelerate` are as the caller made them."""
         request = self.request
         if obstacle:
@@ -182,7 +182,7 @@ def run_unfused(
     epilogue: Epilogue,
     dtype: np.dtype,
     params: dict[str, Any],
-    obstacle: Obstacle,
+    obstacle: Obstacle | None,
     *arguments: jax.Array,
 ) -> list[jax.Array]:
     sums = Products.among(arguments, epilogue, params).unfused(obstacle)

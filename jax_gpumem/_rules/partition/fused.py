@@ -1,18 +1,15 @@
 """The factors of a product with an epilogue, which must see the whole sum."""
 
 import dataclasses
-import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 from jax.core import ShapedArray
 
-from jax_gpumem._epilogue.extraction import Axes
 from jax_gpumem._rules.dot import dot_p
 from jax_gpumem._rules.fp8.scaled import scaled_p
+from jax_gpumem._rules.fused.operands import spread
 from jax_gpumem._rules.fused.primitive import (
     Epilogue,
     Products,
@@ -49,8 +46,8 @@ def _fused(*types: ShapedArray, epilogue: Epilogue, dtype: np.dtype, **params: A
         rhs, extra, read = others[:count], others[count:][: len(rest)], others[count + len(rest) :]
 
         def finish(*sums: jax.Array) -> list[jax.Array]:
-            spread = functools.partial(_broadcast, sums[0].shape)
-            return evaluate(expression, sums, [*map(spread, read, (x.axes for x in leaves))])
+            whole = [spread(x, y.axes, sums[0].shape) for x, y in zip(read, leaves, strict=True)]
+            return evaluate(expression, sums, whole)
 
         def bind(lhs: jax.Array, _: jax.Array, *routing: jax.Array, **params: Any) -> Any:
             return fuse(Products(lhs, rhs, params, routing), finish, dtype)
@@ -68,10 +65,3 @@ def _fused(*types: ShapedArray, epilogue: Epilogue, dtype: np.dtype, **params: A
 
     results = [out] * len(expression.results)
     return dataclasses.replace(product, operands=operands, results=results, local=local)
-
-
-def _broadcast(shape: Sequence[int], array: jax.Array, axes: Axes) -> jax.Array:
-    along = sorted((axis, i) for i, axis in enumerate(axes) if axis is not None)
-    units = [i for i, axis in enumerate(axes) if axis is None]
-    array = lax.transpose(array, [*units, *(i for _, i in along)])
-    return lax.broadcast_in_dim(lax.squeeze(array, range(len(units))), shape, [x for x, _ in along])
