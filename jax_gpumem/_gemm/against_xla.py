@@ -5,6 +5,8 @@ XLA's own time is unknown, so the kernel is set against the best that XLA was se
 
 import math
 
+import numpy as np
+
 from jax_gpumem._card import Card
 from jax_gpumem._gemm import cost, ragged_planner
 from jax_gpumem._gemm.arrangement import Arrangement, nominal
@@ -29,15 +31,14 @@ def why_xla_may_be_faster(
     problem: Arrangement,
     config: GemmConfig,
     card: Card,
-    spared_itemsize: int = 0,
-    in_a_model: bool = False,
+    fused: bool,
+    plain_dtype: np.dtype | None,
 ) -> str | None:
-    """With an epilogue, `spared_itemsize` is that of the product which XLA would have to store."""
+    """`plain_dtype` is that of the product in the caller's own code, if `accelerate` took it."""
     if problem.is_symbolic:
         return "the shapes are symbolic, so the faster of the two is not known"
     ours, perfect = _predicted(problem, config, card), _perfect(problem, card)
-    fused, elements = spared_itemsize > 0, problem.c.nbytes / problem.c.dtype.itemsize
-    epilogue = fused * cost.LAUNCH + spared_itemsize * elements * _COPY_BYTE
+    epilogue = fused * _separate_epilogue(problem, plain_dtype)
     allowed = max(_MARGIN * perfect, _perfect(problem, card, _slowdown(problem))) + epilogue
     if allowed < _MIN_TIME:
         return "there is nothing to gain on products this small"
@@ -45,7 +46,7 @@ def why_xla_may_be_faster(
         return "XLA multiplies a vector at the speed of memory"
     if not cost.Workload.of(problem).is_result_aligned and problem.k.size < _MIN_UNALIGNED_K:
         return "K is too short to hide the stores of unaligned rows"
-    if ours <= allowed + in_a_model * _regrouping(problem):
+    if ours <= allowed + (plain_dtype is not None) * _regrouping(problem):
         return None
     if problem.a.copied or problem.b.copied:
         return "the product would not repay copying an operand first"
@@ -76,6 +77,13 @@ def _predicted(problem: Arrangement, config: GemmConfig, card: Card) -> float:
 def _copying(problem: Arrangement) -> float:
     copies = (stack for stack in (problem.a, problem.b, problem.c) if stack.copied)
     return sum(cost.LAUNCH + stack.nbytes * _COPY_BYTE for stack in copies)
+
+
+def _separate_epilogue(problem: Arrangement, plain_dtype: np.dtype | None) -> float:
+    """XLA stores the product for it: as the caller's code has it, or else in float32."""
+    itemsize = 4 if plain_dtype is None else plain_dtype.itemsize
+    elements = problem.c.nbytes / problem.c.dtype.itemsize
+    return cost.LAUNCH + itemsize * elements * _COPY_BYTE
 
 
 def _regrouping(problem: Arrangement) -> float:

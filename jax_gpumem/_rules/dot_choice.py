@@ -146,9 +146,7 @@ def why_by_default(
     """For a planned kernel. Raises an `Obstacle` if XLA may be faster."""
     if request.config is not None:
         return "a config was given"
-    plain = request.plain_dtype
-    spared = fused * (4 if plain is None else plain.itemsize)
-    if slower := why_xla_may_be_faster(problem, config, card, spared, plain is not None):
+    if slower := why_xla_may_be_faster(problem, config, card, fused, request.plain_dtype):
         raise Obstacle(slower)
     return "measured level with XLA, or ahead, on products like this"
 
