@@ -20,7 +20,7 @@ from jax_gpumem._autotune.autotune import jobs_of
 from jax_gpumem._autotune.trial import Candidate, Trial
 from jax_gpumem._gemm import candidates, planner
 from jax_gpumem._timing import Pace
-from jax_gpumem.bench._families import parse, random_products
+from jax_gpumem.bench._families import LARGEST_RANDOM, parse, random_products
 from jax_gpumem.bench._products import Product
 
 # Rounds, and their pace.
@@ -56,19 +56,26 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", type=int, default=30)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--smallest", type=int, default=1, help="the least M, N and K to draw")
     parser.add_argument("--case", action="append", type=parse, help="instead of random shapes")
     parser.add_argument("--json", type=Path)
     args = parser.parse_args(argv)
+    if args.shapes < 1:
+        parser.error(f"--shapes must be at least 1; got {args.shapes}")
+    if not 1 <= args.smallest <= LARGEST_RANDOM:
+        parser.error(f"--smallest must be from 1 to {LARGEST_RANDOM}; got {args.smallest}")
     rows = []
-    for case in args.case or random_products(args.shapes, args.seed):
+    for case in args.case or random_products(args.shapes, args.seed, args.smallest):
         rows.append(row := measure(case))
         times = "  ".join(f"{name} {row[name]:8.1f}" for name in ("planned", "best"))
         print(f"{row['case']:<28}{times}", flush=True)
         if args.json:
             args.json.write_text(json.dumps(rows), encoding="utf-8")
-    excess = statistics.geometric_mean(row["planned"] / row["best"] for row in rows) - 1
+    ratios = [row["planned"] / row["best"] for row in rows]
+    mean, worst = statistics.geometric_mean(ratios) - 1, max(ratios) - 1
     planning = max(row["planning_seconds"] for row in rows)
-    print(f"The plan is {excess:.1%} behind the best, and takes at most {planning * 1e3:.2f} ms.")
+    print(f"The plan is {mean:.1%} behind the best, and at worst {worst:.1%}.")
+    print(f"It takes at most {planning * 1e3:.2f} ms.")
 
 
 if __name__ == "__main__":

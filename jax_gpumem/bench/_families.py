@@ -13,14 +13,15 @@ from jax_gpumem.bench._products import Product
 from jax_gpumem.bench._ragged import Ragged
 
 RANDOM = "random"
+LARGEST_RANDOM = 16384
 
 
-def random_products(count: int, seed: int) -> tuple[Product, ...]:
-    """Each dimension is log-uniform from 1 to 16384, and the storage orders take turns."""
+def random_products(count: int, seed: int, smallest: int = 1) -> tuple[Product, ...]:
+    """Each dimension is log-uniform from `smallest` up, and the storage orders take turns."""
     draw = random.Random(seed).random  # The one method whose sequence Python promises to keep.
 
     def size() -> int:
-        return round(16384 ** draw())
+        return round(smallest * (LARGEST_RANDOM / smallest) ** draw())
 
     return tuple(
         Product(size(), size(), size(), order)

@@ -220,8 +220,26 @@ def test_the_planner_s_excess_over_the_best_is_reported(bench, tmp_path, capsys)
     bench.microseconds = lambda config: 5 if config is None or config.tile_m < 64 else 6
     main = runpy.run_path(str(ROOT / "tools/measure_planner.py"))["main"]
     main(["--case", "16x128x512", "--json", str(tmp_path / "times.json")])
-    assert "The plan is 20.0% behind the best" in capsys.readouterr().out
+    assert "The plan is 20.0% behind the best, and at worst 20.0%" in capsys.readouterr().out
     assert len(json.loads((tmp_path / "times.json").read_text())[0]["times"]) == 5
+
+
+def test_the_planner_can_be_measured_on_large_shapes_alone(capsys):
+    main = runpy.run_path(str(ROOT / "tools/measure_planner.py"))["main"]
+    sizes = []
+
+    def measure(case):
+        sizes.extend([case.m, case.n, case.k])
+        return {"case": "", "planned": 1 + (len(sizes) == 3), "best": 1, "planning_seconds": 0}
+
+    main.__globals__["measure"] = measure
+    main(["--shapes", "20", "--smallest", "512"])
+    assert 512 <= min(sizes) < 1024 < 8192 < max(sizes) <= 16384
+    assert "3.5% behind the best, and at worst 100.0%" in capsys.readouterr().out
+    for option, value in ("--shapes", "0"), ("--smallest", "0"), ("--smallest", "16385"):
+        with pytest.raises(SystemExit):
+            main([option, value])
+        assert f"{option} must be" in capsys.readouterr().err
 
 
 @pytest.mark.filterwarnings("error")
