@@ -124,7 +124,7 @@ def _group_of(beacon: jax.ShapeDtypeStruct, mesh: Mesh) -> Mesh | None:
     places = [tile for (tile,) in jax_private.tile_of_each_device(beacon.sharding, rank=1)]
     if sorted(places) != list(range(own.size)):
         return None
-    order = np.argsort([-places.index(stride) for stride in _strides(own)])
+    order = np.argsort([-places.index(stride) for stride in _strides(own)]).tolist()
     if np.arange(own.size).reshape(own.axis_sizes).transpose(order).ravel().tolist() != places:
         return None
     return _submesh(mesh, [own.axis_names[i] for i in order])
