@@ -214,12 +214,12 @@ def _load(
     return _WRITE_ROW * rows + _FILL_ROW * zeros, rows * (1 + more_lines)
 
 
-def _straddles(row_bytes: Sizes) -> np.ndarray:
+def _straddles(row_bytes: Sizes) -> np.ndarray | np.bool:
     """Whether rows start within cache lines, after any padding."""
     unpadded = np.logical_or(row_bytes % TMA_GRANULE.row_bytes == 0, row_bytes <= LONG_ROW_BYTES)
     return unpadded & (row_bytes % LINE_BYTES != 0)
 
 
-def _smooth_maximum(*times: np.ndarray) -> np.ndarray:
+def _smooth_maximum(*times: np.ndarray) -> np.ndarray | np.float64:
     """Two limits that are near each other slow a kernel more than either would."""
     return np.cbrt(sum(x * x * x for x in times))
