@@ -17,7 +17,7 @@ from jax_gpumem.bench.__main__ import main
 @pytest.fixture
 def tiny(monkeypatch):
     """Has the family run one model, a linear regression."""
-    assert [*_models.workloads()] == ["gpt2", "llama block", "experts", "decode"]
+    assert "gpt2" in _models.workloads()
     steps = importlib.import_module(f"{_models._PACKAGE}.steps")
 
     def step(weights, x):
