@@ -13,6 +13,7 @@ import math
 from typing import Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 ReduceOp = Literal["add", "min", "max", "and", "or", "xor"]
@@ -23,6 +24,10 @@ def widened(indices: jax.Array, size: int) -> jax.Array:
     """In a dtype that also holds the size of the axis that they index."""
     too_narrow = isinstance(size, int) and size >= 2**31 and indices.dtype.itemsize < 8
     return indices.astype(np.int64) if too_narrow else indices
+
+
+def clipped(indices: jax.Array, size: int) -> jax.Array:
+    return jnp.clip(widened(indices, size), 0, jax.core.max_dim(size - 1, 0))
 
 
 class RowSizes(NamedTuple):
@@ -51,6 +56,14 @@ class Indexing:
     unique_indices: bool = False
     xla_widens: bool = True
     """Whether XLA too adds 16-bit floats in float32, for which it converts whole arrays."""
+    take_clamps: bool = False
+    """Whether `take` gives the nearest row for an index out of range, which a sum still drops.
+
+    JAX's "promise_in_bounds" does so, in an op and in each of its derivatives.
+    """
+
+    def for_take(self, indices: jax.Array, size: int) -> jax.Array:
+        return clipped(indices, size) if self.take_clamps else indices
 
     def sizes(self, table: tuple[int, ...], indices: tuple[int, ...]) -> RowSizes:
         return RowSizes(

@@ -13,8 +13,8 @@ from jax import lax
 from jax_gpumem._accelerate.candidate import Candidate
 from jax_gpumem._accelerate.program import Step, Value
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._indexing import Indexing
-from jax_gpumem._ops.indices import at_least_32_bits, clipped
+from jax_gpumem._indexing import Indexing, clipped
+from jax_gpumem._ops.indices import at_least_32_bits
 from jax_gpumem._rules import indexed
 
 _MIB = 2**20
@@ -23,6 +23,7 @@ _LEAST_BYTES = {2: 16 * _MIB, 4: 256 * _MIB}
 _LEAST_ROW_BYTES = 256
 # The kernel passes over the whole table, which XLA updates in place.
 _MAX_TABLE_PER_ROW = 4
+_Mode = lax.GatherScatterMode
 
 
 def scatter_add(candidate: Candidate) -> list[Step] | None:
@@ -82,7 +83,9 @@ def _is_one_in_each_row(candidate: Candidate) -> bool:
     table, indices, updates = (x.aval for x in candidate.step.arguments)
     last, rest = (table.ndim - 1,), tuple(range(table.ndim - 1))
     return (
-        tuple(candidate.step.params["dimension_numbers"]) == ((), last, last, rest, rest)
+        # In the other modes, JAX's transpose reads what the scatter dropped, and a select's cannot.
+        candidate.step.params["mode"] in (_Mode.CLIP, _Mode.FILL_OR_DROP)
+        and tuple(candidate.step.params["dimension_numbers"]) == ((), last, last, rest, rest)
         and table.ndim > 1
         and updates.shape == (*table.shape[:-1], 1)
         and indices.dtype == np.int32
@@ -102,6 +105,8 @@ def _check(candidate: Candidate, table: Any, rows: Any, into_zeros: bool) -> Non
     step = candidate.step
     if candidate.request.implementation == "pallas":
         raise Obstacle("there is no Pallas kernel for indexing")
+    if step.params["mode"] == _Mode.ONE_HOT:
+        raise Obstacle('only JAX implements the mode "one_hot"')
     if any(any(x.aval.sharding.spec.partitions) for x in (*step.arguments, *step.results)):
         raise Obstacle("an array is sharded explicitly")
     if not all(isinstance(size, int) for size in (*table.shape, *rows.shape)):
@@ -125,10 +130,11 @@ def _check(candidate: Candidate, table: Any, rows: Any, into_zeros: bool) -> Non
 
 def _ids(indices: jax.Array, size: int, params: dict[str, Any]) -> tuple[Any, Indexing]:
     ids = at_least_32_bits(indices[..., 0])
-    if params["mode"] == lax.GatherScatterMode.CLIP:
+    if params["mode"] == _Mode.CLIP:
         ids = clipped(ids, size)
     promises = {name: params[name] for name in ("indices_are_sorted", "unique_indices")}
-    return ids, Indexing(0, from_end=False, xla_widens=False, **promises)
+    clamps = params["mode"] == _Mode.PROMISE_IN_BOUNDS
+    return ids, Indexing(0, from_end=False, xla_widens=False, take_clamps=clamps, **promises)
 
 
 def _is_zeros(value: Value) -> bool:

@@ -31,9 +31,5 @@ def integers(op: str, name: str, indices: Any) -> jax.Array:
     return at_least_32_bits(indices)
 
 
-def clipped(indices: jax.Array, size: int) -> jax.Array:
-    return jnp.clip(widened(indices, size), 0, jax.core.max_dim(size - 1, 0))
-
-
 def wrapped(indices: jax.Array, size: int) -> jax.Array:
     return widened(indices, size) % jax.core.max_dim(size, 1)

@@ -8,8 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._indexing import Indexing
-from jax_gpumem._ops.indices import at_least_32_bits, clipped, integers, wrapped
+from jax_gpumem._indexing import Indexing, clipped
+from jax_gpumem._ops.indices import at_least_32_bits, integers, wrapped
 from jax_gpumem._options import Implementation
 from jax_gpumem._rules import indexed
 from jax_gpumem._rules.auto_axes import can_use_auto_axes, in_auto_axes

@@ -1,5 +1,7 @@
 """Scatter-adds of rows, the gradients of gathers, and the scatter that becomes a select."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,9 +9,11 @@ import pytest
 from jax import lax
 
 import jax_gpumem as gm
-from tests.accelerate.checks import W, X, compare, equations, gradient, ours
+from jax_gpumem._accelerate import indexing
+from tests.accelerate.checks import W, X, compare, equations, gradient, ours, ours_in
+from tests.helpers import F32, assert_same, integers, on_cpu
 
-pytestmark = pytest.mark.usefixtures("takes_all")
+by_name = pytest.mark.usefixtures("takes_all")
 
 # Repeated, negative, and beyond both ends of the 16 rows.
 IDS = np.array([3, 3, -1, -16, -17, 16, 40, 0], np.int32)
@@ -20,6 +24,7 @@ def names_in(fn, *args):
     return [x.primitive.name for x in equations(jax.make_jaxpr(gm.accelerate(fn))(*args))]
 
 
+@by_name
 def test_scatters_in_each_mode():
     def fn(table, rows, ids):
         added = [table.at[ids].add(rows, mode=mode) for mode in MODES]
@@ -30,6 +35,7 @@ def test_scatters_in_each_mode():
     assert compare(fn, W, X, IDS, under=gradient)["take"] == 5
 
 
+@by_name
 def test_indices_of_other_ranks_and_dtypes():
     def fn(table, rows, ids):
         return (
@@ -41,6 +47,7 @@ def test_indices_of_other_ranks_and_dtypes():
     assert compare(fn, W, X, IDS) == {"scatter": 3}
 
 
+@by_name
 def test_a_gather_stays_xla_s_and_its_gradient_is_ours():
     def fn(table, ids):
         filled = jnp.take(table, ids, axis=0, fill_value=2.0)
@@ -51,6 +58,7 @@ def test_a_gather_stays_xla_s_and_its_gradient_is_ours():
     assert compare(gradient(fn), W, IDS) == {"segment_sum": 3}
 
 
+@by_name
 def test_other_scatters_are_not_ours():
     def fn(table, rows, ids):
         columns = table.at[:, ids].add(rows.T)
@@ -60,6 +68,7 @@ def test_other_scatters_are_not_ours():
 
 
 @pytest.mark.parametrize("mode", ["fill", "clip"])
+@by_name
 def test_the_gradient_of_one_element_in_each_row_is_a_select(mode):
     fn = gradient(lambda x, ids: jnp.take_along_axis(x, ids[:, None], 1, mode=mode))
     assert compare(fn, X, IDS) == {"remark": 1}
@@ -68,6 +77,7 @@ def test_the_gradient_of_one_element_in_each_row_is_a_select(mode):
     assert "accelerate made it a select" in entry.reason
 
 
+@by_name
 def test_the_select_keeps_an_infinity_to_its_element():
     def fn(g, ids):
         return jax.vjp(lambda x: jnp.take_along_axis(x, ids[:, None], 1), X)[1](g)
@@ -75,6 +85,7 @@ def test_the_select_keeps_an_infinity_to_its_element():
     assert compare(fn, np.full((8, 1), np.inf, np.float32), IDS) == {"remark": 1}
 
 
+@by_name
 def test_a_select_cannot_add_to_a_table_or_fill_two_elements():
     def onto(table, ids):
         numbers = lax.ScatterDimensionNumbers((), (1,), (1,), (0,), (0,))
@@ -83,3 +94,96 @@ def test_a_select_cannot_add_to_a_table_or_fill_two_elements():
     pairs = gradient(lambda x, ids: jnp.take_along_axis(x, jnp.stack([ids, ids], 1), 1))
     assert "scatter-add" in names_in(onto, X, IDS)
     assert "scatter-add" in names_in(pairs, X, IDS)
+
+
+def linear_maps(mode, ids):
+    """Each op that `accelerate` rewrites, as a linear function, and the shape of its argument."""
+    count, how = ids.shape[-1], {"mode": mode, "wrap_negative_indices": False}
+    one_in_each_row = lax.ScatterDimensionNumbers((), (1,), (1,), (0,), (0,))
+
+    def fill_one(x, ids):
+        return lax.scatter_add(
+            jnp.zeros((count, 16)), ids[:, None, None], x, one_in_each_row, mode=mode
+        )
+
+    return [
+        (lambda x, ids: x.at[ids].get(mode=mode), (16, 64)),
+        (lambda x, ids: x.at[ids].get(**how), (16, 64)),
+        (lambda x, ids: jnp.zeros((16, 64)).at[ids].add(x, **how), (count, 64)),
+        (lambda x, ids: x[:16].at[ids].add(x[16:], mode=mode), (16 + count, 64)),
+        (fill_one, (count, 1)),
+    ]
+
+
+def derivatives(fn, x, ids):
+    """Out of range, JAX's forward and reverse modes differ, and so may their second transposes."""
+
+    def at(x):
+        return fn(x, ids)
+
+    def pull_back(g):
+        return jax.vjp(at, x)[1](g)[0]
+
+    y, tangent = jax.jvp(at, (x,), (x + 1,))
+    g = integers(y.shape, F32, seed=1)
+    return {
+        "jvp": (y, tangent),
+        "linearize": jax.linearize(at, x)[1](x),
+        "vjp": pull_back(g),
+        "linear_transpose": jax.linear_transpose(at, x)(g),
+        "jvp of vjp": jax.jvp(pull_back, (g,), (g,))[1],
+        "vjp of vjp": jax.vjp(pull_back, g)[1](x),
+    }
+
+
+def all_derivatives(transform, mode, ids):
+    found = []
+    for fn, shape in linear_maps(mode, ids):
+        of_ids = functools.partial(derivatives, transform(fn), integers(shape, F32))
+        found.append(jax.vmap(of_ids)(ids) if ids.ndim > 1 else of_ids(ids))
+    return found
+
+
+@pytest.mark.parametrize("mode", ["promise_in_bounds", "clip", "fill"])
+@pytest.mark.parametrize("shape", [(7,), (8,), (2, 8)], ids=["too few", "enough", "vmap"])
+def test_derivatives_are_jax_s_for_indices_out_of_range(monkeypatch, mode, shape):
+    monkeypatch.setitem(indexing._LEAST_BYTES, 4, 8 * 64 * 4)
+    ids = np.random.default_rng(0).integers(-20, 20, shape, np.int32)
+    ids[..., :4] = -17, -1, 16, 2**31 - 1
+    fast, plain = (
+        functools.partial(all_derivatives, x, mode) for x in (gm.accelerate, lambda f: f)
+    )
+    traced = jax.jit(fast).trace(ids)
+    assert ({"take", "segment_sum", "scatter"} <= {*ours_in(traced.jaxpr)}) == (shape[-1] == 8)
+    assert_same(traced.lower().compile()(ids), jax.jit(plain)(ids))
+
+
+@by_name
+@pytest.mark.parametrize("fill", [2.0, np.inf, None])
+def test_a_fill_value_has_no_tangent(fill):
+    def tangent(fn):
+        return lambda table, ids: jax.jvp(lambda x: fn(x, ids), (table,), (table + 1,))
+
+    def fn(table, ids):
+        return table.at[ids].get(mode="fill", fill_value=fill)
+
+    assert compare(fn, W, IDS, under=tangent) == {"take": 1}
+
+
+@by_name
+def test_the_one_hot_mode_stays_jax_s():
+    def fn(table, rows, ids):
+        picked = jnp.take_along_axis(rows, ids[:, None], 1, mode="one_hot")
+        return picked, table.at[ids].add(rows, mode="one_hot")
+
+    assert compare(fn, W, X, IDS).keys() == {"remark"}
+
+
+@pytest.mark.slow
+def test_the_kernel_clamps_the_tangent_of_a_broken_promise(place):
+    def tangent(transform, table, ids):
+        return jax.jvp(transform(lambda x: x[ids]), (table,), (table,))[1]
+
+    fast, plain = (functools.partial(tangent, x) for x in (gm.accelerate, lambda f: f))
+    assert [(x.op, x.implementation) for x in gm.explain(fast, W, IDS)] == [("take", "cuda")]
+    assert_same(jax.jit(fast)(W, IDS), on_cpu(plain, W, IDS))

@@ -1,5 +1,7 @@
 """Under jit on a mesh, the shards run our kernels, and the devices exchange no more than before."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -54,6 +56,17 @@ def test_the_gradient_of_a_large_embedding_moves_its_rows_and_not_the_table(take
     assert_close(found, expected)
     assert takes_all == [[(8, 16), (8,)]]
     assert ours.total() <= theirs.total() + ids.nbytes
+
+
+def test_a_tangent_clamps_to_the_whole_table_and_not_to_a_shard(takes_all):
+    def tangent(transform, table, ids):
+        return jax.jvp(transform(lambda x: x[ids]), (table,), (table,))[1]
+
+    arrays = normal(256, 16), np.array([3, 256, 100, 999, -257, -1, 64, 200], np.int32)
+    case = Case(functools.partial(tangent, gm.accelerate), arrays, (P(BOTH), P()), P())
+    expected = tangent(lambda f: f, *map(jnp.array, arrays))
+    np.testing.assert_array_equal(on_cpu_devices(case, AUTO)[0][0][0], expected)
+    assert takes_all == [[(64, 16), (8,)]]
 
 
 def test_ragged_gradients_are_ours_under_shard_map(takes_all):

@@ -20,10 +20,11 @@ def take(
     value = np.frombuffer(fill, out.dtype).reshape(())
     if table.size == 0 or out.size == 0:
         return without_a_kernel(lambda *_: jnp.full(out.shape, value))
-    row_bytes = indexing.sizes(table.shape, indices.shape).inner * table.dtype.itemsize
+    sizes = indexing.sizes(table.shape, indices.shape)
+    kernel = functools.partial(move.take, out=_plain(out), indexing=indexing, fill=value)
     return Plan(
-        functools.partial(move.take, out=_plain(out), indexing=indexing, fill=value),
-        verdicts.take(out, row_bytes),
+        lambda table, indices: kernel(table, indexing.for_take(indices, sizes.size)),
+        verdicts.take(out, sizes.inner * table.dtype.itemsize),
     )
 
 

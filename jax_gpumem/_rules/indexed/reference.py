@@ -20,6 +20,7 @@ def take(table: jax.Array, indices: jax.Array, *, indexing: Indexing, fill: byte
     value = np.frombuffer(fill, table.dtype)[0].item()
     if table.shape[indexing.axis] == 0:
         return lax.full_like(table, value, shape=indexing.rows_shape(table.shape, indices.shape))
+    indices = indexing.for_take(indices, table.shape[indexing.axis])
     return _at(indexing, lambda at, **how: at.get(fill_value=value, **how))(table, indices)
 
 

@@ -54,26 +54,27 @@ def _quantize(x: ShapedArray, *, block: Block, dtype: np.dtype) -> Factors:
 @describes(take.primitive)
 def _take(table: ShapedArray, indices: ShapedArray, *, indexing: Indexing, fill: bytes) -> Factors:
     """With a part of the table, a device takes zeros for the rows that it lacks."""
+    size = table.shape[indexing.axis]
     of_table, of_indices, of_rows = _labels(
         table.ndim, indices.ndim, indexing, splits_size=_can_add(table.dtype), splits_picks=True
     )
 
     def local(shard: Shard, request: Request, table: jax.Array, indices: jax.Array) -> jax.Array:
-        own, how = _within(shard, indices, indexing)
+        own, how = _within(shard, indexing.for_take(indices, size), indexing)
         if not shard.is_split(_SIZE):
             return take.primitive.bind(table, own, indexing=how, fill=fill, request=request)
         zero = bytes(len(fill))
         rows = take.primitive.bind(table, own, indexing=how, fill=zero, request=request)
         if fill != zero:
             # On the first device, `own` counts from the start of the whole table.
-            is_outside = shard.is_first_in_sum & ((own < 0) | (own >= shard.layout.sizes[_SIZE]))
+            is_outside = shard.is_first_in_sum & ((own < 0) | (own >= size))
             others = [i for i, label in enumerate(of_rows) if label not in of_indices]
             value = np.frombuffer(fill, rows.dtype)[0]
             rows = jnp.where(jnp.expand_dims(is_outside, others), value, rows)
         return shard.total(rows)
 
     factors = Factors(in_order(of_table, of_indices), [of_rows], local)
-    return _indexed(factors, table.shape[indexing.axis], indices, indexing)
+    return _indexed(factors, size, indices, indexing)
 
 
 @describes(segment_sum.primitive)
@@ -133,7 +134,7 @@ def _within(shard: Shard, indices: jax.Array, indexing: Indexing) -> tuple[jax.A
     size = shard.layout.sizes[_SIZE]
     if indexing.from_end and indices.dtype.kind == "i":
         indices = jnp.where(indices < 0, indices + size, indices)
-    how = dataclasses.replace(indexing, from_end=False, indices_are_sorted=False)
+    how = dataclasses.replace(indexing, from_end=False, indices_are_sorted=False, take_clamps=False)
     return indices - jnp.asarray(shard.start(_SIZE)).astype(indices.dtype), how
 
 
