@@ -6,7 +6,10 @@ cc_library(
     name = "launcher_core",
     srcs = glob(
         ["ffi/launcher/*.cc"],
-        exclude = ["ffi/launcher/handler.cc"],
+        exclude = [
+            "ffi/launcher/driver_library.cc",
+            "ffi/launcher/handler.cc",
+        ],
     ),
     hdrs = glob(["ffi/launcher/*.h"]),
     includes = ["ffi/launcher"],
@@ -17,7 +20,10 @@ cc_library(
 # Named for its place in the package, where Python looks for it.
 cc_binary(
     name = "jax_gpumem/_ffi/libgpumem_launcher.so",
-    srcs = ["ffi/launcher/handler.cc"],
+    srcs = [
+        "ffi/launcher/driver_library.cc",
+        "ffi/launcher/handler.cc",
+    ],
     linkshared = True,
     deps = [":launcher_core"],
 )
@@ -32,7 +38,10 @@ py_library(
 cc_binary(
     name = "fake_driver.so",
     testonly = True,
-    srcs = ["tests/launcher/fake_driver.cc"],
+    srcs = [
+        "ffi/launcher/handler.cc",
+        "tests/launcher/fake_driver.cc",
+    ],
     linkshared = True,
     deps = [":launcher_core"],
 )

@@ -160,20 +160,24 @@ Parameter decode_parameter(const Attributes& attributes, const std::vector<Buffe
        "'; a newer jax_gpumem may have written this call");
 }
 
-LaunchSpec decode_launch(const ffi::Dictionary& all, const std::vector<Buffer>& buffers) {
-  const Attributes attributes(all);
+KernelSetup decode_setup(const Attributes& attributes) {
   const auto count = static_cast<size_t>(attributes.integer("parameter_count", 0, kMaxParameters));
-  LaunchSpec spec{
+  return {
       .image = {.cubin = attributes.text("cubin"),
                 .crc32 = static_cast<uint32_t>(attributes.integer("cubin_crc32", 0, UINT32_MAX)),
                 .name = attributes.text("kernel"),
                 .parameter_count = count},
-      .grid = attributes.dim3("grid"),
       .footprint = {.block = attributes.small_dim3("block"),
                     .cluster = attributes.small_dim3("cluster"),
                     .shared_bytes = static_cast<unsigned>(attributes.integer("shared_bytes"))},
-      .persistent = attributes.flag("persistent"),
-      .parameters = {}};
+      .persistent = attributes.flag("persistent")};
+}
+
+LaunchSpec decode_launch(const ffi::Dictionary& all, const std::vector<Buffer>& buffers) {
+  const Attributes attributes(all);
+  LaunchSpec spec{
+      .setup = decode_setup(attributes), .grid = attributes.dim3("grid"), .parameters = {}};
+  const size_t count = spec.setup.image.parameter_count;
   spec.parameters.reserve(count);
   for (size_t i = 0; i < count; ++i) {
     spec.parameters.push_back(
@@ -182,17 +186,16 @@ LaunchSpec decode_launch(const ffi::Dictionary& all, const std::vector<Buffer>& 
   return spec;
 }
 
-}  // namespace
-
-ffi::Error run_custom_call(Launcher& launcher, CUstream stream, const ffi::RemainingArgs& operands,
-                           const ffi::RemainingRets& results, const ffi::Dictionary& attributes) {
+// Runs `stage`, and turns what it throws into a status that names the call's kernel.
+template <class Stage>
+ffi::Error status_of(const ffi::Dictionary& attributes, const Stage& stage) {
   const auto describe = [&](const std::exception& error) {
     auto name = attributes.get<std::string_view>("kernel");
     return "jax_gpumem could not launch " + printable(name.has_value() ? *name : "a kernel") +
            ": " + error.what();
   };
   try {
-    launcher.launch(decode_launch(attributes, collect_buffers(operands, results)), stream);
+    stage();
     return ffi::Error::Success();
   } catch (const InvalidLaunch& error) {
     return ffi::Error::InvalidArgument(describe(error));
@@ -201,6 +204,19 @@ ffi::Error run_custom_call(Launcher& launcher, CUstream stream, const ffi::Remai
   } catch (const std::exception& error) {
     return ffi::Error::Internal(describe(error));
   }
+}
+
+}  // namespace
+
+ffi::Error prepare_custom_call(Launcher& launcher, const ffi::Dictionary& attributes) {
+  return status_of(attributes, [&] { launcher.prepare(decode_setup(Attributes(attributes))); });
+}
+
+ffi::Error run_custom_call(Launcher& launcher, CUstream stream, const ffi::RemainingArgs& operands,
+                           const ffi::RemainingRets& results, const ffi::Dictionary& attributes) {
+  return status_of(attributes, [&] {
+    launcher.launch(decode_launch(attributes, collect_buffers(operands, results)), stream);
+  });
 }
 
 }  // namespace gpumem::launcher

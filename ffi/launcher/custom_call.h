@@ -8,7 +8,12 @@
 
 namespace gpumem::launcher {
 
-// Decodes the call, whose format docs/launcher.md specifies, and launches it. It never throws.
+// Both functions decode the call, whose format docs/launcher.md specifies. Neither throws.
+
+// Loads the call's kernel and sets it up, on the device of the current context.
+xla::ffi::Error prepare_custom_call(Launcher& launcher, const xla::ffi::Dictionary& attributes);
+
+// Launches a call that has been prepared on the stream's device.
 xla::ffi::Error run_custom_call(Launcher& launcher, CUstream stream,
                                 const xla::ffi::RemainingArgs& operands,
                                 const xla::ffi::RemainingRets& results,

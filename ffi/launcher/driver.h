@@ -13,9 +13,11 @@ namespace gpumem::launcher {
   X(cuCtxPushCurrent)              \
   X(cuDeviceGetAttribute)          \
   X(cuDriverGetVersion)            \
+  X(cuFuncLoad)                    \
   X(cuGetErrorName)                \
   X(cuGetErrorString)              \
   X(cuKernelGetAttribute)          \
+  X(cuKernelGetFunction)           \
   X(cuKernelGetParamInfo)          \
   X(cuKernelSetAttribute)          \
   X(cuLaunchKernelEx)              \
@@ -26,6 +28,9 @@ namespace gpumem::launcher {
   X(cuStreamGetCtx)                \
   X(cuTensorMapEncodeIm2col)       \
   X(cuTensorMapEncodeTiled)
+
+// The name to open the driver by.
+const char* driver_library();
 
 struct Driver {
   // Throws DriverError if the library or one of the functions is missing.

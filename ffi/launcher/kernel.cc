@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -75,8 +76,25 @@ Kernel::Kernel(const Driver& driver, const KernelImage& image)
   }
 }
 
+void Kernel::prepare(const KernelSetup& setup) {
+  const Footprint& footprint = setup.footprint;
+  const CUdevice device = current_device();
+  const SetupKey key{device, footprint, setup.persistent};
+  if (max_grid_x(key)) return;
+
+  DeviceState& state = state_of(device);
+  const std::scoped_lock device_lock(state.mutex);
+  if (!state.limits) state.limits = load_on(device);
+  check_limits(footprint, *state.limits);
+  allow(footprint, device, state);
+  const unsigned max_x = setup.persistent ? resident_clusters(footprint) * footprint.cluster[0]
+                                          : std::numeric_limits<unsigned>::max();
+  const std::scoped_lock maps_lock(maps_mutex_);
+  max_grid_x_.emplace(key, max_x);
+}
+
 void Kernel::launch(const LaunchSpec& spec, void** arguments, CUstream stream) {
-  const Footprint& footprint = spec.footprint;
+  const Footprint& footprint = spec.setup.footprint;
   Dim3 grid = spec.grid;
   for (size_t axis = 0; axis < grid.size(); ++axis) {
     if (grid[axis] % footprint.cluster[axis] != 0) {
@@ -85,17 +103,9 @@ void Kernel::launch(const LaunchSpec& spec, void** arguments, CUstream stream) {
     }
   }
 
-  CUdevice device = 0;
-  GPUMEM_DRIVER_CALL(driver_, cuCtxGetDevice, &device);
-  {
-    DeviceState& state = state_of(device);
-    const std::scoped_lock lock(state.mutex);
-    check_limits(footprint, device, state);
-    allow(footprint, device, state);
-    if (spec.persistent) {
-      grid[0] = std::min(grid[0], resident_clusters(footprint, state) * footprint.cluster[0]);
-    }
-  }
+  const auto max_x = max_grid_x({current_device(), footprint, spec.setup.persistent});
+  if (!max_x) throw NotPrepared();
+  grid[0] = std::min(grid[0], *max_x);
 
   // Cards before Hopper refuse the attribute, even for a cluster of one.
   CUlaunchAttribute cluster = cluster_attribute(footprint.cluster);
@@ -104,24 +114,41 @@ void Kernel::launch(const LaunchSpec& spec, void** arguments, CUstream stream) {
   GPUMEM_DRIVER_CALL(driver_, cuLaunchKernelEx, &config, function(), arguments, nullptr);
 }
 
+CUdevice Kernel::current_device() const {
+  CUdevice device = 0;
+  GPUMEM_DRIVER_CALL(driver_, cuCtxGetDevice, &device);
+  return device;
+}
+
 Kernel::DeviceState& Kernel::state_of(CUdevice device) {
-  const std::scoped_lock lock(devices_mutex_);
+  const std::scoped_lock lock(maps_mutex_);
   return devices_[device];
 }
 
+std::optional<unsigned> Kernel::max_grid_x(const SetupKey& key) {
+  const std::scoped_lock lock(maps_mutex_);
+  const auto entry = max_grid_x_.find(key);
+  return entry == max_grid_x_.end() ? std::nullopt : std::optional(entry->second);
+}
+
+Kernel::Limits Kernel::load_on(CUdevice device) const {
+  // The driver loads a library's code into each context lazily, and would leave it to the launch.
+  CUfunction in_context = nullptr;
+  GPUMEM_DRIVER_CALL(driver_, cuKernelGetFunction, &in_context, kernel_);
+  GPUMEM_DRIVER_CALL(driver_, cuFuncLoad, in_context);
+
+  Limits limits{};
+  GPUMEM_DRIVER_CALL(driver_, cuKernelGetAttribute, &limits.threads,
+                     CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, kernel_, device);
+  GPUMEM_DRIVER_CALL(driver_, cuKernelGetAttribute, &limits.static_shared_bytes,
+                     CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel_, device);
+  GPUMEM_DRIVER_CALL(driver_, cuDeviceGetAttribute, &limits.shared_bytes,
+                     CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device);
+  return limits;
+}
+
 // The driver would refuse these too, but as an "invalid argument".
-void Kernel::check_limits(const Footprint& footprint, CUdevice device, DeviceState& state) {
-  if (!state.limits) {
-    Limits limits{};
-    GPUMEM_DRIVER_CALL(driver_, cuKernelGetAttribute, &limits.threads,
-                       CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, kernel_, device);
-    GPUMEM_DRIVER_CALL(driver_, cuKernelGetAttribute, &limits.static_shared_bytes,
-                       CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel_, device);
-    GPUMEM_DRIVER_CALL(driver_, cuDeviceGetAttribute, &limits.shared_bytes,
-                       CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device);
-    state.limits = limits;
-  }
-  const Limits& limits = *state.limits;
+void Kernel::check_limits(const Footprint& footprint, const Limits& limits) {
   if (std::cmp_greater(volume(footprint.block), limits.threads)) {
     fail("its block has ", volume(footprint.block),
          " threads, but its registers and __launch_bounds__ allow ", limits.threads);
@@ -149,11 +176,7 @@ void Kernel::allow(const Footprint& footprint, CUdevice device, DeviceState& sta
 }
 
 // Not simply SMs over cluster size: a cluster cannot span two GPCs, and those differ between cards.
-unsigned Kernel::resident_clusters(const Footprint& footprint, DeviceState& state) {
-  if (const auto known = state.resident_clusters.find(footprint);
-      known != state.resident_clusters.end()) {
-    return known->second;
-  }
+unsigned Kernel::resident_clusters(const Footprint& footprint) const {
   CUlaunchAttribute cluster = cluster_attribute(footprint.cluster);
   const CUlaunchConfig config = launch_config(footprint.cluster, footprint, nullptr, &cluster);
   int count = 0;
@@ -162,7 +185,7 @@ unsigned Kernel::resident_clusters(const Footprint& footprint, DeviceState& stat
     fail("no cluster of ", volume(footprint.cluster), " CTAs with ", footprint.shared_bytes,
          " bytes of shared memory each fits on this device");
   }
-  return state.resident_clusters[footprint] = count;
+  return count;
 }
 
 }  // namespace gpumem::launcher

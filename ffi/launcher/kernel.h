@@ -9,7 +9,7 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <utility>
+#include <tuple>
 #include <vector>
 
 #include "driver.h"
@@ -31,6 +31,9 @@ class Kernel {
 
   std::span<const size_t> parameter_sizes() const { return parameter_sizes_; }
 
+  // Makes every driver call that `launch` needs beforehand, unless that has been done.
+  void prepare(const KernelSetup& setup);
+
   // Only enqueues, so it can be captured in a CUDA graph.
   void launch(const LaunchSpec& spec, void** arguments, CUstream stream);
 
@@ -50,16 +53,21 @@ class Kernel {
   // queue, which can be waiting for another device's launch, so each has a lock of its own.
   struct DeviceState {
     std::mutex mutex;
-    std::optional<Limits> limits;
+    std::optional<Limits> limits;  // Known once the kernel is loaded on the device.
     unsigned shared_bytes_allowed = 0;
     bool large_clusters_allowed = false;
-    std::map<Footprint, unsigned> resident_clusters;
   };
 
+  // A device, a footprint, and whether the launch is persistent.
+  using SetupKey = std::tuple<CUdevice, Footprint, bool>;
+
+  CUdevice current_device() const;
   DeviceState& state_of(CUdevice device);
-  void check_limits(const Footprint& footprint, CUdevice device, DeviceState& state);
+  std::optional<unsigned> max_grid_x(const SetupKey& key);
+  Limits load_on(CUdevice device) const;
+  static void check_limits(const Footprint& footprint, const Limits& limits);
   void allow(const Footprint& footprint, CUdevice device, DeviceState& state);
-  unsigned resident_clusters(const Footprint& footprint, DeviceState& state);
+  unsigned resident_clusters(const Footprint& footprint) const;
   CUfunction function() const { return reinterpret_cast<CUfunction>(kernel_); }
 
   const Driver& driver_;
@@ -69,8 +77,10 @@ class Kernel {
   CUkernel kernel_ = nullptr;
   std::vector<size_t> parameter_sizes_;
 
-  std::mutex devices_mutex_;
+  // This lock is never held across a driver call, and is the only one that `launch` takes.
+  std::mutex maps_mutex_;
   std::map<CUdevice, DeviceState> devices_;
+  std::map<SetupKey, unsigned> max_grid_x_;  // It has an entry for each setup that is prepared.
 };
 
 }  // namespace gpumem::launcher

@@ -22,6 +22,12 @@ class OutOfMemory : public DriverError {
   using DriverError::DriverError;
 };
 
+// A launch came before its device was prepared for it. XLA's order of stages rules that out.
+class NotPrepared : public std::logic_error {
+ public:
+  NotPrepared() : std::logic_error("XLA did not run the call's prepare stage on this device") {}
+};
+
 // For quoting an attribute, which may hold any bytes. Python cannot show a message that is not
 // UTF-8.
 inline std::string printable(std::string_view bytes) {

@@ -79,12 +79,17 @@ struct Footprint {
   auto operator<=>(const Footprint&) const = default;
 };
 
-struct LaunchSpec {
+// The part of a launch that a device has to be prepared for. It depends on no buffer.
+struct KernelSetup {
   KernelImage image;
-  Dim3 grid;
   Footprint footprint;
   // The kernel strides over its work, so the grid's x may be cut to what is resident at once.
   bool persistent;
+};
+
+struct LaunchSpec {
+  KernelSetup setup;
+  Dim3 grid;
   std::vector<Parameter> parameters;
 };
 

@@ -53,14 +53,17 @@ struct ArgumentBytes {
 
 }  // namespace
 
+void Launcher::prepare(const KernelSetup& setup) { load_kernel(setup.image).prepare(setup); }
+
 void Launcher::launch(const LaunchSpec& spec, CUstream stream) {
+  Kernel* const target = loaded_kernel(spec.setup.image);
+  if (target == nullptr) throw NotPrepared();
   const Driver& cuda = driver();
   const StreamContext context(cuda, stream);
-  Kernel& target = kernel(cuda, spec.image);
 
   // The driver reads as many arguments, and as many bytes of each, as the kernel declares. If that
   // is more than we have, it meets the null at the end and refuses the launch.
-  const auto sizes = target.parameter_sizes();
+  const auto sizes = target->parameter_sizes();
   std::vector<CUtensorMap> maps(sizes.size());
   std::vector<void*> arguments(sizes.size() + 1, nullptr);
   for (size_t i = 0; i < sizes.size(); ++i) {
@@ -71,25 +74,27 @@ void Launcher::launch(const LaunchSpec& spec, CUstream stream) {
     }
     arguments[i] = const_cast<std::byte*>(bytes.data());
   }
-  target.launch(spec, arguments.data(), stream);
+  target->launch(spec, arguments.data(), stream);
 }
 
 const Driver& Launcher::driver() {
   const std::scoped_lock lock(driver_mutex_);
-  return driver_ ? *driver_ : driver_.emplace(driver_library_.c_str());
+  return driver_ ? *driver_ : driver_.emplace(driver_library());
 }
 
-Kernel& Launcher::kernel(const Driver& driver, const KernelImage& image) {
-  {
-    const std::shared_lock lock(kernels_mutex_);
-    if (Kernel* loaded = find_kernel(image)) return *loaded;
-  }
+Kernel& Launcher::load_kernel(const KernelImage& image) {
+  if (Kernel* loaded = loaded_kernel(image)) return *loaded;
   // Loading can wait for work on a device, which can be waiting for another thread's launch, so
   // no lock is held. The loser of a race unloads its copy, after the lock below is released.
-  auto fresh = std::make_unique<Kernel>(driver, image);
+  auto fresh = std::make_unique<Kernel>(driver(), image);
   const std::scoped_lock lock(kernels_mutex_);
   if (Kernel* loaded = find_kernel(image)) return *loaded;
   return *kernels_.emplace(image.crc32, std::move(fresh))->second;
+}
+
+Kernel* Launcher::loaded_kernel(const KernelImage& image) {
+  const std::shared_lock lock(kernels_mutex_);
+  return find_kernel(image);
 }
 
 Kernel* Launcher::find_kernel(const KernelImage& image) const {

@@ -8,8 +8,6 @@
 #include <mutex>
 #include <optional>
 #include <shared_mutex>
-#include <string>
-#include <utility>
 
 #include "driver.h"
 #include "kernel.h"
@@ -17,21 +15,24 @@
 
 namespace gpumem::launcher {
 
-// Launches any cubin on any stream, from any number of threads.
+// Launches any cubin on any stream, from any number of threads. Its methods throw InvalidLaunch or
+// DriverError, and neither stops later calls from working.
 class Launcher {
  public:
-  // The driver is not opened until the first launch.
-  explicit Launcher(std::string driver_library) : driver_library_(std::move(driver_library)) {}
+  // Opens the driver, loads the kernel and sets it up on the device of the current context. Each
+  // step is done once, and may wait for running kernels.
+  void prepare(const KernelSetup& setup);
 
-  // Throws InvalidLaunch or DriverError. Neither stops later launches from working.
+  // Only enqueues: it loads nothing, sets nothing, and never waits for a `prepare` that does.
   void launch(const LaunchSpec& spec, CUstream stream);
 
  private:
   const Driver& driver();
-  Kernel& kernel(const Driver& driver, const KernelImage& image);
+  Kernel& load_kernel(const KernelImage& image);
+  Kernel* loaded_kernel(const KernelImage& image);
+  // The caller holds `kernels_mutex_`.
   Kernel* find_kernel(const KernelImage& image) const;
 
-  const std::string driver_library_;
   std::mutex driver_mutex_;
   std::optional<Driver> driver_;
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from typing import Any
 
 import jax
 
@@ -13,6 +14,26 @@ TARGET = "jax_gpumem_launch_v1"
 EXPORT_DISABLED_CHECKS = (jax.export.DisabledSafetyCheck.custom_call(TARGET),)
 
 
+def stages(library: ctypes.CDLL) -> dict[str, Any]:
+    """The launcher's handler for each of XLA's stages, as `register_ffi_target` takes them."""
+    return {
+        "instantiate": jax.ffi.pycapsule(library.gpumem_instantiate_v1),
+        "prepare": jax.ffi.pycapsule(library.gpumem_prepare_v1),
+        "execute": jax.ffi.pycapsule(library.gpumem_launch_v1),
+    }
+
+
+def register_state_type(library: ctypes.CDLL, platform: str) -> None:
+    """Tells XLA the type of what `instantiate` returns. It has to come before the handlers."""
+    type_id, type_info = library.gpumem_state_type_id, library.gpumem_state_type_info
+    type_id.restype = type_info.restype = ctypes.c_void_p
+    jax.ffi.register_ffi_type(
+        f"{TARGET}_state",
+        {"type_id": jax.ffi.pycapsule(type_id()), "type_info": jax.ffi.pycapsule(type_info())},
+        platform,
+    )
+
+
 @functools.cache
 def register() -> str | None:
     """Registers the launcher, once. Returns what went wrong, if anything did."""
@@ -20,10 +41,12 @@ def register() -> str | None:
     if path is None:
         return "was not built"
     try:
-        handler = ctypes.CDLL(str(path)).gpumem_launch_v1
+        library = ctypes.CDLL(str(path))
+        handlers = stages(library)
     except (OSError, AttributeError) as error:
         return f"cannot be loaded ({error})"
-    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler), platform="CUDA")
+    register_state_type(library, "CUDA")
+    jax.ffi.register_ffi_target(TARGET, handlers, platform="CUDA")
     return None
 
 

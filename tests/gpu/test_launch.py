@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
+from jax.experimental import serialize_executable
 
 import jax_gpumem as gm
 from jax_gpumem._cuda import compiler
@@ -67,6 +68,29 @@ def test_aliasing_workspace_and_scalars():
     (result,) = jax.jit(lambda x: launch([x], [x], workspace_bytes=400, aliases={0: 0}))(data)
     assert_same(result, np.arange(100, dtype=np.int32)[::-1] + 7)
     assert_same(data, np.arange(100, dtype=np.int32))
+
+
+@pytest.mark.parametrize("graphs", ["", "FUSION,CUSTOM_CALL,WHILE,CONDITIONAL"])
+def test_kernels_are_prepared_in_loops_branches_graphs_and_deserialised_programs(graphs):
+    """Each call asks for an amount of shared memory of its own, so none prepares for another."""
+
+    def reverse(place, x):
+        parameters = Pointer(1), Pointer(2), Dimension(0, 0), uint32(1)
+        launch = launch_of("reverse", *parameters, block=100, shared_bytes=place + 4 * bool(graphs))
+        return launch([x], [x], workspace_bytes=400, aliases={0: 0})[0]
+
+    def program(x):
+        x = jax.lax.fori_loop(0, 3, lambda _, x: reverse(2, x), reverse(1, x))
+        return jax.lax.cond(x[0] == 4, lambda x: reverse(3, x), lambda x: -x, x)
+
+    data = np.arange(100, dtype=np.int32)
+    options = {"xla_gpu_enable_command_buffer": graphs, "xla_gpu_graph_min_graph_size": 1}
+    compiled = jax.jit(program).lower(data).compile(options)
+    loaded = serialize_executable.deserialize_and_load(
+        *serialize_executable.serialize(compiled), execution_devices=jax.devices()[:1]
+    )
+    for run in [loaded] * 3 + [compiled] * 3:
+        assert_same(run(data), data[::-1] + 5)
 
 
 @pytest.mark.parametrize("size", [1, 4, 16])

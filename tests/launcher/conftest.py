@@ -18,7 +18,13 @@ class FakeDriver:
         self._library = ctypes.CDLL(str(path))
         self._library.fake_take_calls.restype = ctypes.c_char_p
         self.handler = self._library.fake_launch
-        jax.ffi.register_ffi_target(launcher.TARGET, jax.ffi.pycapsule(self.handler), "cpu")
+        # XLA's CPU runtime has no prepare stage, so the fake's handler runs that one too.
+        self.stages = {
+            "instantiate": launcher.stages(self._library)["instantiate"],
+            "execute": jax.ffi.pycapsule(self.handler),
+        }
+        launcher.register_state_type(self._library, "cpu")
+        jax.ffi.register_ffi_target(launcher.TARGET, self.stages, "cpu")
 
     def fail(self, call, error="CUDA_ERROR_UNKNOWN"):
         self._library.fake_fail(call.encode(), ERRORS[error])
@@ -27,6 +33,9 @@ class FakeDriver:
         """At each launch `body`, unless it is None, gets the addresses of the arguments."""
         self._body = body and ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_void_p))(body)
         self._library.fake_run(self._body)
+
+    def skip_prepare(self, skip):
+        self._library.fake_skip_prepare(skip)
 
     def stall(self, device):
         self._library.fake_stall(device)
@@ -42,7 +51,8 @@ class FakeDriver:
 def build_library(path):
     headers = subprocess.check_output([sys.executable, ROOT / "tools/header_dirs.py"], text=True)
     includes = [f"-I{folder}" for folder in (ROOT / "ffi/launcher", *headers.splitlines())]
-    sources = [*(ROOT / "ffi/launcher").glob("*.cc"), ROOT / "tests/launcher/fake_driver.cc"]
+    sources = [x for x in (ROOT / "ffi/launcher").glob("*.cc") if x.name != "driver_library.cc"]
+    sources.append(ROOT / "tests/launcher/fake_driver.cc")
     compiler = [
         os.environ.get("CXX", "c++"),
         "-std=c++20",
@@ -65,6 +75,7 @@ def loaded_driver(tmp_path_factory):
 def driver(loaded_driver):
     loaded_driver.fail("")
     loaded_driver.run_as_kernel(None)
+    loaded_driver.skip_prepare(False)
     loaded_driver.take_calls()
     with jax.default_device(jax.devices("cpu")[0]):
         yield loaded_driver

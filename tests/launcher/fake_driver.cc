@@ -2,12 +2,15 @@
 // Together they run the real launcher, from Python's attributes to the driver call, without a GPU.
 //
 // A "cubin" is the sizes of its kernel's parameters, as text, or a real one with a single kernel.
-// Calls are logged as lines of JSON.
+// Calls are logged as lines of JSON. As in CUDA, a kernel's code reaches each device lazily. A call
+// that could load or set anything fails in the execute stage, where it could deadlock on a card.
 #include <cuda.h>
 #include <dlfcn.h>
 #include <elf.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
@@ -15,23 +18,32 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <sstream>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
-#include "custom_call.h"
-#include "launcher.h"
-#include "xla/ffi/api/ffi.h"
+#include "driver.h"
+#include "xla/ffi/api/c_api.h"
+
+extern "C" XLA_FFI_Handler gpumem_prepare_v1;
+extern "C" XLA_FFI_Handler gpumem_launch_v1;
 
 struct CUlib_st {
   std::vector<size_t> parameter_sizes;
   std::map<CUdevice, unsigned> shared_bytes_allowed;
+  std::set<CUdevice> loaded_on;
 };
 
 namespace {
 
-namespace ffi = xla::ffi;
+// Every other call is refused in the execute stage.
+constexpr auto kCallsThatNeverWait = std::to_array<std::string_view>(
+    {"cuCtxGetDevice", "cuCtxPushCurrent", "cuDriverGetVersion", "cuLaunchKernelEx",
+     "cuStreamGetCtx", "cuTensorMapEncodeIm2col", "cuTensorMapEncodeTiled"});
+constexpr CUresult kWouldWait = CUDA_ERROR_NOT_PERMITTED;
 
 std::mutex mutex;
 std::string calls;
@@ -42,7 +54,10 @@ void (*kernel_body)(void** arguments) = nullptr;
 // Setting a kernel up on this device waits until some kernel has been launched.
 std::optional<CUdevice> stalled_device;
 std::condition_variable launched;
+std::atomic<bool> skips_prepare = false;
 thread_local std::vector<CUcontext> contexts;
+thread_local bool is_executing = false;
+thread_local CUstream current_stream = nullptr;
 
 // A stream, its context and its device all have one number.
 CUdevice current_device() {
@@ -65,6 +80,7 @@ template <class... Fields>
 CUresult record(const std::string& call, const Fields&... fields) {
   const std::scoped_lock lock(mutex);
   if (call == failing_call) return failure;
+  if (is_executing && std::ranges::count(kCallsThatNeverWait, call) == 0) return kWouldWait;
   std::ostringstream line;
   line << R"({"call": ")" << call << '"';
   (line << ... << fields) << "}\n";
@@ -115,26 +131,63 @@ std::vector<size_t> parameter_sizes_in(const char* cubin) {
   return sizes;
 }
 
-ffi::Error launch(int32_t device, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                  ffi::Dictionary attributes) {
-  static auto* const launcher = [] {
-    Dl_info self;
-    dladdr(&calls, &self);
-    return new gpumem::launcher::Launcher(self.dli_fname);
-  }();
+CUstream stream_for(const XLA_FFI_CallFrame& frame) {
+  XLA_FFI_DeviceOrdinal_Get_Args query{.struct_size = XLA_FFI_DeviceOrdinal_Get_Args_STRUCT_SIZE,
+                                       .ctx = frame.ctx};
+  frame.api->XLA_FFI_DeviceOrdinal_Get(&query);
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  auto* stream = reinterpret_cast<CUstream>(intptr_t{device} + 1);
-  ffi::Error status =
-      gpumem::launcher::run_custom_call(*launcher, stream, operands, results, attributes);
-  return contexts.empty() ? status : ffi::Error::Internal("a context was left current");
+  return reinterpret_cast<CUstream>(intptr_t{query.device_ordinal} + 1);
+}
+
+// This stage has a current context, but no stream.
+XLA_FFI_Error* prepare(XLA_FFI_CallFrame frame) {
+  frame.stage = XLA_FFI_ExecutionStage_PREPARE;
+  contexts.push_back(reinterpret_cast<CUcontext>(current_stream));
+  XLA_FFI_Error* error = gpumem_prepare_v1(&frame);
+  contexts.pop_back();
+  return error;
+}
+
+XLA_FFI_Error* execute(XLA_FFI_CallFrame frame) {
+  XLA_FFI_Api api = *frame.api;
+  api.XLA_FFI_Stream_Get = [](XLA_FFI_Stream_Get_Args* query) -> XLA_FFI_Error* {
+    query->stream = current_stream;
+    return nullptr;
+  };
+  frame.api = &api;
+  is_executing = true;
+  XLA_FFI_Error* error = gpumem_launch_v1(&frame);
+  is_executing = false;
+  return error;
+}
+
+XLA_FFI_Error* internal_error(const XLA_FFI_Api& api, const char* message) {
+  XLA_FFI_Error_Create_Args error{.struct_size = XLA_FFI_Error_Create_Args_STRUCT_SIZE,
+                                  .message = message,
+                                  .errc = XLA_FFI_Error_Code_INTERNAL};
+  return api.XLA_FFI_Error_Create(&error);
 }
 
 }  // namespace
 
+const char* gpumem::launcher::driver_library() {
+  Dl_info self;
+  dladdr(&calls, &self);
+  return self.dli_fname;
+}
+
 #pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    fake_launch, launch,
-    ffi::Ffi::Bind().Ctx<ffi::DeviceOrdinal>().RemainingArgs().RemainingRets().Attrs());
+// Runs the launcher's exported handlers in turn, as XLA's GPU runtime does.
+extern "C" XLA_FFI_Error* fake_launch(XLA_FFI_CallFrame* frame) {
+  const auto* extension = frame->extension_start;
+  if (extension != nullptr && extension->type == XLA_FFI_Extension_Metadata) {
+    return gpumem_launch_v1(frame);
+  }
+  current_stream = stream_for(*frame);
+  XLA_FFI_Error* error = skips_prepare ? nullptr : prepare(*frame);
+  if (error == nullptr) error = execute(*frame);
+  return contexts.empty() ? error : internal_error(*frame->api, "a context was left current");
+}
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name, readability-named-parameter)
 extern "C" {
@@ -154,6 +207,8 @@ void fake_fail(const char* call, CUresult result) {
 
 void fake_run(void (*body)(void**)) { kernel_body = body; }
 
+void fake_skip_prepare(bool skip) { skips_prepare = skip; }
+
 void fake_stall(CUdevice device) {
   const std::scoped_lock lock(mutex);
   stalled_device = device;
@@ -163,6 +218,7 @@ CUresult cuGetErrorName(CUresult result, const char** name) {
   switch (result) {
     case CUDA_ERROR_UNKNOWN: *name = "CUDA_ERROR_UNKNOWN"; break;
     case CUDA_ERROR_OUT_OF_MEMORY: *name = "CUDA_ERROR_OUT_OF_MEMORY"; break;
+    case kWouldWait: *name = "a call that could wait, in the execute stage"; break;
     default: *name = "CUDA_ERROR_INVALID_VALUE";
   }
   return CUDA_SUCCESS;
@@ -216,6 +272,20 @@ CUresult cuLibraryUnload(CUlibrary library) {
 CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char*) {
   *kernel = reinterpret_cast<CUkernel>(library);
   return record(__func__);
+}
+
+CUresult cuKernelGetFunction(CUfunction* function, CUkernel kernel) {
+  *function = reinterpret_cast<CUfunction>(kernel);
+  return record(__func__);
+}
+
+CUresult cuFuncLoad(CUfunction function) {
+  const CUresult result = record(__func__, field("device", current_device()));
+  if (result == CUDA_SUCCESS) {
+    const std::scoped_lock lock(mutex);
+    reinterpret_cast<CUlibrary>(function)->loaded_on.insert(current_device());
+  }
+  return result;
 }
 
 CUresult cuKernelGetParamInfo(CUkernel kernel, size_t index, size_t*, size_t* size) {
@@ -284,6 +354,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   auto* library = reinterpret_cast<CUlibrary>(function);
   {
     const std::scoped_lock lock(mutex);
+    if (!library->loaded_on.contains(current_device())) return kWouldWait;
     if (config->sharedMemBytes > library->shared_bytes_allowed[current_device()]) {
       return CUDA_ERROR_INVALID_VALUE;
     }

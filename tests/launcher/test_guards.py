@@ -19,7 +19,7 @@ pytestmark = [needs_cuda_tools, pytest.mark.xdist_group("launcher")]
 @pytest.fixture(scope="module")
 def wrapper(loaded_driver, tmp_path_factory):
     library = guard_zones.build_wrapper(tmp_path_factory.mktemp("guards"))
-    guard_zones.register_wrapper(library, loaded_driver.handler, "cpu")
+    guard_zones.register_wrapper(library, loaded_driver.handler, loaded_driver.stages, "cpu")
 
 
 @pytest.fixture

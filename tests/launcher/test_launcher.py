@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import serialize_executable
 
 from jax_gpumem._cuda import launcher
 from jax_gpumem._cuda.launch import (
@@ -20,7 +21,7 @@ from jax_gpumem._cuda.launch import (
     TiledTensorMap,
     uint32,
 )
-from tests.helpers import needs_cuda_tools, spec
+from tests.helpers import absent_card, needs_cuda_tools, spec
 
 pytestmark = [needs_cuda_tools, pytest.mark.xdist_group("launcher")]  # One worker builds it.
 
@@ -120,9 +121,68 @@ def test_each_device_is_set_up_once_and_gets_its_own_persistent_grid(driver):
     grids = [(call["device"], call["grid"][0]) for call in calls["cuLaunchKernelEx"]]
     assert grids == [(0, 20), (1, 22), (2, 24), (3, 26)] * 2
     assert [call["device"] for call in calls["cuKernelSetAttribute"]] == [0, 1, 2, 3]
+    assert [call["device"] for call in calls["cuFuncLoad"]] == [0, 1, 2, 3]
     assert len(calls["cuLibraryLoadData"]) == 1
+    assert len(calls["cuOccupancyMaxActiveClusters"]) == 4
     run(dataclasses.replace(launch, grid=(6, 1, 1)))
     assert driver.take_calls()["cuLaunchKernelEx"][0]["grid"] == [6, 1, 1]
+
+
+def test_a_call_is_prepared_once_on_each_device_of_its_program(driver):
+    launch = new_launch([])
+    mesh = jax.make_mesh((4,), ("x",))
+    step = jax.shard_map(
+        lambda x: launch([x], [x])[0], mesh=mesh, out_specs=jax.P(), check_vma=False
+    )
+    step, data = jax.jit(step), jax.device_put(DATA, jax.NamedSharding(mesh, jax.P()))
+    step(data).block_until_ready()
+    assert sorted(call["device"] for call in driver.take_calls()["cuFuncLoad"]) == [0, 1, 2, 3]
+    step(data).block_until_ready()
+    # Each launch asks for its device, and so would each prepare stage that did not return at once.
+    assert len(driver.take_calls()["cuCtxGetDevice"]) == 4
+
+
+def test_a_program_that_failed_to_prepare_can_run_again(driver):
+    launch = new_launch([])
+    step = jax.jit(lambda x: launch([x], [x]))
+    driver.fail("cuFuncLoad", "CUDA_ERROR_OUT_OF_MEMORY")
+    with pytest.raises(LaunchFailed, match="RESOURCE_EXHAUSTED"):
+        jax.block_until_ready(step(DATA))
+    driver.fail("")
+    jax.block_until_ready(step(DATA))
+    assert len(driver.take_calls()["cuLaunchKernelEx"]) == 1
+
+
+def test_a_program_compiles_and_serialises_without_a_driver():
+    """This one goes through the installed launcher, as it is registered with the CUDA plugin."""
+    launch, card = new_launch([]), jax.sharding.make_single_device_sharding(absent_card(major=9))
+    compiled = jax.jit(lambda x: launch([x], [x]), out_shardings=card).lower(spec(8)).compile()
+    assert launch.cubin in serialize_executable.serialize(compiled)[0]
+
+
+def test_a_call_that_was_never_instantiated_runs(driver, monkeypatch):
+    """XLA loads an executable that release 0.1.0 left in JAX's compilation cache in this way."""
+    monkeypatch.setattr(launcher, "TARGET", "launch_without_state")
+    jax.ffi.register_ffi_target(launcher.TARGET, driver.stages["execute"], "cpu")
+    launch = new_launch([], shared_bytes=1000, persistent=True)
+    for _ in range(2):
+        run(launch)
+    calls = driver.take_calls()
+    assert len(calls.pop("cuLaunchKernelEx")) == 2
+    for call in "cuFuncLoad", "cuKernelSetAttribute", "cuOccupancyMaxActiveClusters":
+        assert len(calls[call]) == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "device"),
+    [({"cubin": b"#"}, 0), ({"shared_bytes": 8}, 0), ({"persistent": True}, 0), ({}, 1)],
+)
+def test_the_execute_stage_never_makes_up_for_the_prepare_stage(driver, change, device):
+    launch = new_launch([])
+    run(launch)
+    driver.skip_prepare(True)
+    with pytest.raises(LaunchFailed, match=r"INTERNAL: .* did not run the call's prepare stage"):
+        run(dataclasses.replace(launch, **change), jax.device_put(DATA, jax.devices("cpu")[device]))
 
 
 def test_many_threads_on_many_devices(driver):
@@ -143,16 +203,21 @@ def test_many_threads_on_many_devices(driver):
     assert len(calls["cuLibraryLoadData"]) - len(calls.get("cuLibraryUnload", [])) == 1
 
 
-def test_a_device_that_is_setting_up_does_not_hold_up_another(driver):
-    """Its queue may be waiting for the other's kernel, as in a pipeline across devices."""
+@pytest.mark.parametrize("device", [0, 1])
+def test_a_device_that_is_setting_up_holds_up_no_other_launch(driver, device):
+    """Its queue may be waiting for that launch, as in a pipeline across devices."""
     launch = new_launch([], persistent=True)
-    first, second = (jax.device_put(DATA, device) for device in jax.devices("cpu")[:2])
+    first, second = (jax.device_put(DATA, jax.devices("cpu")[i]) for i in (device, 1))
+    other = dataclasses.replace(launch, persistent=device == 0)
+    if device == 1:
+        run(other, first)
+        driver.take_calls()
     driver.stall(1)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         stalled = pool.submit(run, launch, second)
         while "cuOccupancyMaxActiveClusters" not in driver.take_calls() and not stalled.done():
             time.sleep(0.01)
-        run(launch, first)
+        run(other, first)
         stalled.result()
     assert len(driver.take_calls()["cuLaunchKernelEx"]) == 2
 
@@ -165,6 +230,8 @@ def test_a_device_that_is_setting_up_does_not_hold_up_another(driver):
         "cuLibraryLoadData",
         "cuLibraryGetKernel",
         "cuKernelGetParamInfo",
+        "cuKernelGetFunction",
+        "cuFuncLoad",
         "cuTensorMapEncodeTiled",
         "cuTensorMapEncodeIm2col",
         "cuDriverGetVersion",
@@ -214,7 +281,7 @@ def integers(*values):
             {"parameter_count": np.int64(3), "p2_kind": "bytes", "p2_value": b"1"},
             "takes 2 parameters, but was given 3",
         ),
-        ({"parameter_count": np.int64(3)}, "attribute p2_kind is missing"),
+        ({"p1_kind": None}, "attribute p1_kind is missing"),
         ({"p1_kind": "pointer"}, "parameter 1 takes 4 bytes, but was given 8"),
         ({"p1_kind": "texture"}, "unknown parameter kind 'texture'"),
         ({"p1_buffer": np.int64(2)}, "p1_buffer is 2, outside 0 to 1"),

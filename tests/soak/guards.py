@@ -34,10 +34,12 @@ def build_wrapper(folder):
     return library
 
 
-def register_wrapper(library, handler, platform):
+def register_wrapper(library, execute, stages, platform):
+    """Only `execute` is wrapped, since the other `stages` read no buffer."""
     wrapper = ctypes.CDLL(str(library))
-    wrapper.wrap_handler(handler, ctypes.c_int64(GUARD_BYTES))
-    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(wrapper.guarded_launch), platform)
+    wrapper.wrap_handler(execute, ctypes.c_int64(GUARD_BYTES))
+    guarded = stages | {"execute": jax.ffi.pycapsule(wrapper.guarded_launch)}
+    jax.ffi.register_ffi_target(TARGET, guarded, platform)
 
 
 class Guards:

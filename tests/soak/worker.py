@@ -37,8 +37,8 @@ def check_the_guards(guards):
 
 def guards_on_the_card(wrapper, unguarded):
     launcher.require()
-    handler = ctypes.CDLL(str(resources.launcher_path())).gpumem_launch_v1
-    register_wrapper(wrapper, handler, "CUDA")
+    library = ctypes.CDLL(str(resources.launcher_path()))
+    register_wrapper(wrapper, library.gpumem_launch_v1, launcher.stages(library), "CUDA")
     guards, patches = Guards(), pytest.MonkeyPatch()
     if "cuda" not in unguarded:
         guards.watch_cuda(patches)
