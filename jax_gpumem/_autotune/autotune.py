@@ -57,6 +57,8 @@ def autotune(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     Returns:
       What `explain` now says of `fn`.
     """
+    if Card.present() is not None:
+        tunings.make_chosen_folder()
     found = jobs_of(fn, *args, **kwargs)
     measured = False
     try:

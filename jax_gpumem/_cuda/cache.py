@@ -4,10 +4,12 @@ import contextlib
 import hashlib
 import os
 import re
-import tempfile
+import secrets
 import time
 import warnings
 from pathlib import Path
+
+from jax_gpumem._file_access import copy_access
 
 MAX_ENTRIES = 4096
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -36,7 +38,7 @@ def load(key: str) -> bytes | None:
     if checksum != _checksum(key, cubin):
         return None
     with contextlib.suppress(OSError):
-        os.utime(path)
+        _mark_as_used(path, entry)
     return cubin
 
 
@@ -65,14 +67,25 @@ def _checksum(key: str, cubin: bytes) -> bytes:
     return hashlib.sha256(key.encode() + cubin).digest()
 
 
-def _write_atomically(path: Path, data: bytes) -> None:
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f"{path.name}.")
+def _mark_as_used(path: Path, entry: bytes) -> None:
     try:
-        with os.fdopen(descriptor, "wb") as file:
+        os.utime(path)
+    except PermissionError:
+        # Only those who may write to a file can touch it, but a shared folder lets us replace it.
+        _write_atomically(path, entry, keep_access=True)
+
+
+def _write_atomically(path: Path, data: bytes, *, keep_access: bool = False) -> None:
+    # The tempfile module would make the file private, whatever the umask.
+    unfinished = Path(f"{path}.{secrets.token_hex(8)}")
+    try:
+        with unfinished.open("xb") as file:
             file.write(data)
-        os.replace(name, path)
+        if keep_access:
+            copy_access(path, unfinished)
+        unfinished.replace(path)
     finally:
-        Path(name).unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
 
 
 def _remove_abandoned_writes(folder: Path) -> None:

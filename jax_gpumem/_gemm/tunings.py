@@ -1,27 +1,33 @@
 """What `autotune` has measured, in one JSON file per card. docs/autotune.md has the format."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import json
 import os
 import re
-import shutil
 import sys
 import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+
+import numpy as np
 
 from jax_gpumem._card import Card
 from jax_gpumem._cuda import cache
 from jax_gpumem._errors import Obstacle
+from jax_gpumem._file_access import copy_access
 from jax_gpumem._gemm import config_rules
 from jax_gpumem._gemm.config import GemmConfig
 
 # A new field of GemmConfig, or a value that it could not take before, needs a new version.
 VERSION = 1
+# The form of `Product.key`. The groups are the dtypes.
+_SHAPE = r"\[(?:\d+(?:,\d+)*)?\]"
+_KEY = re.compile(rf"\S*,\S*->\S* (\w+){_SHAPE} (\w+){_SHAPE} -> (\w+) in (\w+)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,9 +72,16 @@ def path_for(card: Card) -> Path | None:
         if present is None or present.compute_capability != card.compute_capability:
             return None
         card = present
-    chosen = os.environ.get("JAX_GPUMEM_TUNING_DIR")
-    folder = Path(os.path.expanduser(chosen)) if chosen else cache.directory() / "tuning"
+    folder = _chosen_folder() or cache.directory() / "tuning"
     return folder / f"{_file_stem(str(card.name))}.json"
+
+
+def make_chosen_folder() -> None:
+    """A folder that is about to be filled is new, and must not be reported as misspelt."""
+    if folder := _chosen_folder():
+        # Reading and storing report the cause.
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
 
 
 def find(card: Card, product: str, implementation: str) -> Tuning | None:
@@ -112,6 +125,11 @@ def store(card: Card, product: str, implementation: str, tuning: Tuning) -> None
             del _unsaved[path]
 
 
+def _chosen_folder() -> Path | None:
+    chosen = os.environ.get("JAX_GPUMEM_TUNING_DIR")
+    return Path(os.path.expanduser(chosen)) if chosen else None
+
+
 def _file_stem(card_name: str) -> str:
     return re.sub(r"[^\w.-]+", "_", card_name)
 
@@ -128,19 +146,51 @@ def _fingerprint(path: Path) -> object:
 def _load(path: Path, card: Card, _fingerprint: object) -> Tunings:
     """Reads, and warns of, each state of a file once."""
     try:
-        document = _read(path)
-        return {} if document is None else _parse(document, path, card)
+        if (document := _read(path)) is None:
+            _warn_of_a_wrong_folder()
+            return {}
+        tunings = _parse(document, path, card)
     except _Unusable as fault:
         warnings.warn(
             f"The tuning file {path} {fault}. It is ignored, and left as it is.", stacklevel=2
         )
         return {}
+    if misspelt := [key for key in document["products"] if not _can_name_a_product(key)]:
+        warnings.warn(
+            f"The tuning file {path} has keys that no product can match:"
+            f" {', '.join(map(repr, misspelt))}. A key is spelt like"
+            " 'ab,bc->ac bfloat16[16,64] bfloat16[64,8] -> float32 in bfloat16'.",
+            stacklevel=2,
+        )
+    return tunings
+
+
+def _warn_of_a_wrong_folder() -> None:
+    folder = _chosen_folder()
+    if folder is None or folder.is_dir():
+        return
+    if folder.exists():
+        cause = "is a file. Set it to the folder that holds the tuning files"
+    else:
+        cause = "does not exist. Check its spelling, or call autotune to make it"
+    warnings.warn(
+        f"No tunings are read, because JAX_GPUMEM_TUNING_DIR is {folder}, which {cause}.",
+        stacklevel=2,
+    )
+
+
+def _can_name_a_product(key: str) -> bool:
+    match = _KEY.fullmatch(key)
+    try:
+        return match is not None and all(np.dtype(name).name == name for name in match.groups())
+    except TypeError:
+        return False
 
 
 def _read(path: Path) -> dict[str, Any] | None:
     try:
         # From bytes, json finds the encoding and skips a byte-order mark.
-        document = json.loads(path.read_bytes())
+        document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
@@ -150,6 +200,14 @@ def _read(path: Path) -> dict[str, Any] | None:
     if not isinstance(document, dict):
         raise _Unusable("is damaged: it holds no JSON object")
     return document
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Merging two files by hand can repeat a key, and json would silently keep the last."""
+    for key, count in collections.Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise _Unusable(f'is damaged: one object has "{key}" {count} times; keep one of them')
+    return dict(pairs)
 
 
 def _parse(document: dict[str, Any], path: Path, card: Card) -> Tunings:
@@ -190,10 +248,16 @@ def _tuning(record: dict[str, Any], implementation: str, card: Card) -> Tuning:
 
     if implementation not in ("cuda", "pallas"):
         raise ValueError(f'an implementation is "cuda" or "pallas"; got {implementation!r}')
+    for name in "config", "microseconds":
+        if name not in record:
+            raise ValueError(f'"{name}" is missing')
+    for field in dataclasses.fields(GemmConfig):
+        if field.name in record:
+            raise ValueError(f'"{field.name}" belongs inside "config"')
     release = str(record.get("release"))
-    if record.get("config") is None and record.get("microseconds") is None:
+    if record["config"] is None and record["microseconds"] is None:
         return Tuning(None, None, time("xla_microseconds"), release)
-    config = GemmConfig(**_object(record.get("config")))
+    config = GemmConfig(**_object(record["config"]))
     config_rules.check(config, card)
     config_rules.check_for_card(config, card)
     if implementation == "pallas":
@@ -207,21 +271,32 @@ def _locked(path: Path) -> Iterator[None]:
 
     path.parent.mkdir(parents=True, exist_ok=True)
     # The system drops the lock if its holder dies.
-    with open(f"{path}.lock", "ab") as lock:
+    with _open_lock(Path(f"{path}.lock")) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
+
+
+def _open_lock(path: Path) -> BinaryIO:
+    try:
+        return path.open("ab")
+    except PermissionError:
+        if not path.exists():
+            raise
+        # It is another user's. Only NFS insists that a file be open for writing to be locked.
+        return path.open("rb")
 
 
 def _replace(path: Path, text: str) -> None:
     """Readers take no lock, so they must see the old file or the whole new one."""
     unfinished = Path(f"{path}.new")
+    unfinished.unlink(missing_ok=True)  # A writer that died may have left it, as another user.
     try:
-        with unfinished.open("w", encoding="utf-8") as file:
+        with unfinished.open("x", encoding="utf-8") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
         with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(path, unfinished)
+            copy_access(path, unfinished)
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)

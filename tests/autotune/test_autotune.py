@@ -210,6 +210,7 @@ def test_blocks_of_a_shard_map_are_tuned_and_other_ops_are_excused(bench, folder
     ("arch", "cause"), [(None, "the platform is cpu"), ("sm_90a", "is not the sm_90a")]
 )
 def test_with_no_card_nothing_is_measured_or_stored(folder, capsys, arch, cause):
+    folder.rmdir()
     with gm.options(arch=arch):
         assert gm.autotune(matmul, A, B) == gm.explain(matmul, A, B)
     assert cause in capsys.readouterr().err
@@ -278,3 +279,10 @@ def test_every_candidate_passes_with_the_real_clock(implementation, folder):
         (entry,) = gm.autotune(matmul, spec(48, 2048), spec(2048, 1024))
     assert "autotune measured" in entry.reason
     assert [list(records) for records in stored(folder).values()] == [[implementation or "cuda"]]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_new_folder_is_made_with_no_warning(bench, folder):
+    folder.rmdir()
+    assert gm.autotune(matmul, A, B)[0].implementation == "cuda"
+    assert (folder / "Test_Card_9.json").is_file()

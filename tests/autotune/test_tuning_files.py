@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import json
+import re
 import warnings
 from pathlib import Path
 
@@ -13,19 +14,23 @@ from jax_gpumem._gemm import tunings
 from tests.helpers import F32, needs_cuda_tools, run_python, spec
 from tests.simulator.in_jax import only_without_a_gpu, pretend_to_have
 
-pytestmark = [needs_cuda_tools, only_without_a_gpu]
+pytestmark = [
+    needs_cuda_tools,
+    only_without_a_gpu,
+    pytest.mark.filterwarnings("error::UserWarning"),
+]
 
 CARD = Card(HOPPER, name="Test Card 9")
 # Every later release has to read this file as it is.
 VERSION_1 = Path(__file__).with_name("version_1.json").read_text()
 THIN, LARGE = (spec(16, 4096), spec(4096, 1024)), (spec(4096, 4096),) * 2
+KEY, OTHER_KEY = (f"a,a-> float16[{k}] float16[{k}] -> float32 in float16" for k in (8, 16))
 TUNING = tunings.Tuning(gm.GemmConfig(stages=3), 1.0, 2.0, "0.1.0")
 
 
 @pytest.fixture
 def path(folder, monkeypatch):
     pretend_to_have(monkeypatch, CARD)
-    folder.mkdir()
     return folder / "Test_Card_9.json"
 
 
@@ -100,6 +105,16 @@ UNUSABLE = {
     "a time too large for a float": (edited("1.0,", f"{10**400},"), "must be a positive number"),
     "an unknown implementation": (edited('"pallas"', '"triton"'), "got 'triton'"),
     "a list for a config": (edited('{"tile_n": 192, "stages": 3}', "[]"), "expected an object"),
+    "a repeated field": (edited('"band"', '"stages"'), 'one object has "stages" 2 times'),
+    "a repeated record": (edited('"pallas"', '"cuda"'), 'one object has "cuda" 2 times'),
+    "a record with no result": (
+        edited('"config": null, "microseconds": null, ', ""),
+        '"config" is missing',
+    ),
+    "a field beside its config": (
+        edited(', "stages": 3}', '}, "stages": 3'),
+        '"stages" belongs inside "config"',
+    ),
 }
 
 
@@ -108,21 +123,50 @@ def test_a_damaged_or_newer_file_is_named_once_and_left_as_it_is(path, content, 
     path.write_bytes(content)
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert [thin().implementation, thin().implementation] == ["xla", "xla"]
-        tunings.store(CARD, "a product", "cuda", TUNING)
+        tunings.store(CARD, KEY, "cuda", TUNING)
     reading, writing = (str(warning.message) for warning in caught)
     assert all(str(path) in message and cause in message for message in (reading, writing))
     assert path.read_bytes() == content
-    assert tunings.find(CARD, "a product", "cuda") == TUNING
+    assert tunings.find(CARD, KEY, "cuda") == TUNING
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("[4096,4096]", "[4096, 4096]"),
+        ("-> float32", "-> f32"),
+        ("-> float32", "-> float"),
+        ("ab,cb->ac ", "ab,cb->ac\N{NO-BREAK SPACE}"),
+    ],
+)
+def test_a_key_that_no_product_can_match_is_named_and_the_rest_apply(path, old, new):
+    path.write_bytes(edited(old, new))
+    with pytest.warns(UserWarning, match="no product can match: 'ab,cb->ac") as caught:
+        assert [thin().implementation, thin().implementation] == ["cuda", "cuda"]
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("cause", ["is a file", "does not exist"])
+def test_a_variable_that_names_no_folder_is_reported_once(folder, monkeypatch, cause):
+    pretend_to_have(monkeypatch, CARD)
+    folder.rmdir()
+    if cause == "is a file":
+        folder.write_text(VERSION_1)
+    message = re.escape(f"JAX_GPUMEM_TUNING_DIR is {folder}, which {cause}")
+    with pytest.warns(UserWarning, match=message) as caught:
+        assert [thin().implementation, thin().implementation] == ["xla", "xla"]
+    assert len(caught) == 1
 
 
 def test_what_could_not_be_written_is_kept_and_written_later(folder):
+    folder.rmdir()
     folder.write_text("not a folder")
     with pytest.warns(UserWarning, match="cannot be written.*JAX_GPUMEM_TUNING_DIR"):
-        tunings.store(CARD, "first", "cuda", TUNING)
-    assert tunings.find(CARD, "first", "cuda") == TUNING
+        tunings.store(CARD, KEY, "cuda", TUNING)
+    assert tunings.find(CARD, KEY, "cuda") == TUNING
     folder.unlink()
-    tunings.store(CARD, "second", "cuda", TUNING)
-    assert set(json.loads(tunings.path_for(CARD).read_text())["products"]) == {"first", "second"}
+    tunings.store(CARD, OTHER_KEY, "cuda", TUNING)
+    assert set(json.loads(tunings.path_for(CARD).read_text())["products"]) == {KEY, OTHER_KEY}
 
 
 def test_writing_keeps_other_entries_a_user_s_notes_the_mode_and_a_link(path, tmp_path):
@@ -131,9 +175,9 @@ def test_writing_keeps_other_entries_a_user_s_notes_the_mode_and_a_link(path, tm
     real.write_text(json.dumps(before))
     real.chmod(0o640)
     path.symlink_to(real)
-    tunings.store(CARD, "a product", "cuda", TUNING)
+    tunings.store(CARD, KEY, "cuda", TUNING)
     after = json.loads(real.read_bytes())
-    assert after["products"].pop("a product")["cuda"]["config"]["stages"] == 3
+    assert after["products"].pop(KEY)["cuda"]["config"]["stages"] == 3
     assert (after, path.is_symlink(), real.stat().st_mode & 0o777) == (before, True, 0o640)
 
 
@@ -144,7 +188,7 @@ def test_a_full_disk_leaves_the_old_file_whole(path, monkeypatch):
     path.write_text(VERSION_1)
     monkeypatch.setattr(tunings.os, "fsync", fail)
     with pytest.warns(UserWarning, match="No space left"):
-        tunings.store(CARD, "a product", "cuda", TUNING)
+        tunings.store(CARD, KEY, "cuda", TUNING)
     assert path.read_text() == VERSION_1
 
 
