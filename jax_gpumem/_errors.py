@@ -16,4 +16,4 @@ class Obstacle(Exception):
 
 
 class MissingComponent(Obstacle):
-    """A part of the installation is absent. The message includes the cure."""
+    """A part of the installation is absent or too old. The message includes the cure."""

@@ -1,42 +1,22 @@
 """Turns kernel source into a cubin, through the caches."""
 
-import dataclasses
 import functools
 import hashlib
 import os
-import warnings
 from pathlib import Path
 
 from jax_gpumem._cuda import cache, nvrtc, resources
 
 
-@dataclasses.dataclass(frozen=True)
-class Program:
-    name: str
-    """Names the source in dumps."""
-    source: str
-    """It may include the device library and our kernels."""
-    entry: str | None = None
-    """A user's kernel, as C++ names it. Such a program may include CUDA's headers too."""
-    headers: tuple[tuple[str, str], ...] = ()
-    """More that it may include, as pairs of a name and a text."""
-
-
-def build(program: Program, arch: str) -> tuple[bytes, str]:
-    """The cubin, and the entry point's symbol in it."""
-    cubin, symbol = _load_or_compile(program, _flags(arch))
-    if dump_dir := os.environ.get("JAX_GPUMEM_DUMP_DIR"):
-        _dump(Path(os.path.expanduser(dump_dir)), program.name, program.source, cubin)
-    return cubin, symbol
-
-
 def cubin_for(name: str, source: str, arch: str) -> bytes:
-    """For a source whose kernels are `extern "C"`."""
-    return build(Program(name, source), arch)[0]
+    """For a source of ours, whose kernels are `extern "C"` and whose headers are in ffi/."""
+    cubin = _load_or_compile(name, source, flags_for(arch))
+    dump(name, source, cubin)
+    return cubin
 
 
 def compile_uncached(name: str, source: str, arch: str) -> nvrtc.Compiled:
-    return _compile(Program(name, source), _flags(arch))
+    return _compile(name, source, flags_for(arch))
 
 
 def forget_loaded_kernels() -> None:
@@ -44,9 +24,8 @@ def forget_loaded_kernels() -> None:
     _load_or_compile.cache_clear()
 
 
-def _flags(arch: str) -> tuple[str, ...]:
-    # NVRTC would otherwise find headers in the working directory, unknown to the cache's key.
-    flags = (f"--gpu-architecture={arch}", "--std=c++20", "--no-source-include")
+def flags_for(arch: str) -> tuple[str, ...]:
+    flags = (f"--gpu-architecture={arch}", "--std=c++20")
     timeout = os.environ.get("JAX_GPUMEM_BARRIER_TIMEOUT_MS")
     if not timeout:
         return flags
@@ -57,32 +36,37 @@ def _flags(arch: str) -> tuple[str, ...]:
     return (*flags, f"-DGPUMEM_BARRIER_TIMEOUT_MS={int(timeout)}")
 
 
-def _compile(program: Program, flags: tuple[str, ...]) -> nvrtc.Compiled:
-    folders: list[Path | str] = list(resources.source_dirs())
-    if program.entry:
-        folders += nvrtc.cuda_header_dirs()
-        # Otherwise a plain constexpr function counts as host code, which NVRTC refuses.
-        flags = (*flags, "--device-as-default-execution-space")
-    includes = [f"--include-path={folder}" for folder in folders]
-    return nvrtc.compile_cubin(
-        program.source, f"{program.name}.cu", [*flags, *includes], program.headers, program.entry
-    )
+def cache_key(*inputs: object) -> str:
+    return hashlib.sha256(repr((nvrtc.version(), inputs)).encode()).hexdigest()
+
+
+def load(key: str) -> tuple[bytes, str] | None:
+    """A cubin from the disk cache, and its entry point's symbol."""
+    if (entry := cache.load(key)) is None:
+        return None
+    symbol, _, cubin = entry.partition(b"\0")
+    return cubin, symbol.decode()
+
+
+def store(key: str, compiled: nvrtc.Compiled) -> None:
+    cache.store(key, compiled.symbol.encode() + b"\0" + compiled.cubin)
+
+
+def _compile(name: str, source: str, flags: tuple[str, ...]) -> nvrtc.Compiled:
+    includes = [f"--include-path={folder}" for folder in resources.source_dirs()]
+    # NVRTC would otherwise find headers in the working directory, unknown to the cache's key.
+    return nvrtc.compile_cubin(source, f"{name}.cu", [*flags, "--no-source-include", *includes])
 
 
 @functools.lru_cache(maxsize=512)
-def _load_or_compile(program: Program, flags: tuple[str, ...]) -> tuple[bytes, str]:
+def _load_or_compile(name: str, source: str, flags: tuple[str, ...]) -> bytes:
     # The headers' contents, not their place: two environments can share a cache.
-    inputs = repr((nvrtc.version(), flags, _headers_digest(), program))
-    key = hashlib.sha256(inputs.encode()).hexdigest()
-    entry = cache.load(key)
-    if entry is None:
-        compiled = _compile(program, flags)
-        if compiled.log and program.entry:
-            warnings.warn(f"NVRTC, compiling {program.entry}:\n{compiled.log}", stacklevel=1)
-        entry = compiled.symbol.encode() + b"\0" + compiled.cubin
-        cache.store(key, entry)
-    symbol, _, cubin = entry.partition(b"\0")
-    return cubin, symbol.decode()
+    key = cache_key(name, source, flags, _headers_digest())
+    if stored := load(key):
+        return stored[0]
+    compiled = _compile(name, source, flags)
+    store(key, compiled)
+    return compiled.cubin
 
 
 @functools.cache
@@ -94,7 +78,11 @@ def _headers_digest() -> str:
     return digest.hexdigest()
 
 
-def _dump(folder: Path, name: str, source: str, cubin: bytes) -> None:
+def dump(name: str, source: str, cubin: bytes) -> None:
+    """Writes both into JAX_GPUMEM_DUMP_DIR, if that is set."""
+    if not (chosen := os.environ.get("JAX_GPUMEM_DUMP_DIR")):
+        return
+    folder = Path(os.path.expanduser(chosen))
     stem = f"{name}_{hashlib.sha256(cubin).hexdigest()[:8]}"
     try:
         folder.mkdir(parents=True, exist_ok=True)

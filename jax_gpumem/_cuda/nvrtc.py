@@ -1,8 +1,12 @@
 """CUDA source to cubin. It needs neither a GPU nor a driver."""
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Sequence
+import importlib.util
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +27,21 @@ class Compiled(NamedTuple):
     """What the cubin calls the entry point, if one was named."""
 
 
+class Preprocessed(NamedTuple):
+    listing: bytes
+    """Every line that was read, from every file, and whether an `#if` skipped it."""
+    files: list[str]
+    """The headers on disk that were read, each as a folder joined to what the `#include` said."""
+    errors: str
+
+
+def advice_to_install() -> str:
+    """Names the extra that matches JAX's CUDA plugin, because the two plugins conflict."""
+    # If it has both, JAX takes the newer.
+    found = [x for x in ("cuda13", "cuda12") if importlib.util.find_spec(f"jax_{x}_plugin")]
+    return f"install jax_gpumem with its [{found[0] if found else 'cuda13'}] extra"
+
+
 @functools.cache
 def _bindings() -> Any:
     # Not cuda.core: importing it takes longer than a whole first call from the cache may.
@@ -32,8 +51,7 @@ def _bindings() -> Any:
         nvrtc.nvrtcVersion()
     except (ImportError, OSError, RuntimeError) as error:
         raise MissingComponent(
-            f"NVRTC cannot be loaded ({str(error).splitlines()[0]}); install jax_gpumem with its"
-            " [cuda13] extra"
+            f"NVRTC cannot be loaded ({str(error).splitlines()[0]}); {advice_to_install()}"
         ) from error
     return nvrtc
 
@@ -65,12 +83,19 @@ def version() -> tuple[int, ...]:
     return _checked(*_bindings().nvrtcVersion())
 
 
+def compute_capabilities() -> list[tuple[int, int]]:
+    """Those that this NVRTC can compile for."""
+    (numbers,) = _checked(*_bindings().nvrtcGetSupportedArchs())
+    return [divmod(number, 10) for number in numbers]
+
+
 @functools.cache
 def cuda_header_dirs() -> tuple[str, ...]:
-    """Where `cuda_bf16.h` and `cuda/std` are, as far as they are installed."""
+    """Where `cuda_bf16.h`, `cuda/std` and `crt/mma.h` are, as far as they are installed."""
     from cuda.pathfinder import find_nvidia_header_directory
 
-    return tuple(filter(None, map(find_nvidia_header_directory, ("cudart", "cccl"))))
+    folders = map(find_nvidia_header_directory, ("cudart", "cccl", "nvcc"))
+    return tuple(dict.fromkeys(filter(None, folders)))
 
 
 def compile_cubin(
@@ -82,30 +107,63 @@ def compile_cubin(
 ) -> Compiled:
     """`headers` are pairs of a name and a text. `entry` is a kernel's name in C++."""
     nvrtc = _bindings()
-    _load_builtins()
-    names, texts = ([pair[i].encode() for pair in headers] for i in range(2))
-    (program,) = _checked(
-        *nvrtc.nvrtcCreateProgram(source.encode(), file_name.encode(), len(headers), texts, names)
-    )
-
-    def read(get_size: Any, get: Any) -> bytes:
-        (size,) = _checked(*get_size(program))
-        data = bytearray(size)
-        _checked(*get(program, data))
-        return bytes(data)
-
-    try:
+    with _program(source, file_name, headers) as program:
         if entry:
             _checked(*nvrtc.nvrtcAddNameExpression(program, entry.encode()))
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [x.encode() for x in flags])
-        log = _text(read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))
+        status, log = _run(program, flags)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise CompileError(f"NVRTC could not compile {file_name} ({status.name}):\n{log}")
-        ptx = _text(read(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX))
+            name = os.path.basename(file_name)
+            raise CompileError(f"NVRTC could not compile {name} ({status.name}):\n{log}")
+        ptx = _text(_read(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX))
         (symbol,) = (
             _checked(*nvrtc.nvrtcGetLoweredName(program, entry.encode())) if entry else [b""]
         )
-        cubin = read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        cubin = _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
         return Compiled(cubin, ptx, log, symbol.decode())
+
+
+def preprocess(
+    source: str, file_name: str, flags: Sequence[str], headers: Sequence[tuple[str, str]] = ()
+) -> Preprocessed:
+    """What a compilation would read, up to any error. It takes about a tenth of the time."""
+    with tempfile.TemporaryDirectory() as folder, _program(source, file_name, headers) as program:
+        listing, includes = Path(folder, "listing"), Path(folder, "includes")
+        # NVRTC has no such options of its own, but passes these on to its front end, EDG's.
+        options = "--preprocess", f"--output={folder}/output", f"--list={listing}"
+        tracing = "--trace_includes", f"--error_output={includes}"
+        passed = [f"-Xcudafe={option}" for option in (*options, *tracing)]
+        # The status is always a failure, since no code comes out. The log has any real error.
+        _, errors = _run(program, [*flags, "--disable-warnings", *passed])
+        if not (listing.exists() and includes.exists()):
+            raise CompileError(f"NVRTC could not preprocess {file_name}:\n{errors}")
+        names = (os.fsdecode(line.lstrip()) for line in includes.read_bytes().splitlines())
+        files = [name for name in dict.fromkeys(names) if os.path.isabs(name)]
+        return Preprocessed(listing.read_bytes(), files, errors)
+
+
+@contextlib.contextmanager
+def _program(source: str, file_name: str, headers: Sequence[tuple[str, str]]) -> Iterator[Any]:
+    nvrtc = _bindings()
+    _load_builtins()
+    names, texts = ([os.fsencode(pair[i]) for pair in headers] for i in range(2))
+    (program,) = _checked(
+        *nvrtc.nvrtcCreateProgram(source.encode(), os.fsencode(file_name), len(names), texts, names)
+    )
+    try:
+        yield program
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _run(program: Any, flags: Sequence[str]) -> tuple[Any, str]:
+    """The status and the log."""
+    nvrtc = _bindings()
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), list(map(os.fsencode, flags)))
+    return status, _text(_read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))
+
+
+def _read(program: Any, get_size: Any, get: Any) -> bytes:
+    (size,) = _checked(*get_size(program))
+    data = bytearray(size)
+    _checked(*get(program, data))
+    return bytes(data)

@@ -9,7 +9,7 @@ from typing import Literal
 import jax
 
 from jax_gpumem._card import HOPPER, Card
-from jax_gpumem._cuda import launcher, nvrtc
+from jax_gpumem._cuda import launcher, versions
 from jax_gpumem._errors import MissingComponent, Obstacle
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._options import Implementation, Options, exactly
@@ -77,7 +77,7 @@ def _choose_kernel(request: Request, card: Card, choose_kernel: KernelChooser) -
     if request.implementation == "pallas":
         return choose_kernel("pallas", card)
     try:
-        require_components()
+        require_components(card)
     except MissingComponent as missing:
         request.allow_fallback(missing)
         _warn_once(str(missing))
@@ -98,9 +98,10 @@ def card_to_compile_for(target: Target) -> Card:
     return target.card
 
 
-def require_components() -> None:
+def require_components(card: Card | None = None) -> None:
+    """Raises `MissingComponent` unless CUDA kernels can run on `card`, by default the first."""
     launcher.require()
-    nvrtc.version()
+    versions.require_for(card or Card.present())
 
 
 def check_measured(card: Card, way_out: str = "by name") -> None:

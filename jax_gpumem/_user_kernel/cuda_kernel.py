@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_gpumem._rules.request import Request
-from jax_gpumem._user_kernel import files, program, tensor_map
+from jax_gpumem._user_kernel import files, program, revision, tensor_map
 from jax_gpumem._user_kernel.binding import Buffer, Scalar
+from jax_gpumem._user_kernel.files import Source
 from jax_gpumem._user_kernel.launch_shape import LaunchShape
-from jax_gpumem._user_kernel.outline import Outline
 from jax_gpumem._user_kernel.primitive import Call, kernel_p
-from jax_gpumem._user_kernel.sizes import Sizes, whole
+from jax_gpumem._user_kernel.sizes import Sizes, whole, wholes
 from jax_gpumem._user_kernel.tensor_map import Recipe, TensorMap
 
 
@@ -54,10 +54,17 @@ def cuda_kernel(
     Returns:
       A function that returns arrays in the structure of `out_shape`.
     """
-    texts = files.read(source, include_dirs)
-    outline = Outline([texts.main, *texts.headers.values()])
-    assembled = program.assemble(texts, outline, name, constants or {}, shared_bytes)
-    grid_constants = outline.grid_constants(assembled.name)
+    given, folders = files.code_or_path(source), files.folders(include_dirs)
+    program.check_entry(name)
+    definitions = program.constants_of(_mapping("constants", constants, '{"TILE": 128}'))
+    if isinstance(shared_bytes, str) and not shared_bytes.strip():
+        raise ValueError('shared_bytes is empty; it must be a number, or C++ like "sizeof(Shared)"')
+    expression = shared_bytes if isinstance(shared_bytes, str) else "0"
+
+    def current_revision() -> revision.Revision:
+        code = given if isinstance(given, Source) else Source.read(given)
+        return revision.current(program.Program(code, folders, name, definitions, expression))
+
     shape = LaunchShape.of(
         grid, block, cluster, 0 if isinstance(shared_bytes, str) else shared_bytes
     )
@@ -65,7 +72,8 @@ def cuda_kernel(
     if not outs:
         raise ValueError("out_shape has no result, so XLA would drop the kernel")
     out_shapes, recipes = zip(*map(_result, outs), strict=True)
-    aliased = {whole("aliases", i): whole("aliases", j) for i, j in (aliases or {}).items()}
+    positions = _mapping("aliases", aliases, "{argument: result}").items()
+    aliased = {whole("aliases", i): whole("aliases", j) for i, j in positions}
     results = tuple(
         _buffer(f"result {j}", out_shapes[j], j, recipes[j], is_result=True)
         for j in range(len(outs))
@@ -77,22 +85,33 @@ def cuda_kernel(
         operands: list[jax.Array] = []
         arguments = tuple(_argument(f"argument {i}", x, operands) for i, x in enumerate(args))
         pairs = tuple(_alias(i, j, arguments, operands, out_shapes[j]) for i, j in aliased.items())
-        call = Call(assembled, grid_constants, shape, arguments, results, out_shapes, pairs)
-        request = Request.of(f"cuda_kernel {assembled.entry}", "cuda")
+        call = Call(current_revision(), shape, arguments, results, out_shapes, pairs)
+        request = Request.of(f"cuda_kernel {call.revision.label}", "cuda")
         return jax.tree.unflatten(structure, kernel_p.bind(*operands, call=call, request=request))
 
-    kernel.__name__ = kernel.__qualname__ = assembled.name
+    kernel.__name__ = kernel.__qualname__ = program.plain_name(current_revision().label)
     return kernel
+
+
+def _mapping[K, V](name: str, value: Mapping[K, V] | None, example: str) -> Mapping[K, V]:
+    if not isinstance(value, Mapping | None):
+        raise TypeError(f"{name} must be a mapping, as in {example}; got {value!r}")
+    return value or {}
 
 
 def _result(out: Any) -> tuple[jax.ShapeDtypeStruct, Recipe | None]:
     like, recipe = tensor_map.split(out)
-    if not (hasattr(like, "shape") and hasattr(like, "dtype")):
+    if isinstance(like, type) or not (hasattr(like, "shape") and hasattr(like, "dtype")):
         raise TypeError(
             "out_shape needs a shape and a dtype for each result, as in"
             f" jax.ShapeDtypeStruct((8, 128), jnp.float32); got {like!r}"
         )
-    return jax.ShapeDtypeStruct(like.shape, jax.dtypes.canonicalize_dtype(like.dtype)), recipe
+    shape, dtype = wholes("out_shape", like.shape), jax.dtypes.canonicalize_dtype(like.dtype)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"out_shape has the shape {shape}, with a negative size")
+    if dtype.kind in "OSUMm":
+        raise TypeError(f"out_shape has the dtype {dtype}, which a JAX array cannot have")
+    return jax.ShapeDtypeStruct(shape, dtype), recipe
 
 
 def _argument(name: str, value: Any, operands: list[jax.Array]) -> Buffer | Scalar:

@@ -1,76 +1,73 @@
-"""Reads a user's source and the headers of theirs that it includes.
+"""Reads a user's source, and turns their files into text."""
 
-The compiler is given these texts and no path to the user's folders. So the cache's key covers
-whatever it can see, and a header with a byte-order mark, which NVRTC rejects, is no obstacle.
-"""
-
-import codecs
 import dataclasses
 import functools
 import inspect
 import linecache
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any, Self
 
-from jax_gpumem._cuda import resources
-
-_INCLUDE = re.compile(
-    r'^[ \t]*#[ \t]*include[ \t]*(?:"(?P<near>[^"\n]+)"|<(?P<far>[^>\n]+)>)', re.M
-)
+PathLike = str | os.PathLike[str]
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 
 
 @dataclasses.dataclass(frozen=True)
-class Files:
-    """Each text starts with a `#line` that says where it came from."""
+class Source:
+    text: str
+    file: Path
+    """Where the text stands, as an absolute path. Its headers are looked for beside this."""
+    line: int = 1
 
-    main: str
-    headers: dict[str, str]
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        # Only comments and strings can hold anything but ASCII, so Latin-1 does no harm.
+        return cls(file.read_text(encoding="utf-8-sig", errors="replace"), file)
+
+    def __post_init__(self) -> None:
+        if "\0" in self.text:
+            raise ValueError(
+                f"{self.file} has NUL bytes, as UTF-16 and binary files do; save it as UTF-8 text"
+            )
+
+    def with_origin(self) -> str:
+        """The text, after a `#line` that makes errors point at where it stands."""
+        return f'#line {self.line} "{_escaped(self.file)}"\n{self.text}\n'
 
 
-def read(source: str | os.PathLike[str], include_dirs: Sequence[str | os.PathLike[str]]) -> Files:
+def code_or_path(source: PathLike) -> Source | Path:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"source must be CUDA code or a path; got {type(source).__name__}")
-    if isinstance(include_dirs, str | os.PathLike):
-        include_dirs = [include_dirs]
-    folders = [Path(folder).expanduser() for folder in include_dirs]
-    if missing := [folder for folder in folders if not folder.is_dir()]:
-        raise NotADirectoryError(f"include_dirs has {missing[0]}, which is not a folder")
-    names: dict[Path, str] = {}
-    headers: dict[str, str] = {}
-
-    def prepared(text: str, file: Path, line: int = 1) -> str:
-        def renamed(include: re.Match[str]) -> str:
-            near = [file.parent] if include["near"] else []
-            candidates = (folder / include[include.lastindex or 0] for folder in near + folders)
-            found = next((path.resolve() for path in candidates if path.is_file()), None)
-            if found is None or found.is_relative_to(resources.include_dir()):
-                return include[0]
-            if found not in names:
-                names[found] = f"user_header_{len(names)}"
-                headers[names[found]] = prepared(_text_of(found), found)
-            return f'#include "{names[found]}"'
-
-        return f'#line {line} "{_escaped(file)}"\n{_INCLUDE.sub(renamed, text)}\n'
-
+    if isinstance(source, str) and not source.strip():
+        raise ValueError("source is empty; it must be CUDA code, or the path of a file of it")
     if isinstance(source, str) and re.search(r"[\n{#]|__global__", source) and not _is_file(source):
         text = re.sub(r"\r\n?", "\n", source.removeprefix("\ufeff"))
-        return Files(prepared(text, *_origin(text)), headers)
-    path = Path(source).expanduser().resolve()
-    return Files(prepared(_text_of(path), path), headers)
+        return Source(text, *_origin(text))
+    path = Path(os.path.realpath(os.path.expanduser(source)))
+    if os.path.isdir(path):
+        raise IsADirectoryError(f"source must be CUDA code or a file, and {path} is a folder")
+    if not os.path.exists(path):
+        raise FileNotFoundError(f"source has no kernel in it, and there is no file {path}")
+    return path
+
+
+def folders(include_dirs: PathLike | Iterable[PathLike]) -> tuple[Path, ...]:
+    is_list = isinstance(include_dirs, Iterable) and not isinstance(include_dirs, str)
+    listed: Any = include_dirs if is_list else [include_dirs]
+    found = []
+    for folder in listed:
+        if not isinstance(folder, str | os.PathLike):
+            raise TypeError(f"include_dirs must be the paths of folders; got {include_dirs!r}")
+        if not (path := Path(folder).expanduser()).is_dir():
+            raise NotADirectoryError(f"include_dirs has {path}, which is not a folder")
+        found.append(path.resolve())
+    return tuple(found)
 
 
 def _is_file(text: str) -> bool:
     return "\n" not in text and os.path.isfile(text)
-
-
-def _text_of(path: Path) -> str:
-    with path.open("rb") as file:
-        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    # Only comments and strings can hold anything but ASCII, so another encoding does no harm.
-    return path.read_text(encoding="utf-16" if wide else "utf-8-sig", errors="replace")
 
 
 def _escaped(path: Path) -> str:
@@ -81,8 +78,8 @@ def _origin(text: str) -> tuple[Path, int]:
     """Where a string literal stands in the calling code, if it stands there verbatim."""
     for file in dict.fromkeys(_calling_files()):
         if line := _line_in(file, text):
-            return Path(file), line
-    return Path("<string>"), 1
+            return Path(file).absolute(), line
+    return Path.cwd() / "<string>", 1
 
 
 def _calling_files() -> Iterator[str]:

@@ -15,11 +15,14 @@ _DEFINITION = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(.*)", re.M)
 
 class Outline:
     def __init__(self, texts: Iterable[str]) -> None:
-        self._code = _COMMENT_OR_STRING.sub(" ", "".join(texts).replace("\\\n", ""))
+        self._code = _COMMENT_OR_STRING.sub(" ", "\n".join(texts).replace("\\\n", ""))
         self._kernels = {m["name"]: m["parameters"][1:-1] for m in _KERNEL.finditer(self._code)}
         self._macros: dict[str, str] = {}
         for name, body in _DEFINITION.findall(self._code):
             self._macros[name] = f"{self._macros.get(name, '')} {body}"
+
+    def has_kernel(self) -> bool:
+        return bool(self._kernels)
 
     def only_kernel(self) -> str:
         if len(self._kernels) != 1:

@@ -14,19 +14,18 @@ from jax.interpreters import ad, batching
 from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
 
 from jax_gpumem._card import HOPPER, Card
-from jax_gpumem._cuda import compiler
 from jax_gpumem._cuda.launch import Launch
 from jax_gpumem._errors import Obstacle, UnsupportedError
 from jax_gpumem._rules import lowering
 from jax_gpumem._rules.choice import Choice, card_to_compile_for, require_components
 from jax_gpumem._user_kernel import binding, signature
 from jax_gpumem._user_kernel.launch_shape import LaunchShape
+from jax_gpumem._user_kernel.revision import Revision
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Call:
-    program: compiler.Program
-    grid_constants: tuple[bool, ...]
+    revision: Revision
     shape: LaunchShape
     arguments: tuple[binding.Buffer | binding.Scalar, ...]
     results: tuple[binding.Buffer, ...]
@@ -36,7 +35,7 @@ class Call:
     """Pairs of an operand's index and a result's."""
 
     def __repr__(self) -> str:
-        return f"{self.program.entry}<<<{self.shape.grid}, {self.shape.block}>>>"
+        return f"{self.revision.label}<<<{self.shape.grid}, {self.shape.block}>>>"
 
 
 # Parameters: `call` and `request`.
@@ -59,7 +58,7 @@ def _abstract_eval(*operands: ShapedArray, call: Call, **_: Any) -> list[ShapedA
 
 def _refuse_derivative(*_: Any, call: Call, **__: Any) -> Any:
     raise TypeError(
-        f"the kernel {call.program.entry} has no derivative; give it one with jax.custom_vjp or"
+        f"the kernel {call.revision.label} has no derivative; give it one with jax.custom_vjp or"
         " jax.custom_jvp"
     )
 
@@ -85,9 +84,9 @@ def _choose(site: lowering.Site) -> Choice:
     call: Call = site.params["call"]
     try:
         card = card_to_compile_for(site.target)
-        require_components()
+        require_components(card)
     except Obstacle as obstacle:
-        raise UnsupportedError(f"{call.program.entry} cannot run: {obstacle}.") from None
+        raise UnsupportedError(f"{call.revision.label} cannot run: {obstacle}.") from None
     for buffer in (*call.arguments, *call.results):
         if getattr(buffer, "recipe", None) and card.compute_capability < HOPPER:
             raise ValueError(
@@ -97,16 +96,18 @@ def _choose(site: lowering.Site) -> Choice:
 
 
 def _launch(call: Call, card: Card, *operands: jax.Array) -> list[jax.Array]:
-    cubin, symbol = compiler.build(call.program, card.arch)
-    types, shared_bytes = signature.read(cubin)
+    build = call.revision.build(card.arch)
+    types, shared_bytes = signature.read(build.cubin)
     shape = dataclasses.replace(call.shape, shared_bytes=shared_bytes or call.shape.shared_bytes)
     shape.check_for(card)
-    binding.check_grid_constants(call.program.name, types, call.grid_constants)
-    parameters, constants = binding.bind(call.program.name, types, call.arguments, call.results)
+    binding.check_grid_constants(build.name, types, build.grid_constants)
+    parameters, constants = binding.bind(build.name, types, call.arguments, call.results)
     if 0 in call.shape.grid:
         kept = {result: operands[operand] for operand, result in call.aliases}
         return [kept.get(i, jnp.zeros(x.shape, x.dtype)) for i, x in enumerate(call.out_shapes)]
-    launch = Launch(cubin=cubin, kernel=symbol, parameters=tuple(parameters), **vars(shape))
+    launch = Launch(
+        cubin=build.cubin, kernel=build.symbol, parameters=tuple(parameters), **vars(shape)
+    )
     return launch(
         [*operands, *map(jnp.asarray, constants)], call.out_shapes, aliases=dict(call.aliases)
     )

@@ -1,40 +1,62 @@
-"""Puts a user's files, constants and kernel name together into what is compiled."""
+"""A user's source with its constants and kernel name: all that is compiled, but the headers."""
 
+import dataclasses
+import math
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_gpumem._cuda.compiler import Program
 from jax_gpumem._cuda.type_names import TYPE_NAMES
 from jax_gpumem._user_kernel import signature
-from jax_gpumem._user_kernel.files import Files
-from jax_gpumem._user_kernel.outline import Outline
-from jax_gpumem._user_kernel.standard_headers import STANDARD_HEADERS
+from jax_gpumem._user_kernel.files import Source
 
 _SUFFIXES = {"uint32": "U", "int64": "LL", "uint64": "ULL"}
+# From here on, a number rounds to infinity.
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
 
-def assemble(
-    files: Files,
-    outline: Outline,
-    name: str | None,
-    constants: Mapping[str, Any],
-    shared_bytes: int | str,
-) -> Program:
-    entry = outline.only_kernel() if name is None else name
-    if not isinstance(entry, str) or not re.match(r"[\w:]", entry):
+class Constant(NamedTuple):
+    name: str
+    definition: str
+    definition_if_tested: str
+    """For a constant that an `#if` or its kin depends on."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    source: Source
+    include_dirs: tuple[Path, ...]
+    entry: str | None
+    """The kernel, as C++ names it, if the caller said which."""
+    constants: tuple[Constant, ...]
+    shared_bytes: str
+    """C++. A number stays out of the program, so that it can change without a compilation."""
+
+    def text(self, entry: str, tested: Collection[str]) -> str:
+        definitions = (
+            x.definition_if_tested if x.name in tested else x.definition for x in self.constants
+        )
+        probe = signature.probe(entry, self.shared_bytes)
+        return "".join((signature.PRELUDE, *definitions, self.source.with_origin(), probe))
+
+
+def check_entry(name: str | None) -> None:
+    if name is not None and not (isinstance(name, str) and re.match(r"[\w:]", name)):
         raise TypeError(f"name must be the kernel's name, as C++ spells it; got {name!r}")
-    tested = outline.tested_names()
-    definitions = [_definition(key, value, key in tested) for key, value in constants.items()]
-    # A number stays out of the source, so that it can change without a compilation.
-    probe = signature.probe(entry, shared_bytes if isinstance(shared_bytes, str) else "0")
-    return Program(
-        name=re.sub(r"\W", "_", re.split(r"\s*<", entry)[0].split("::")[-1]),
-        source="".join((signature.PRELUDE, *definitions, files.main, probe)),
-        entry=entry,
-        headers=tuple((STANDARD_HEADERS | files.headers).items()),
+
+
+def plain_name(entry: str) -> str:
+    """Without its namespace and template arguments."""
+    return re.sub(r"\W", "_", re.split(r"\s*<", entry)[0].split("::")[-1])
+
+
+def constants_of(values: Mapping[str, Any]) -> tuple[Constant, ...]:
+    return tuple(
+        Constant(name, _definition(name, value, False), _definition(name, value, True))
+        for name, value in values.items()
     )
 
 
@@ -45,7 +67,7 @@ def _definition(name: str, value: Any, is_tested: bool) -> str:
     if isinstance(value, str):  # It may use names that the headers have yet to declare.
         text = f"#define {name} {' '.join(value.splitlines())}"
     elif isinstance(value, np.dtype | type):
-        text = _type_alias(name, np.dtype(value)) + f"\n#define {name} {name}" * is_tested
+        text = _type_alias(name, value) + f"\n#define {name} {name}" * is_tested
     elif is_tested:
         text = f"#define {name} ({_literal(name, value)})"
     else:
@@ -53,7 +75,11 @@ def _definition(name: str, value: Any, is_tested: bool) -> str:
     return f'#line 1 "<constant {name}>"\n{text}\n'
 
 
-def _type_alias(name: str, dtype: np.dtype) -> str:
+def _type_alias(name: str, value: np.dtype | type) -> str:
+    try:
+        dtype = np.dtype(value)
+    except TypeError:
+        raise TypeError(f"the constant {name} is {value}, which is not one dtype") from None
     if dtype.name not in TYPE_NAMES:
         raise TypeError(f"the constant {name} is {dtype}, which has no C++ type")
     type_name = TYPE_NAMES[dtype.name]
@@ -69,6 +95,10 @@ def _literal(name: str, value: Any) -> str:
         typed = isinstance(value, np.integer) or value >= 2**63
         return f"{value}{_SUFFIXES.get(np.array(value).dtype.name, '') if typed else ''}"
     if isinstance(value, float | np.floating):
+        if not isinstance(value, np.float64) and _FLOAT32_OVERFLOW <= abs(float(value)) < math.inf:
+            raise ValueError(
+                f"the constant {name} is {value}, too large for a float; pass a numpy.float64"
+            )
         number = value if isinstance(value, np.float64) else np.float32(value)
         bits = f"{int.from_bytes(number.tobytes(), 'little'):#x}"
         # Infinity and NaN have no literals.

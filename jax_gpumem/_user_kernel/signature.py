@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-PRELUDE = '#include "kernel_signature.cuh"\n'
+PRELUDE = "#include <kernel_signature.cuh>\n"
 _MARKER = b"gpumem\1signature\2v1\0"
 _HEAD, _PARAMETER = struct.Struct("<iI"), struct.Struct("<ccxxI")
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 Sizes = int | Sequence[int]
 
@@ -16,9 +16,13 @@ def whole(name: str, value: Any) -> int:
         ) from None
 
 
+def is_list(value: Any) -> TypeGuard[Sequence[Any]]:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
 def wholes(name: str, values: Sizes, repeat: int = 1) -> tuple[int, ...]:
     """One number stands for `repeat` of itself."""
-    listed = values if isinstance(values, Sequence) else [values] * repeat
+    listed = values if is_list(values) else [values] * repeat
     return tuple(whole(name, value) for value in listed)
 
 

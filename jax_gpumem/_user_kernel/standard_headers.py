@@ -3,6 +3,8 @@
 Their functions, such as `printf`, `assert` and `sqrtf`, are built in.
 """
 
+from pathlib import Path
+
 # The 64-bit types are those that CUDA's own headers declare under NVRTC.
 _INTEGERS = "".join(
     f"using int{bits}_t = signed {name}; using uint{bits}_t = unsigned {name};\n"
@@ -28,7 +30,14 @@ _TEXTS = {
     "#define NAN __builtin_bit_cast(float, 0x7FC00000)\n#define M_PI 3.14159265358979323846\n",
 }
 
-STANDARD_HEADERS = {
+_HEADERS = {
     **{f"{name}.h": f"#pragma once\n{text}" for name, text in _TEXTS.items()},
-    **{f"c{name}": f"#include <{name}.h>\n" for name in _TEXTS},
+    **{f"c{name}": f'#include "{name}.h"\n' for name in _TEXTS},
 }
+
+
+def write(folder: Path) -> None:
+    """They are files, because a header in NVRTC's memory would hide a user's of the same name."""
+    folder.mkdir()
+    for name, text in _HEADERS.items():
+        (folder / name).write_text(text)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_gpumem._card import MAX_SHARED_BYTES
 from jax_gpumem._cuda.launch import Im2colTensorMap, TiledTensorMap
-from jax_gpumem._user_kernel.sizes import Sizes, check_range, whole, wholes
+from jax_gpumem._user_kernel.sizes import Sizes, check_range, is_list, whole, wholes
 
 Recipe = TiledTensorMap | Im2colTensorMap
 Fill = Literal["zero", "nan"]
@@ -96,7 +96,7 @@ class TensorMap:
         pixels, channels = whole("pixels", pixels), whole("channels", channels)
         check_range("pixels", [pixels], 1, _MAX_PIXELS)
         check_range("channels", [channels], 1, _MAX_SIDE)
-        pairs = padding if isinstance(padding, Sequence) else [padding] * rank
+        pairs: Sequence[Any] = padding if is_list(padding) else [padding] * rank
         pads = [wholes("padding", pair, 2) for pair in pairs]
         if [len(pair) for pair in pads] != [2] * rank:
             raise ValueError(f"padding needs {rank} (low, high) pairs; got {padding!r}")
@@ -204,8 +204,9 @@ def _shared_fields(
         ("swizzle", swizzle, (0, 32, 64, 128)),
         ("fill", fill, ("zero", "nan")),
         ("l2_promotion", l2_promotion, (0, 64, 128, 256)),
+        ("round_to_tf32", round_to_tf32, (False, True)),
     ):
-        if value not in allowed:
+        if not np.isscalar(value) or value not in allowed:
             raise ValueError(f"{name} must be one of {allowed}; got {value!r}")
     return {
         "buffer": 0,

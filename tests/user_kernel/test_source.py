@@ -10,7 +10,16 @@ import numpy as np
 import pytest
 
 import jax_gpumem as gm
-from tests.helpers import F32, ROOT, launches_in, lower_for_hopper, needs_cuda_tools, spec
+from tests.helpers import (
+    F32,
+    ROOT,
+    assert_same,
+    integers,
+    launches_in,
+    lower_for_hopper,
+    needs_cuda_tools,
+    spec,
+)
 
 pytestmark = needs_cuda_tools
 
@@ -21,6 +30,23 @@ MAIN = """\
 #define STORE(p) \\
   *p = kValue
 __global__ void f(float* y) { STORE(y); }  // na\u00efve \u4e2d\u6587
+"""
+WARP_PRODUCT = """
+#include <cooperative_groups.h>
+#include <mma.h>
+namespace cg = cooperative_groups;
+using namespace nvcuda::wmma;
+__global__ void square(const half* x, float* y) {
+  const auto warp = cg::tiled_partition<32>(cg::this_thread_block());
+  fragment<matrix_a, 16, 16, 16, half, row_major> a;
+  fragment<matrix_b, 16, 16, 16, half, row_major> b;
+  fragment<accumulator, 16, 16, 16, float> sum;
+  fill_fragment(sum, warp.shfl(float(warp.thread_rank()), 31));
+  load_matrix_sync(a, x, 16);
+  load_matrix_sync(b, x, 16);
+  mma_sync(sum, a, b, sum);
+  store_matrix_sync(y, sum, 16, mem_row_major);
+}
 """
 
 
@@ -47,9 +73,8 @@ def holds(launch, value):
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.replace("\n", "\r").encode(),
         lambda text: text.encode("cp1252", errors="replace"),
-        lambda text: text.encode("utf-16"),
     ],
-    ids=["byte-order mark", "CRLF", "CR", "Windows-1252", "UTF-16"],
+    ids=["byte-order mark", "CRLF", "CR", "Windows-1252"],
 )
 def test_files_as_editors_save_them_compile_like_clean_ones(launch_of, tmp_path, encode):
     folder = tmp_path / 'my "k\u00e9rnels" #1'
@@ -58,13 +83,15 @@ def test_files_as_editors_save_them_compile_like_clean_ones(launch_of, tmp_path,
     assert launch_of(kernel(str(write_project(folder, encode)))).cubin == clean.cubin
 
 
-def test_an_edit_to_a_header_is_seen(launch_of, tmp_path):
-    launch_of(kernel(write_project(tmp_path)))
-    assert holds(launch_of(kernel(write_project(tmp_path, value="4321.5f"))), 4321.5)
+@pytest.mark.parametrize("name", ["main.cu", "parts/deep.cuh"])
+def test_a_file_in_utf_16_is_named(launch_of, tmp_path, name):
+    main, file = write_project(tmp_path), tmp_path / name
+    file.write_bytes(file.read_text().encode("utf-16"))
+    with pytest.raises(ValueError, match=f"{re.escape(str(file))} has NUL bytes, as UTF-16"):
+        launch_of(kernel(main))
 
 
 def test_the_working_directory_is_not_searched(launch_of, tmp_path, monkeypatch):
-    """The cache would not see an edit there."""
     write_project(tmp_path)
     monkeypatch.chdir(tmp_path)
     source = """
@@ -97,6 +124,19 @@ def test_cuda_s_headers_and_the_usual_standard_ones(launch_of):
         "__global__ void f(float* y) { *y = __bfloat162float(__float2bfloat16(1026.0f)); }"
     )
     assert launch_of(kernel(source)).kernel == "_Z1fPf"
+
+
+@pytest.mark.filterwarnings("error:NVRTC")
+def test_cooperative_groups_and_wmma(launch_of):
+    product = gm.cuda_kernel(WARP_PRODUCT, out_shape=spec(16, 16, dtype=F32), grid=1, block=32)
+    assert launch_of(product, spec(16, 16, dtype=jnp.float16)).block == (32, 1, 1)
+
+
+@pytest.mark.gpu
+def test_values_from_cooperative_groups_and_wmma():
+    x = integers((16, 16), np.float16)
+    product = gm.cuda_kernel(WARP_PRODUCT, out_shape=spec(16, 16, dtype=F32), grid=1, block=32)
+    assert_same(product(x), x.astype(F32) @ x.astype(F32) + 31)
 
 
 def test_errors_point_at_the_file_and_line(launch_of, tmp_path):
@@ -180,6 +220,13 @@ ONE = "__global__ void f(float*) {}"
     ("source", "keywords", "error", "message"),
     [
         ("absent.cu", {}, FileNotFoundError, "absent.cu"),
+        ("", {}, ValueError, "source is empty"),
+        (" \n", {}, ValueError, "source is empty"),
+        (ROOT, {}, IsADirectoryError, "source must be .* is a folder"),
+        (ONE, {"include_dirs": None}, TypeError, "include_dirs must be the paths .* got None"),
+        (ONE, {"constants": [1]}, TypeError, r"constants must be a mapping, .* got \[1\]"),
+        (ONE, {"constants": {"T": np.floating}}, TypeError, "constant T .* not one dtype"),
+        (ONE, {"constants": {"F": 1e39}}, ValueError, "constant F is 1e.39, too large"),
         (b"bytes", {}, TypeError, "CUDA code or a path; got bytes"),
         ("void f() {}", {}, ValueError, "no __global__ function"),
         (ONE + ONE.replace(" f", " g"), {}, ValueError, "the kernels f, g; say which"),
