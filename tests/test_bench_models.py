@@ -1,7 +1,7 @@
 """The benchmark's family of whole models, on small ones."""
 
-import importlib
 import json
+import re
 import sys
 
 import jax
@@ -10,39 +10,76 @@ import pytest
 
 import jax_gpumem as gm
 from jax_gpumem import _timing
-from jax_gpumem.bench import _charts, _models
+from jax_gpumem.bench import _charts, _model_contenders, _models
 from jax_gpumem.bench.__main__ import main
 
 
 @pytest.fixture
 def tiny(monkeypatch):
-    """Has the family run one model, a linear regression."""
+    """Has the family run a linear regression, with peers and without. Returns the first."""
     assert "gpt2" in _models.workloads()
-    steps = importlib.import_module(f"{_models._PACKAGE}.steps")
+    steps = _model_contenders.example("steps")
 
     def step(weights, x):
         loss, gradient = jax.value_and_grad(lambda w: jnp.square(x @ w - x).mean())(weights)
         return weights - 0.1 * gradient, loss
 
-    workload = steps.Workload(lambda _: jnp.zeros((8, 8)), lambda _: jnp.eye(16, 8), step)
-    monkeypatch.setattr(steps, "FULL_SIZE", {"tiny": workload})
+    workload = steps.Workload(lambda _: jnp.zeros((8, 8)), lambda _: jnp.eye(16, 8), step, "model")
+    monkeypatch.setattr(
+        steps, "FULL_SIZE", {"tiny": workload, "alone": workload._replace(model=None)}
+    )
     monkeypatch.setattr(_models, "Pace", lambda *_: _timing.Pace(0.01, 0.002))
     # The other tests would have to compile their helpers again.
     monkeypatch.setattr(jax, "clear_caches", lambda: None)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    return workload
+
+
+def reported(tmp_path, *arguments):
+    files = ["--json", str(tmp_path / "out.json"), "--chart", str(tmp_path / "out.svg")]
+    main([*arguments, *files, "--rounds", "3"])
+    return json.loads((tmp_path / "out.json").read_text())["models"]
 
 
 @pytest.mark.usefixtures("tiny")
 def test_table_json_and_chart(tmp_path, capsys):
-    files = ["--json", str(tmp_path / "out.json"), "--chart", str(tmp_path / "out.svg")]
-    main(["models", *files, "--rounds", "3"])
+    row, alone = reported(tmp_path, "models")
 
-    (row,) = json.loads((tmp_path / "out.json").read_text())["models"]
-    assert row["ratio"] == pytest.approx(sum(row["windows"]["xla"]) / sum(row["windows"]["ours"]))
+    ours, plain, tuned = (sum(row["windows"][x]) for x in ("ours", "xla", "tuned"))
+    assert (row["ratio"], row["plain_ratio"]) == pytest.approx((tuned / ours, plain / ours))
+    assert (alone["ratio"], [*alone["windows"]]) == (alone["plain_ratio"], ["ours", "xla"])
     expected = [(1 - 0.2 / 128) ** (2 * step) / 16 for step in range(100)]
-    assert row["losses"]["ours"] == pytest.approx(expected, rel=1e-2)
-    assert row["peak_bytes"]["ours"] >= 4 * (8 * 8 + 16 * 8)
-    assert f"{row['ratio']:.3f}" in capsys.readouterr().out
-    assert f"tiny  {row['ratio']:#.3g}" in (tmp_path / "out.svg").read_text()
+    for contender in "ours", "xla", "tuned":
+        assert row["losses"][contender] == pytest.approx(expected, rel=1e-2)
+        assert row["peak_bytes"][contender] >= 4 * (8 * 8 + 16 * 8)
+    printed, drawn = capsys.readouterr().out, (tmp_path / "out.svg").read_text()
+    assert re.search(rf"tiny .* Tuned +{row['ratio']:.3f} +{row['plain_ratio']:.3f}", printed)
+    assert "PyTorch is left out of tiny: ModuleNotFoundError" in printed
+    assert f"tiny, against Tuned  {row['ratio']:#.3g}" in drawn
+    assert f"alone, against Plain  {alone['ratio']:#.3g}" in drawn
+
+
+def test_the_ratio_is_against_the_faster_peer_even_if_plain_is_faster_still():
+    windows = {"ours": [2.0], "xla": [1.0], "tuned": [4.0], "torch": [3.0]}
+    row = _models.ModelRow("m", ("tuned", "torch"), windows, {}, {}, {}, {}, None)
+    assert (row.fastest_peer, row.ratio, row.plain_ratio) == ("torch", 1.5, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [(lambda w: 0.9 * w, "WrongResult: tiny: a loss is off by"), (lambda w: w[:3], "TypeError")],
+)
+def test_a_peer_that_is_wrong_or_fails_is_left_out(tiny, monkeypatch, tmp_path, change, reason):
+    broken = tiny._replace(step=lambda w, x: tiny.step(change(w), x))
+    monkeypatch.setattr(_model_contenders.example("tuned"), "version_of", lambda _: broken)
+    (row,) = reported(tmp_path, "--model", "tiny", "--peers", "tuned")
+    assert ([*row["windows"]], [*row["excluded"]], row["ratio"]) == (
+        ["ours", "xla"],
+        ["tuned"],
+        None,
+    )
+    assert row["excluded"]["tuned"].startswith(reason)
+    assert "tiny, with no peer" in (tmp_path / "out.svg").read_text()
 
 
 @pytest.mark.usefixtures("tiny")
@@ -61,7 +98,7 @@ def test_an_unknown_model_is_reported_before_anything_runs(capsys):
 
 def test_a_missing_library_is_named_with_the_cure(monkeypatch):
     monkeypatch.setitem(sys.modules, "optax", None)
-    monkeypatch.delitem(sys.modules, f"{_models._PACKAGE}.steps", raising=False)
+    monkeypatch.delitem(sys.modules, f"{_model_contenders._PACKAGE}.steps", raising=False)
     with pytest.raises(SystemExit, match=r"needs optax: install jax_gpumem with its \[bench\]"):
         main(["models"])
 

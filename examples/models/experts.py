@@ -26,12 +26,15 @@ class Experts(nn.Module):
         def by_expert(name: str, features: int, rows: jax.Array) -> jax.Array:
             shape = self.count, rows.shape[1], features
             weights = self.param(name, nn.initializers.lecun_normal(batch_axis=0), shape)
-            return lax.ragged_dot(rows, weights.astype(DTYPE), sizes)
+            return self.multiply(rows, weights.astype(DTYPE), sizes)
 
         rows = tokens[token]
         hidden = nn.silu(by_expert("gate", self.hidden, rows)) * by_expert("up", self.hidden, rows)
         outputs = by_expert("down", width, hidden) * share[:, None]
         return jax.ops.segment_sum(outputs, token, len(tokens)).reshape(x.shape)
+
+    def multiply(self, rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
+        return lax.ragged_dot(rows, weights, sizes)
 
 
 class MixtureOfExperts(nn.Module):

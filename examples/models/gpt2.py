@@ -27,10 +27,13 @@ class Block(nn.Module):
 
         qkv = dense("attn.c_attn", 3 * width, norm("ln_1", x))
         q, k, v = (y.reshape(*x.shape[:2], self.heads, -1) for y in jnp.split(qkv, 3, axis=-1))
-        attended = nn.dot_product_attention(q, k, v, mask=nn.make_causal_mask(x[:1, :, 0]))
+        attended = self.attend(q, k, v, nn.make_causal_mask(x[:1, :, 0]))
         x += dense("attn.c_proj", width, attended.reshape(x.shape))
         hidden = nn.gelu(dense("mlp.c_fc", 4 * width, norm("ln_2", x)))
         return x + dense("mlp.c_proj", width, hidden)
+
+    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, causal: jax.Array) -> jax.Array:
+        return nn.dot_product_attention(q, k, v, mask=causal)
 
 
 class Gpt2(nn.Module):

@@ -42,8 +42,11 @@ class Attention(nn.Module):
         q, k = rotated(q, places), rotated(k, places)
         if self.cache_length:
             k, v = self.cached("keys", k, start), self.cached("values", v, start)
+        return dense(width, self.attend(q, k, v, places).reshape(x.shape))
+
+    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, places: jax.Array) -> jax.Array:
         visible = jnp.arange(k.shape[1]) <= places[:, None]
-        return dense(width, jax.nn.dot_product_attention(q, k, v, mask=visible).reshape(x.shape))
+        return jax.nn.dot_product_attention(q, k, v, mask=visible)
 
     def cached(self, name: str, new: jax.Array, start: Any) -> jax.Array:
         shape = (len(new), self.cache_length, *new.shape[2:])

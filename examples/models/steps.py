@@ -25,6 +25,8 @@ class Workload(NamedTuple):
     """Both take a random key."""
     step: Callable[[Any, Any], tuple[Any, jax.Array]]
     """From a state and a batch, to the next state and the loss."""
+    model: Any = None
+    """`tuned` and `pytorch` make their versions from it. If it is None, they have none."""
 
 
 def sentences(key: jax.Array, shape: tuple[int, int], vocabulary: int) -> jax.Array:
@@ -59,7 +61,7 @@ def training(
         updates, moments = OPTIMIZER.update(gradients, moments, weights)
         return (optax.apply_updates(weights, updates), moments), value
 
-    return Workload(initial_state, batch, step)
+    return Workload(initial_state, batch, step, model)
 
 
 def language_modelling(model: Any, sequences: int, length: int) -> Workload:
@@ -114,7 +116,7 @@ def decoding(model: llama.Decoder, sequences: int) -> Workload:
         state = variables | cache, (place + 1) % model.block.cache_length
         return state, cross_entropy(logits, tokens[:, 1:])
 
-    return Workload(initial_state, batch, step)
+    return Workload(initial_state, batch, step, model)
 
 
 def int8_decoding(model: llama.Decoder, sequences: int) -> Workload:

@@ -2,10 +2,11 @@
 
 import argparse
 import concurrent.futures
+import contextlib
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from jax_gpumem._options import Implementation
 from jax_gpumem.bench import _contenders, _measure, _models
 from jax_gpumem.bench._case import Case
 from jax_gpumem.bench._families import FAMILIES, RANDOM, parse
-from jax_gpumem.bench._models import MODELS
+from jax_gpumem.bench._models import MODELS, TUNED
 
 _NEEDS_EXTRA = "The benchmark needs {}: install jax_gpumem with its [bench] extra."
 
@@ -47,8 +48,13 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[tuple[s
         choices=("cuda", "pallas", "xla", "auto"),
         help=f"what 'ours' runs; auto is None (default: cuda, but auto for {RANDOM} and {MODELS})",
     )
-    peers = _contenders.installed_peers()
-    add("--peers", nargs="+", choices=peers, default=peers, help="default: all that are installed")
+    peers = [*_contenders.PEERS, TUNED]
+    add(
+        "--peers",
+        nargs="+",
+        choices=peers,
+        help=f"{TUNED} is for {MODELS} alone (default: all that are installed)",
+    )
     add("--rounds", type=int, default=8, help="windows per contender (default: 8)")
     add("--window", type=float, default=100, metavar="MS", help="of each (default: 100)")
     add("--json", type=Path, metavar="FILE", help="write every measurement here")
@@ -79,6 +85,9 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[tuple[s
         sys.exit(_NEEDS_EXTRA.format(missing.name))
     if unknown := [name for name in args.model if name not in models]:
         parser.error(f"there is no model {unknown[0]!r}; choose from {', '.join(models)}")
+    args.op_peers = [x for x in args.peers or _contenders.installed_peers() if x != TUNED]
+    # A model's ratio is against two peers, so the report says why one is missing.
+    args.model_peers = args.peers or peers
     args.models = {x: models[x] for x in (models if MODELS in families else args.model)}
     return args, [(x, case) for x in families for case in FAMILIES.get(x, ())] + custom
 
@@ -86,6 +95,17 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[tuple[s
 def _implementation(family: str, asked: str | None) -> Implementation | None:
     name: Any = asked or ("auto" if family in (RANDOM, MODELS) else "cuda")
     return None if name == "auto" else name
+
+
+@contextlib.contextmanager
+def _compiling_threads() -> Iterator[concurrent.futures.Executor]:
+    pool = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_COMPILING_THREADS))
+    try:
+        yield pool
+    except BaseException:
+        pool.shutdown(cancel_futures=True)
+        raise
+    pool.shutdown()
 
 
 def _compile(
@@ -96,12 +116,21 @@ def _compile(
     def programs(family: str, case: Case) -> _measure.Programs:
         return _measure.Programs(case, _implementation(family, asked))
 
-    pool = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_COMPILING_THREADS))
-    try:
+    with _compiling_threads() as pool:
         futures = [pool.submit(programs, *x) for x in cases]
         return [x.result() for x in track(futures, "compiling", console=progress, transient=True)]
-    finally:
-        pool.shutdown(cancel_futures=True)
+
+
+def _compile_models(args: argparse.Namespace, progress: Console) -> dict[str, _models.Race]:
+    """The programs whose compile times count go one at a time, and then the rest all at once."""
+    implementation, cold = _implementation(MODELS, args.implementation), {}
+    for name, workload in args.models.items():
+        cold[name] = _models.compile_cold(workload, implementation)
+        progress.print(
+            f"{name}: compiled in {sum(x.compile_seconds for x in cold[name].values()):.0f} s"
+        )
+    with _compiling_threads() as pool:
+        return {x: _models.Race(args.models[x], cold[x], args.model_peers, pool) for x in cold}
 
 
 def _publish(
@@ -127,12 +156,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         for (family, case), programs in track(
             compiled, "measuring", console=progress, transient=True
         ):
-            rows.append(_measure.measure(family, programs, args.peers, *timing))
+            rows.append(_measure.measure(family, programs, args.op_peers, *timing))
             progress.print(f"{len(rows)}/{len(cases)}  {case}: ratio {rows[-1].ratio:.3f}")
-        for name, workload in args.models.items():
-            implementation = _implementation(MODELS, args.implementation)
-            models.append(_models.measure(name, workload, implementation, *timing))
-            progress.print(f"{name}: ratio {models[-1].ratio:.3f}")
+        for name, race in _compile_models(args, progress).items():
+            models.append(race.measure(name, *timing))
+            progress.print(_report.summary(models[-1]), markup=False)
     except gm.UnsupportedError as error:
         sys.exit(f"{error} To time that, pass --implementation auto.")
     except _measure.WrongResult as error:

@@ -1,7 +1,7 @@
 """Draws a report, as `_report.as_json` makes it."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,14 @@ from matplotlib.ticker import FormatStrFormatter, NullFormatter
 
 from jax_gpumem.bench._families import RANDOM
 from jax_gpumem.bench._measure import OURS, slowest_allowed
+from jax_gpumem.bench._models import TITLES
 from jax_gpumem.bench._report import shortfall
 
 Rows = Sequence[dict[str, Any]]
 
 _SCATTER_INCHES = 4.5
 _MAX_BARS = 24
-_TICKS = 0.5, 1, 1.5, 2, 3, 5, 10, 30, 100
+_TICKS = 0.3, 0.5, 0.7, 1, 1.5, 2, 3, 5, 10, 30, 100
 
 
 def write_chart(report: dict[str, Any], path: Path) -> None:
@@ -28,7 +29,7 @@ def write_chart(report: dict[str, Any], path: Path) -> None:
     models = report["models"]
     panels: list[tuple[Callable[[Axes, Rows], None], Rows, float]] = []
     if models:
-        panels.append((_draw_models, models, 0.9 + 0.25 * len(models)))
+        panels.append((_draw_models, models, 1.3 + 0.25 * len(models)))
     if len(rows) > _MAX_BARS:
         panels.append((_draw_families, rows, 1.2 + 0.25 * len(_by_family(rows))))
     elif rows:
@@ -41,14 +42,22 @@ def write_chart(report: dict[str, Any], path: Path) -> None:
         draw(axes, members)
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(f"jax_gpumem on {report['device']}")
-    if rows or points:
-        figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=120)
 
 
 def _draw_models(axes: Axes, models: Rows) -> None:
-    _draw_gains(axes, {model["name"]: model["ratio"] for model in models})
-    axes.set_xlabel("a whole step: plain JAX's time / that with accelerate")
+    """A model none of whose peers ran has no bar."""
+
+    def label(model: dict[str, Any]) -> str:
+        peer = model["fastest_peer"]
+        return f"{model['name']}, " + (f"against {TITLES[peer]}" if peer else "with no peer")
+
+    over_plain = [model["plain_ratio"] for model in models]
+    style: Any = {"s": 24, "marker": "D", "color": "white", "edgecolors": "black", "zorder": 3}
+    axes.scatter(over_plain, range(len(models)), label="plain JAX's time / ours", **style)
+    _draw_gains(axes, {label(model): model["ratio"] for model in models})
+    axes.set_xlabel("a whole step: the faster peer's time / plain JAX's with accelerate")
 
 
 def _draw_families(axes: Axes, rows: Rows) -> None:
@@ -60,14 +69,16 @@ def _draw_families(axes: Axes, rows: Rows) -> None:
     axes.set_xlabel("each family's mean: fastest peer's time / ours")
 
 
-def _draw_gains(axes: Axes, ratios: dict[str, float]) -> None:
+def _draw_gains(axes: Axes, ratios: Mapping[str, float | None]) -> None:
     """Bars from 1, on a scale that has room for both 1.01 and 100."""
     axes.set_xscale("log")
     axes.set_xticks(_TICKS)
     axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
     axes.xaxis.set_minor_formatter(NullFormatter())
-    labels = [f"{name}  {ratio:#.3g}".rstrip(".") for name, ratio in ratios.items()]
-    axes.barh(labels, np.subtract([*ratios.values()], 1), left=1, color="tab:green")
+    labels = [f"{name}  {x:#.3g}".rstrip(".") if x else name for name, x in ratios.items()]
+    gains = [(ratio or 1) - 1 for ratio in ratios.values()]
+    colors = ["tab:green" if gain >= 0 else "tab:red" for gain in gains]
+    axes.barh(range(len(gains)), gains, left=1, color=colors, tick_label=labels)
     axes.axvline(1.0, color="black", linewidth=1)
     axes.use_sticky_edges = False
     axes.autoscale()

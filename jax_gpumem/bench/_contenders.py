@@ -151,6 +151,7 @@ _PEERS: dict[str, tuple[str, Callable[[Case, InputSets], Contender]]] = {
     "tokamax": ("tokamax", _tokamax),
     "pallas": ("absl", _pallas_example),
 }
+PEERS = "xla", *_PEERS
 
 
 def installed_peers() -> list[str]:

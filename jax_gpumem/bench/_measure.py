@@ -110,12 +110,17 @@ def measure(
         except NotApplicable:
             continue
         except Exception as error:  # Another library's failure should not cost the whole run.
-            excluded[name] = f"{type(error).__name__}: {error}".splitlines()[0]
+            excluded[name] = reason_for(error)
 
     pace = Pace(_WARM_UP_WINDOWS * window_seconds, window_seconds)
     timed = time_in_turns({name: c.run for name, c in contenders.items()}, rounds, pace)
     windows = {name: [t / len(inputs) for t in times] for name, times in timed.items()}
     return Row(family, case, windows, excluded, programs.implementation, programs.chosen)
+
+
+def reason_for(error: Exception) -> str:
+    """Why a peer is left out, in one line."""
+    return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
 def _checker(

@@ -1,16 +1,12 @@
-"""Runs a step of each example model with and without `accelerate`."""
+"""Races each example model under `accelerate` against its plain, tuned and PyTorch versions."""
 
 import contextlib
 import dataclasses
-import functools
-import importlib.util
 import os
 import statistics
-import sys
 import tempfile
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, Future
 from typing import Any
 from unittest import mock
 
@@ -21,10 +17,19 @@ import jax_gpumem as gm
 from jax_gpumem._cuda import compiler
 from jax_gpumem._options import Implementation
 from jax_gpumem._timing import Pace, time_in_turns
-from jax_gpumem.bench._measure import OURS, WrongResult
+from jax_gpumem.bench._measure import OURS, WrongResult, reason_for
+from jax_gpumem.bench._model_contenders import (
+    JaxRun,
+    Program,
+    Run,
+    TorchRun,
+    compile_step,
+    example,
+)
 
 MODELS = "models"
-_PACKAGE = "_jax_gpumem_example_models"
+PLAIN, TUNED, TORCH = "xla", "tuned", "torch"
+TITLES = {OURS: "ours", PLAIN: "Plain", TUNED: "Tuned", TORCH: "PyTorch"}
 _STEPS = 100
 # Of the plain run's loss, at any step. Rounding differs, and training amplifies that.
 _LOSS_TOLERANCE = 0.05
@@ -35,82 +40,112 @@ _WARM_UP_WINDOWS = 2
 
 @dataclasses.dataclass(frozen=True)
 class ModelRow:
-    """Each of its mappings has "ours" and "xla"."""
+    """Its mappings are by contender."""
 
     name: str
+    peers: tuple[str, ...]
+    """Those that the ratio is against, whether or not they ran."""
     windows: dict[str, list[float]]
     """Seconds per step."""
     losses: dict[str, list[float]]
     peak_bytes: dict[str, int]
     compile_seconds: dict[str, float]
+    excluded: dict[str, str]
+    """The peers that are missing, failed or were wrong, with the reason."""
+    torch_attention: str | None
 
     def seconds(self, contender: str) -> float:
         return statistics.fmean(self.windows[contender])
 
-    @property
-    def ratio(self) -> float:
-        return self.seconds("xla") / self.seconds(OURS)
+    def loss_gap(self, contender: str) -> float:
+        return _largest_gap(self.losses[contender], self.losses[PLAIN])
 
     @property
-    def loss_gap(self) -> float:
-        return _largest_gap(self.losses)
+    def fastest_peer(self) -> str | None:
+        return min((x for x in self.peers if x in self.windows), key=self.seconds, default=None)
+
+    @property
+    def ratio(self) -> float | None:
+        """None if no peer ran, because Plain's time in its place would flatter us."""
+        return self.seconds(self.fastest_peer) / self.seconds(OURS) if self.fastest_peer else None
+
+    @property
+    def plain_ratio(self) -> float:
+        return self.seconds(PLAIN) / self.seconds(OURS)
 
 
 def workloads() -> Mapping[str, Any]:
-    """From the copy of examples/models that is installed, or else from the checkout."""
-    folder = Path(__file__).resolve().with_name("_example_models")
-    if not folder.is_dir():
-        folder = folder.parents[2] / "examples" / "models"
-    spec: Any = importlib.util.spec_from_file_location(_PACKAGE, folder / "__init__.py")
-    sys.modules.setdefault(_PACKAGE, importlib.util.module_from_spec(spec))
-    return importlib.import_module(f"{_PACKAGE}.steps").FULL_SIZE
+    return example("steps").FULL_SIZE
 
 
-def measure(
-    name: str,
-    workload: Any,
-    implementation: Implementation | None,
-    rounds: int,
-    window_seconds: float,
-) -> ModelRow:
-    """Raises `WrongResult` if the losses part."""
-    initial_state, draw = jax.jit(workload.initial_state), jax.jit(workload.batch)
-    key, *batch_keys = jax.random.split(jax.random.key(0), 1 + _STEPS)
-    like = jax.eval_shape(initial_state, key), jax.eval_shape(draw, key)
-    programs, compile_seconds = {}, {}
+def compile_cold(workload: Any, implementation: Implementation | None) -> dict[str, Program]:
+    """Ours and Plain. Their compile times count, so nothing else may run meanwhile."""
+    programs = {}
     # Ours is first, and so pays for the autotuning that XLA then remembers for both.
-    for contender, step in (OURS, gm.accelerate(workload.step)), ("xla", workload.step):
+    for contender, step in (OURS, gm.accelerate(workload.step)), (PLAIN, workload.step):
         with _cold_caches(), gm.options(implementation=implementation):
-            start = time.perf_counter()
-            programs[contender] = jax.jit(step, donate_argnums=0).lower(*like).compile()
-            compile_seconds[contender] = time.perf_counter() - start
+            programs[contender] = compile_step(step, workload)
+    return programs
 
-    runs = {x: _Run(program, initial_state(key)) for x, program in programs.items()}
-    losses = {x: [run.step(draw(key)) for key in batch_keys] for x, run in runs.items()}
-    losses = jax.tree.map(float, losses)
-    if not (gap := _largest_gap(losses)) <= _LOSS_TOLERANCE:
+
+class Race:
+    """A model's contenders. What `compile_cold` leaves for JAX to compile is given to `pool`."""
+
+    def __init__(
+        self, workload: Any, cold: Mapping[str, Program], peers: Sequence[str], pool: Executor
+    ) -> None:
+        self._workload, self._cold = workload, cold
+        self._peers = (PLAIN,) if workload.model is None else (TUNED, TORCH)
+        self._entrants = [x for x in self._peers if x in peers and x not in cold]
+        self._key, *self._batch_keys = jax.random.split(jax.random.key(0), 1 + _STEPS)
+        self._draw = self._compile_later(workload.batch, pool)
+        self._initial_state = self._compile_later(workload.initial_state, pool)
+        if TUNED in self._entrants:
+            tuned = example("tuned").version_of(workload)
+            self._tuned_state = self._compile_later(tuned.initial_state, pool)
+            self._tuned = pool.submit(compile_step, tuned.step, tuned)
+
+    def _compile_later(self, of_key: Callable[..., Any], pool: Executor) -> Future[Any]:
+        return pool.submit(lambda: jax.jit(of_key).lower(self._key).compile())
+
+    def _start(self, contender: str) -> Run:
+        batches = map(self._draw.result(), self._batch_keys)
+        if contender == TUNED:
+            return JaxRun(self._tuned.result(), self._tuned_state.result()(self._key), batches)
+        state = self._initial_state.result()(self._key)
+        if contender == TORCH:
+            return TorchRun(self._workload.model, state[0], batches)
+        return JaxRun(self._cold[contender], state, batches)
+
+    def measure(self, name: str, rounds: int, window_seconds: float) -> ModelRow:
+        """Raises `WrongResult` if our losses part from Plain's."""
+        runs = {x: self._start(x) for x in (OURS, PLAIN)}
+        _check(name, runs[OURS], runs[PLAIN])
+        excluded = {}
+        for peer in self._entrants:
+            try:
+                _check(name, run := self._start(peer), runs[PLAIN])
+                runs[peer] = run
+            except Exception as error:  # Another library's failure should not cost the whole run.
+                excluded[peer] = reason_for(error)
+
+        window = _WINDOW_FACTOR * window_seconds
+        pace = Pace(_WARM_UP_WINDOWS * window, window)
+        return ModelRow(
+            name,
+            self._peers,
+            windows=time_in_turns({x: run.repeat for x, run in runs.items()}, rounds, pace),
+            losses={x: run.losses for x, run in runs.items()},
+            peak_bytes={x: run.peak_bytes for x, run in runs.items()},
+            compile_seconds={x: run.compile_seconds for x, run in runs.items()},
+            excluded=excluded,
+            torch_attention=getattr(runs.get(TORCH), "attention", None),
+        )
+
+
+def _check(name: str, run: Run, plain: Run) -> None:
+    if not (gap := _largest_gap(run.losses, plain.losses)) <= _LOSS_TOLERANCE:
         raise WrongResult(f"{name}: a loss is off by {gap:.1%}; the limit is {_LOSS_TOLERANCE:.0%}")
-
-    batch, window = draw(key), _WINDOW_FACTOR * window_seconds
-    timed = {x: functools.partial(run.repeat, batch) for x, run in runs.items()}
-    windows = time_in_turns(timed, rounds, Pace(_WARM_UP_WINDOWS * window, window))
-    peak_bytes = {x: _peak_bytes(program) for x, program in programs.items()}
-    return ModelRow(name, windows, losses, peak_bytes, compile_seconds)
-
-
-@dataclasses.dataclass
-class _Run:
-    program: jax.stages.Compiled
-    state: Any
-
-    def step(self, batch: Any) -> jax.Array:
-        self.state, loss = self.program(self.state, batch)
-        return loss
-
-    def repeat(self, batch: Any, times: int) -> None:
-        for _ in range(times):
-            self.step(batch)
-        jax.block_until_ready(self.state)
 
 
 @contextlib.contextmanager
@@ -124,12 +159,5 @@ def _cold_caches() -> Iterator[None]:
         yield
 
 
-def _peak_bytes(program: jax.stages.Compiled) -> int:
-    """XLA allocates all of these before a step begins."""
-    sizes: Any = program.memory_analysis()
-    results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return sizes.argument_size_in_bytes + results + sizes.temp_size_in_bytes
-
-
-def _largest_gap(losses: Mapping[str, Sequence[float]]) -> float:
-    return float(np.abs(np.divide(losses[OURS], losses["xla"]) - 1).max())
+def _largest_gap(losses: Sequence[float], plain: Sequence[float]) -> float:
+    return float(np.abs(np.divide(losses, plain) - 1).max())

@@ -12,7 +12,7 @@ from rich.table import Table
 import jax_gpumem as gm
 from jax_gpumem.bench._families import RANDOM
 from jax_gpumem.bench._measure import ALLOWED_SECONDS, ALLOWED_SHARE, OURS, UNFUSED, Row
-from jax_gpumem.bench._models import MODELS, ModelRow
+from jax_gpumem.bench._models import MODELS, PLAIN, TITLES, TORCH, ModelRow
 
 
 def family_means(rows: Sequence[Row]) -> dict[str, float]:
@@ -57,26 +57,57 @@ def print_tables(rows: Sequence[Row], console: Console) -> None:
                 console.print(f"{name} is left out of {row.case}: {reason}", markup=False)
 
 
+def summary(row: ModelRow) -> str:
+    times = (f"{TITLES[x]} {row.seconds(x) * 1e3:.2f} ms" for x in row.windows)
+    return f"{row.name}: {', '.join([*times, *(f'no {TITLES[x]}' for x in row.excluded)])}"
+
+
 def print_models(models: Sequence[ModelRow], console: Console) -> None:
+    console.print(_models_details(models))
+    console.print(_models_ratios(models))
+    for row in models:
+        for name, reason in row.excluded.items():
+            console.print(f"{TITLES[name]} is left out of {row.name}: {reason}", markup=False)
+
+
+def _models_ratios(models: Sequence[ModelRow]) -> Table:
     table = Table(
-        title=f"{MODELS} on {device_name()}: each pair is plain, then accelerated",
+        "model",
+        title=f"{MODELS} on {device_name()}: milliseconds per step",
+        caption="ratio = the faster of Tuned and PyTorch / ours; Plain if a model has neither",
         box=box.SIMPLE_HEAD,
     )
-    table.add_column("model", no_wrap=True)
-    for heading in "ms per step", "ratio", "peak MB", "compile, s", "first loss", "last", "gap":
+    for heading in *TITLES.values(), "against", "ratio", f"{TITLES[PLAIN]} / {OURS}":
         table.add_column(heading, justify="right", no_wrap=True)
     for row in models:
-        pair = "xla", OURS
-        table.add_row(
-            row.name,
-            " ".join(f"{row.seconds(x) * 1e3:.2f}" for x in pair),
-            f"{row.ratio:.3f}",
-            " ".join(f"{row.peak_bytes[x] / 1e6:.0f}" for x in pair),
-            " ".join(f"{row.compile_seconds[x]:.1f}" for x in pair),
-            *(" ".join(f"{row.losses[x][step]:.4f}" for x in pair) for step in (0, -1)),
-            f"{row.loss_gap:.2%}",
-        )
-    console.print(table)
+        times = (f"{row.seconds(x) * 1e3:.2f}" if x in row.windows else "" for x in TITLES)
+        against = (TITLES[row.fastest_peer], f"{row.ratio:.3f}") if row.fastest_peer else ("", "")
+        table.add_row(row.name, *times, *against, f"{row.plain_ratio:.3f}")
+    return table
+
+
+def _models_details(models: Sequence[ModelRow]) -> Table:
+    table = Table(
+        "model",
+        "contender",
+        title=f"{MODELS} on {device_name()}: each contender",
+        caption="Only ours and Plain are compiled cold and alone. The gap is from Plain's losses.",
+        box=box.SIMPLE_HEAD,
+    )
+    for heading in "peak MB", "compile, s", "first loss", "last", "largest gap":
+        table.add_column(heading, justify="right", no_wrap=True)
+    for row in models:
+        for name, losses in row.losses.items():
+            table.add_row(
+                row.name if name == OURS else "",
+                TITLES[name] + (f", {row.torch_attention} attention" if name == TORCH else ""),
+                f"{row.peak_bytes[name] / 1e6:.0f}",
+                f"{row.compile_seconds[name]:.1f}",
+                f"{losses[0]:.4f}",
+                f"{losses[-1]:.4f}",
+                f"{row.loss_gap(name):.2%}",
+            )
+    return table
 
 
 def as_json(rows: Sequence[Row], models: Sequence[ModelRow]) -> dict[str, Any]:
@@ -101,7 +132,17 @@ def as_json(rows: Sequence[Row], models: Sequence[ModelRow]) -> dict[str, Any]:
             }
             for row in rows
         ],
-        MODELS: [vars(row) | {"ratio": row.ratio, "loss_gap": row.loss_gap} for row in models],
+        MODELS: [
+            vars(row)
+            | {
+                "ratio": row.ratio,
+                "plain_ratio": row.plain_ratio,
+                "fastest_peer": row.fastest_peer,
+                "seconds": {name: row.seconds(name) for name in row.windows},
+                "loss_gap": row.loss_gap(OURS),
+            }
+            for row in models
+        ],
     }
 
 
