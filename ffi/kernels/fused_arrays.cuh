@@ -1,12 +1,12 @@
 // The arrays of a fused epilogue, and applying it to a few elements of a row.
 //
-// `Config::Function`, which is generated from the user's epilogue, takes an element of each of
-// `kProducts` products and the bits of each of `kOperands` operands, and gives `kResults` floats.
+// `Config::Function` is generated from the user's epilogue. It takes two neighbouring elements of
+// each of `kProducts` products and, as bits, of each of `kOperands` operands. It gives the words in
+// which those two elements of each of `kResults` results are stored.
 #pragma once
 
 #include "global_array.cuh"
 #include "gpumem/common.cuh"
-#include "gpumem/partial_tile.cuh"
 #include "gpumem/store.cuh"
 #include "gpumem/vector.cuh"
 #include "gpumem/work_tile.cuh"
@@ -34,32 +34,44 @@ template <class Config, class Plain>
 using DestinationOf =
     typename detail::Conditional<Config::kFused, FusedArrays<Config>, Plain>::Type;
 
+template <u32 Bytes>
+using BitsOf =
+    typename detail::Conditional<Bytes == 4, u32,
+                                 typename detail::Conditional<Bytes == 2, u16, u8>::Type>::Type;
+
 // The bits of `Width` neighbouring elements, which are aligned to that.
 template <u32 Bytes, u32 Width>
 GPUMEM_DEVICE void load_bits(u32* bits, const u8* source) {
-  using Element =
-      typename detail::Conditional<Bytes == 4, u32,
-                                   typename detail::Conditional<Bytes == 2, u16, u8>::Type>::Type;
-  const auto elements = *reinterpret_cast<const Vector<Element, Width>*>(source);
+  const auto elements = *reinterpret_cast<const Vector<BitsOf<Bytes>, Width>*>(source);
 #pragma unroll
   for (u32 i = 0; i < Width; ++i) bits[i] = elements[i];
 }
 
-// Applies the epilogue to element `i` of each row of `sums` and `bits`.
-template <class Config, u32 Count>
-GPUMEM_DEVICE void apply_to_element(const float (&sums)[Config::kProducts][Count],
-                                    const u32 (&bits)[Config::kOperands + 1][Count],
-                                    float (&results)[Config::kResults][Count], u32 i) {
-  float products[Config::kProducts];
-  u32 operands[Config::kOperands + 1] = {};
-  float values[Config::kResults];
+// Applies the epilogue to `Count` elements. A `Stored` has the `words` of so many of one result.
+template <class Config, u32 Count, class Stored>
+GPUMEM_DEVICE void apply_epilogue(const float (&sums)[Config::kProducts][Count],
+                                  const u32 (&bits)[Config::kOperands + 1][Count],
+                                  Stored (&results)[Config::kResults]) {
+  constexpr u32 kWordsPerPair = size_of(Config::kResultType) / 2;
 #pragma unroll
-  for (u32 j = 0; j < Config::kProducts; ++j) products[j] = sums[j][i];
+  for (u32 first = 0; first < Count; first += 2) {
+    float products[Config::kProducts][2];
+    u32 operands[Config::kOperands + 1][2] = {};
+    u32 words[Config::kResults * kWordsPerPair];
 #pragma unroll
-  for (u32 j = 0; j != Config::kOperands; ++j) operands[j] = bits[j][i];
-  Config::Function::apply(products, operands, values);
+    for (u32 i = 0; i < 2; ++i) {
+      const u32 element = (first + i) % Count;  // A lone element is paired with itself.
 #pragma unroll
-  for (u32 j = 0; j < Config::kResults; ++j) results[j][i] = values[j];
+      for (u32 j = 0; j < Config::kProducts; ++j) products[j][i] = sums[j][element];
+#pragma unroll
+      for (u32 j = 0; j != Config::kOperands; ++j) operands[j][i] = bits[j][element];
+    }
+    Config::Function::apply(products, operands, words);
+#pragma unroll
+    for (u32 i = 0; i < Config::kResults * kWordsPerPair; ++i) {
+      results[i / kWordsPerPair].words[first / 2 * kWordsPerPair + i % kWordsPerPair] = words[i];
+    }
+  }
 }
 
 // Reads `Width` elements of a row from each operand, from the one at `Index` on. Loops over
@@ -89,17 +101,21 @@ GPUMEM_DEVICE void finish_elements(const FusedArrays<Config>& arrays,
   read_elements<0>(bits, arrays, tile, row, column);
 
   float products[1][Width];
-  float results[Config::kResults][Width];
 #pragma unroll
-  for (u32 i = 0; i < Width; ++i) {
-    products[0][i] = sums[i];
-    apply_to_element<Config>(products, bits, results, i);
-  }
+  for (u32 i = 0; i < Width; ++i) products[0][i] = sums[i];
+
+  constexpr u32 kBytes = size_of(Config::kResultType);
+  using Elements = Vector<BitsOf<kBytes>, Width>;
+  struct {
+    u32 words[round_up(Width, 2) * kBytes / sizeof(u32)];
+  } results[Config::kResults];
+  apply_epilogue<Config>(products, bits, results);
 #pragma unroll
   for (u32 j = 0; j < Config::kResults; ++j) {
-    constexpr Dtype kType = Config::kResultType;
-    store_rounded<kType>(arrays.results[j].strided.at(tile, row, u64{column} * size_of(kType)),
-                         results[j]);
+    Elements elements;
+    memcpy(&elements, results[j].words, sizeof(elements));
+    u8* destination = arrays.results[j].strided.at(tile, row, u64{column} * kBytes);
+    store(reinterpret_cast<Elements*>(destination), elements);
   }
 }
 

@@ -148,12 +148,8 @@ class FusedStore {
       for (u32 i = 0; i < kMatrices; ++i) read_shared(bits[i], buffers_.chunks[warp_][slot][i]);
     }
 
-    float results[Config::kResults][kValues];
-#pragma unroll
-    for (u32 i = 0; i < kValues; ++i) apply_to_element<Config>(sums, bits, results, i);
     Chunk rounded[Config::kResults];
-#pragma unroll
-    for (u32 j = 0; j < Config::kResults; ++j) rounded[j] = Chunk::from(results[j]);
+    apply_epilogue<Config>(sums, bits, rounded);
 
     request(tile, chunk + kChunksAhead);
 #pragma unroll

@@ -46,17 +46,28 @@ GPUMEM_DEVICE float min(float x, float y) {
   return x;
 }
 
-// With a zero in its low half, a pair of bfloat16 is also the float of its high half.
-GPUMEM_DEVICE float round_to_bf16(float x) {
+// Each of these rounds a pair of floats into one word, with the first in its low half.
+GPUMEM_DEVICE u32 to_bf16x2(float first, float second) {
   u32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x), "f"(0.0F));
-  return __uint_as_float(pair);
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
 }
 
-GPUMEM_DEVICE u16 to_f16(float x) {
-  u16 bits;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
-  return bits;
+GPUMEM_DEVICE u32 to_f16x2(float first, float second) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+
+// The only arithmetic on bfloat16 that sm_80 has.
+GPUMEM_DEVICE u32 fma_bf16x2(u32 x, u32 y, u32 z) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
+  return x;
+}
+
+GPUMEM_DEVICE u32 fma_f16x2(u32 x, u32 y, u32 z) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
+  return x;
 }
 
 GPUMEM_DEVICE float from_f16(u16 bits) {
@@ -68,7 +79,7 @@ GPUMEM_DEVICE float from_f16(u16 bits) {
 }  // namespace ptx
 #endif
 
-// Formats. A value of any of them is held in a float.
+// Formats. A single value of any of them is held in a float.
 
 struct F32 {
   static constexpr u32 kExponentBits = 8;
@@ -82,19 +93,36 @@ struct BF16 {
   static constexpr u32 kMantissaBits = 7;
   static GPUMEM_DEVICE float from_bits(u32 bits) { return __uint_as_float(bits << 16); }
   static GPUMEM_DEVICE u32 to_bits(float x) { return __float_as_uint(x) >> 16; }
-  static GPUMEM_DEVICE float round(float x) { return ptx::round_to_bf16(x); }
+  static GPUMEM_DEVICE u32 pack(float first, float second) { return ptx::to_bf16x2(first, second); }
+  static GPUMEM_DEVICE u32 fma(u32 x, u32 y, u32 z) { return ptx::fma_bf16x2(x, y, z); }
 };
 
 struct F16 {
   static constexpr u32 kExponentBits = 5;
   static constexpr u32 kMantissaBits = 10;
   static GPUMEM_DEVICE float from_bits(u32 bits) { return ptx::from_f16(static_cast<u16>(bits)); }
-  static GPUMEM_DEVICE u32 to_bits(float x) { return ptx::to_f16(x); }
-  static GPUMEM_DEVICE float round(float x) { return from_bits(to_bits(x)); }
+  static GPUMEM_DEVICE u32 to_bits(float x) { return ptx::to_f16x2(0.0F, x) >> 16; }
+  static GPUMEM_DEVICE u32 pack(float first, float second) { return ptx::to_f16x2(first, second); }
+  static GPUMEM_DEVICE u32 fma(u32 x, u32 y, u32 z) { return ptx::fma_f16x2(x, y, z); }
 };
 
 template <class Format>
 inline constexpr u32 kSignBit = 1U << (Format::kExponentBits + Format::kMantissaBits);
+
+// Two 16-bit floats in a word. One instruction computes and rounds both, so that rounding after
+// every operation, as JAX's semantics do, costs no more than keeping float32 would.
+template <class Format>
+struct Packed {
+  static constexpr u32 kBoth = 0x10001;
+  static constexpr u32 kNegativeZeros = kBoth * kSignBit<Format>;
+  static constexpr u32 kOnes =
+      kBoth * (((1U << (Format::kExponentBits - 1)) - 1) << Format::kMantissaBits);
+
+  static GPUMEM_DEVICE u32 add(u32 x, u32 y) { return Format::fma(y, kOnes, x); }
+  static GPUMEM_DEVICE u32 sub(u32 x, u32 y) { return Format::fma(y, kOnes | kNegativeZeros, x); }
+  static GPUMEM_DEVICE u32 mul(u32 x, u32 y) { return Format::fma(x, y, kNegativeZeros); }
+  static GPUMEM_DEVICE u32 neg(u32 x) { return x ^ kNegativeZeros; }
+};
 
 // Floats. Each polynomial is a minimax fit of the function's relative error.
 
@@ -180,6 +208,24 @@ GPUMEM_DEVICE float reduce_precision(float x) {
   }
   return is_nan(x) ? x : copysignf(Format::from_bits(bits), x);
 }
+
+// A built-in with a long path for rare arguments, such as a huge angle. It is called, because a copy
+// for each of a thread's elements would take ten seconds to compile.
+#define GPUMEM_CALLED(name, builtin) \
+  template <class... Floats>         \
+  __device__ __noinline__ float name(Floats... x) { return builtin(x...); }
+
+GPUMEM_CALLED(acosh, acoshf)
+GPUMEM_CALLED(asinh, asinhf)
+GPUMEM_CALLED(atan2, atan2f)
+GPUMEM_CALLED(cos, cosf)
+GPUMEM_CALLED(erf_inv, erfinvf)
+GPUMEM_CALLED(lgamma, lgammaf)
+GPUMEM_CALLED(pow, powf)
+GPUMEM_CALLED(fmod, fmodf)
+GPUMEM_CALLED(sin, sinf)
+GPUMEM_CALLED(tan, tanf)
+#undef GPUMEM_CALLED
 
 // Integers. Where C++ leaves a result undefined, it is XLA's.
 

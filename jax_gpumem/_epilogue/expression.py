@@ -1,5 +1,6 @@
 """What an epilogue computes for one element. It holds nothing but known operations and numbers."""
 
+import collections
 import dataclasses
 from typing import NamedTuple
 
@@ -36,6 +37,12 @@ PARAMETERS = {
     "reduce_precision": ("exponent_bits", "mantissa_bits"),
     "round": ("rounding_method",),
 }
+# These have branches or loops, and the CUDA kernels call a function for each element.
+_CALLED = frozenset("acosh asinh atan2 cos erf_inv lgamma pow rem sin tan".split())
+
+
+def work_of(op: str) -> int:
+    return 30 if op in _CALLED else 1
 
 
 class Node(NamedTuple):
@@ -68,6 +75,11 @@ class Expression:
     def operations(self) -> int:
         return sum(node.op in OPERATIONS for node in self.nodes)
 
+    @property
+    def work(self) -> int:
+        """Its length, in short operations."""
+        return sum(work_of(node.op) for node in self.nodes if node.op in OPERATIONS)
+
     def depends_on_a_product(self) -> list[bool]:
         """For each result."""
         depends: list[bool] = []
@@ -75,26 +87,37 @@ class Expression:
             depends.append(node.op == PRODUCT or any(depends[x] for x in node.arguments))
         return [depends[x] for x in self.results]
 
+    def uses(self) -> collections.Counter[int]:
+        """How often each node is an argument or a result."""
+        return collections.Counter([*self.results, *(x for y in self.nodes for x in y.arguments)])
+
+    def fused_multiply_adds(self) -> dict[int, tuple[int, int, int]]:
+        """The float32 additions that may round once, each with its `x, y, z` for `x * y + z`.
+
+        The multiplication has no other use, which could see that it was not rounded.
+        """
+        uses, found = self.uses(), {}
+
+        def is_float32(op: str, node: Node) -> bool:
+            dtypes = {node.dtype, *(self.nodes[x].dtype for x in node.arguments)}
+            return node.op == op and dtypes == {np.dtype(np.float32)}
+
+        for i, node in enumerate(self.nodes):
+            if is_float32("add", node):
+                for term, addend in node.arguments, node.arguments[::-1]:
+                    if uses[term] == 1 and is_float32("mul", self.nodes[term]):
+                        x, y = self.nodes[term].arguments
+                        found[i] = x, y, addend
+        return found
+
     def is_only_added_to_one(self, node: int) -> bool:
-        """Whether it is used only as in `1 + x`, `1 - x` and `y + y * x`, which lose a small x."""
-
-        def only_beside(term: int, partners: set[int]) -> bool:
-            return term not in self.results and all(
-                is_beside(i, term, partners)
-                for i, user in enumerate(self.nodes)
-                if term in user.arguments
-            )
-
-        def is_beside(user: int, term: int, partners: set[int]) -> bool:
-            op, others = self.nodes[user].op, {*self.nodes[user].arguments} - {term}
-            if not others:
-                return False
-            if op == "mul" and term == node:
-                return only_beside(user, others)
-            return op in ("add", "sub") and others <= partners
-
+        """Whether it is used only as in `1 + x` and `1 - x`, which lose a small x."""
         ones = {i for i, x in enumerate(self.nodes) if x.op == CONSTANT and x.value == 1}
-        return only_beside(node, ones)
+        return node not in self.results and all(
+            user.op in ("add", "sub") and not ones.isdisjoint(user.arguments)
+            for user in self.nodes
+            if node in user.arguments
+        )
 
     def with_product_as_operand(self, operand: int) -> "Expression":
         """For a kernel that makes only the first of two products, and reads the second."""

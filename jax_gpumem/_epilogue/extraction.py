@@ -228,6 +228,8 @@ class _Builder:
         if name == "mul" and one in arguments:
             return arguments[arguments[0] == one]
         numbers = tuple(int(value.equation.params[x]) for x in ir.PARAMETERS.get(name, ()))
+        if name == "square" or (name, numbers) == ("integer_pow", (2,)):
+            name, arguments, numbers = "mul", arguments * 2, ()
         return self._number(Node(_SYNONYMS.get(name, name), dtype, arguments, numbers))
 
     def _composite(self, name: str, dtype: np.dtype, arguments: tuple[int, ...]) -> int:
@@ -244,4 +246,7 @@ class _Builder:
         return total
 
     def _number(self, node: Node) -> int:
+        # `3 * x` and `x * 3` must be one value, or only one of them might be rounded.
+        if node.op in ("add", "mul"):
+            node = node._replace(arguments=tuple(sorted(node.arguments)))
         return self.nodes.setdefault(node, len(self.nodes))

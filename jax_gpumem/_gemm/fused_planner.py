@@ -20,7 +20,7 @@ _OPERATION, _RESULT, _DIRECT_READ = 0.8e-5, 4e-5, 15e-5
 # Of that time, what ping-pong does not hide behind the other warpgroup's main loop.
 _SHARE_IN_PING_PONG = 0.3
 # Beside more accumulators than this, only a light epilogue finds registers enough.
-_ROOMY_ACCUMULATORS = 128
+_ROOMY_ACCUMULATORS, _LIGHT_WORK = 128, 40
 _MAX_TMA_OPERANDS = 2
 # Buffers for those may take the place of stages, down to this many.
 _MIN_STAGES = 4
@@ -84,7 +84,8 @@ def fitted(
 
 
 def _is_light(fusion: Fusion) -> bool:
-    return len(fusion.expression.results) == 1 and not fusion.operands
+    expression = fusion.expression
+    return len(expression.results) == 1 and not fusion.operands and expression.work <= _LIGHT_WORK
 
 
 @functools.cache
@@ -104,7 +105,7 @@ def _epilogue_microseconds(
 ) -> float:
     """For one tile."""
     expression = fusion.expression
-    each = _OPERATION * expression.operations + _RESULT * len(expression.results)
+    each = _OPERATION * expression.work + _RESULT * len(expression.results)
     if matrices := len(tma_operands(problem, fusion)):
         each += _DIRECT_READ * (matrices - fitted(problem, fusion, config, card)[1])
     return each * config.tile_m * config.tile_n / expression.products

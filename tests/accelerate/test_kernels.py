@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jax_gpumem as gm
-from tests.helpers import BF16, F32, assert_same, integers, on_cpu
+from tests.helpers import BF16, assert_same, integers, on_cpu
 
 pytestmark = pytest.mark.slow
 
@@ -47,14 +47,6 @@ def test_a_ragged_gate_s_kernel_writes_its_products_for_a_gradient_outside(place
 
     found = run(by_bias(gm.accelerate(fn)), X, BIAS, ops=["gated_ragged_dot"])
     assert_same(found, on_cpu(by_bias(fn), X, BIAS))
-
-
-def test_the_kernel_does_not_round_between_steps(place):
-    def fn(x, w):
-        return (x @ w + 4096) - 4096
-
-    found = run(gm.accelerate(fn), X, W, ops=["fused_matmul"])
-    assert_same(found, (X.astype(F32) @ W.astype(F32)).astype(BF16))
 
 
 @pytest.mark.gpu

@@ -8,9 +8,13 @@
 #define __host__
 #define __device__
 #define __forceinline__ inline
+#define __noinline__
 
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
+inline float __fadd_rn(float x, float y) { return x + y; }
+inline float __fsub_rn(float x, float y) { return x - y; }
+inline float __fmul_rn(float x, float y) { return x * y; }
 inline int __clz(int x) { return std::countl_zero(static_cast<unsigned>(x)); }
 inline int __popc(unsigned x) { return std::popcount(x); }
 inline int __float2int_rz(float x) { return isnan(x) ? 0 : fmin(fmax(x, -0x1p31), 0x1p31 - 1); }
@@ -43,12 +47,24 @@ inline float rcp(float x) {
 inline float max(float x, float y) { return isnan(x) || x > y || (x == y && signbit(y)) ? x : y; }
 inline float min(float x, float y) { return -max(-x, -y); }
 
-inline float round_to_bf16(float x) {
+inline unsigned to_bf16(float x) {
   const unsigned bits = __float_as_uint(x);
-  return isnan(x) ? NAN : __uint_as_float((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+  return isnan(x) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-inline unsigned short to_f16(float x) { return std::bit_cast<unsigned short>(_Float16(x)); }
+inline unsigned to_f16(float x) { return std::bit_cast<unsigned short>(_Float16(x)); }
+inline float from_bf16(unsigned short bits) { return __uint_as_float(unsigned{bits} << 16); }
 inline float from_f16(unsigned short bits) { return std::bit_cast<_Float16>(bits); }
+inline unsigned to_bf16x2(float x, float y) { return to_bf16(x) | to_bf16(y) << 16; }
+inline unsigned to_f16x2(float x, float y) { return to_f16(x) | to_f16(y) << 16; }
+
+// Rounding twice does no harm to a lone sum or product, which is all that these are used for.
+template <auto From, auto To>
+unsigned packed_fma(unsigned x, unsigned y, unsigned z) {
+  return To(fmaf(From(x), From(y), From(z)), fmaf(From(x >> 16), From(y >> 16), From(z >> 16)));
+}
+
+inline constexpr auto fma_bf16x2 = packed_fma<from_bf16, to_bf16x2>;
+inline constexpr auto fma_f16x2 = packed_fma<from_f16, to_f16x2>;
 
 }  // namespace gpumem::scalar::ptx

@@ -148,10 +148,10 @@ def run_on_host(folder, expression, products, operands=()):
     columns = [x.view(f"u{x.itemsize}").astype(U32) for x in (*products, *operands)]
     source = f"""#include "scalar_stand_ins.h"
         #include <stdio.h>
-        {HEADER}{function_source(expression)}
+        {HEADER}{function_source(expression, F32)}
         int main() {{
-          struct {{ float products[{len(products)}]; u32 operands[{len(operands)}]; }} in;
-          float results[{len(expression.results)}];
+          struct {{ float products[{len(products)}][2]; u32 operands[{len(operands)}][2]; }} in;
+          u32 results[{2 * len(expression.results)}];
           while (fread(&in, sizeof in, 1, stdin) == 1) {{
             Function::apply(in.products, in.operands, results);
             fwrite(results, sizeof results, 1, stdout);
@@ -163,8 +163,11 @@ def run_on_host(folder, expression, products, operands=()):
     subprocess.run(
         [*command, "-xc++", "-", "-o", folder / "run"], input=source.encode(), check=True
     )
-    printed = subprocess.check_output([folder / "run"], input=np.stack(columns, 1).tobytes())
-    return np.frombuffer(printed, F32).reshape(len(products[0]), -1).T
+    count = len(products[0])
+    pairs = np.stack([np.resize(x, (-(-count // 2), 2)) for x in columns], 1)
+    printed = subprocess.check_output([folder / "run"], input=pairs.tobytes())
+    results = np.frombuffer(printed, F32).reshape(len(pairs), -1, 2)
+    return np.hstack(results)[:, :count]
 
 
 def values_of(nodes, folder):
@@ -325,11 +328,12 @@ def test_our_own_approximations_are_within_a_few_ulp(tmp_path):
         (lambda x: 1e-9 + jnp.tanh(x), False),
         (lambda x: (1 + jnp.tanh(x), x * jnp.tanh(x)), False),
         (lambda x: 1 + 1e9 * jnp.tanh(x), False),
+        (lambda x: x + x * jnp.tanh(x), False),
         (lambda x: jnp.tanh(x) + jnp.tanh(x), False),
     ],
 )
 def test_tanh_is_shortened_only_where_small_values_are_lost_anyway(fn, is_short):
-    source = function_source(expression_of(fn))
+    source = function_source(expression_of(fn), F32)
     assert ("tanh_beside_one" in source, "tanhf" in source) == (is_short, not is_short)
 
 
@@ -384,8 +388,8 @@ def test_activations_and_their_derivatives_agree_with_jax(tmp_path):
 
 
 def compiled(expression, arch):
-    source = f"""{HEADER}{function_source(expression)}
-        extern "C" __global__ void apply(const float* products, const u32* operands, float* out) {{
+    source = f"""{HEADER}{function_source(expression, F32)}
+        extern "C" __global__ void apply(float (*products)[2], u32 (*operands)[2], u32* out) {{
           Function::apply(products, operands, out);
         }}"""
     return compile_uncached("scalar", source, arch)

@@ -1,8 +1,8 @@
-"""The float32 instructions of common epilogues. Approximate ones are exact here."""
+"""The floating-point instructions of common epilogues. Approximate ones are exact here."""
 
 import numpy as np
 
-from tests.simulator.arithmetic import bits, read
+from tests.simulator.arithmetic import TYPES, bits, read
 from tests.simulator.machine import instruction
 
 _FUNCTIONS = {
@@ -25,3 +25,10 @@ def _function(warp, opcode, result, *operands):
         raise NotImplementedError(f"the simulator lacks {'.'.join(opcode)}")
     values = (read(warp, x, "f32").astype(np.float64) for x in operands)
     warp[result] = bits(_FUNCTIONS[opcode[0]](*values).astype(np.float32))
+
+
+@instruction("fma.rn.bf16x2", "fma.rn.f16x2")
+def _packed_fma(warp, opcode, result, *operands):
+    half = TYPES[opcode[-1].removesuffix("x2")]
+    a, b, c = (read(warp, x, "b32").view(half).astype(np.float64) for x in operands)
+    warp[result] = (a * b + c).astype(half).view(np.uint32)

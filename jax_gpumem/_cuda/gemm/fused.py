@@ -37,10 +37,10 @@ class FusedArrays:
         forms = [*(self._form(self.fusion.operands[i]) for i in order), "{}"]
         return (
             f"static constexpr u32 kOperands = {len(order)};\n"
-            f"static constexpr u32 kOperations = {expression.operations};\n"
+            f"static constexpr u32 kOperations = {expression.work};\n"
             f"static constexpr u32 kResults = {len(expression.results)};\n"
             f"static constexpr kernels::OperandForm kForms[] = {{{', '.join(forms)}}};\n"
-            + function_source(dataclasses.replace(expression, nodes=nodes))
+            + function_source(dataclasses.replace(expression, nodes=nodes), self.problem.c.dtype)
         )
 
     def argument(self, results_by_tma: bool, by_threads_too: bool = False) -> Argument:

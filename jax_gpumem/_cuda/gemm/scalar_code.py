@@ -1,4 +1,8 @@
-"""Writes an epilogue's arithmetic as C++, in terms of ffi/kernels/scalar_math.cuh."""
+"""Writes an epilogue's arithmetic as C++, in terms of ffi/kernels/scalar_math.cuh.
+
+Every operation is rounded to its own dtype, so all uses of a value see the same number. The code
+takes two elements at a time, since the hardware adds and multiplies 16-bit floats in pairs.
+"""
 
 from typing import NamedTuple
 
@@ -10,6 +14,7 @@ from jax_gpumem._epilogue.expression import CONSTANT, FLOATS, OPERAND, PRODUCT, 
 
 _FORMATS = {"float32": "scalar::F32", "bfloat16": "scalar::BF16", "float16": "scalar::F16"}
 _BOOL, _FLOAT32 = np.dtype(bool), np.dtype(np.float32)
+_HALVES = tuple(x for x in FLOATS if x != _FLOAT32)
 
 # In these tables `{}` is the next argument, `{format}` its format and `{numbers}` the node's.
 _COMPARISONS = {
@@ -36,7 +41,7 @@ _EXACT_ON_FLOATS = {
     "neg": "-{}",
     "nextafter": "scalar::nextafter<{format}>({}, {})",
     "reduce_precision": "scalar::reduce_precision<{format}, {numbers}>({})",
-    "rem": "fmodf({}, {})",
+    "rem": "scalar::fmod({}, {})",
     "sign": "scalar::sign({})",
 }
 _ROUNDED_ON_FLOATS = {
@@ -44,22 +49,23 @@ _ROUNDED_ON_FLOATS = {
         name: f"{name}f({{}})"
         for kind in (
             "cbrt erf exp exp2 expm1 log log2 rsqrt",
-            "acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh",
+            "acos asin atan atanh cosh sinh tanh",
         )
         for name in kind.split()
     },
-    **{name: f"scalar::{name}({{}})" for name in ("erfc", "log1p", "logistic", "sqrt")},
-    "add": "{} + {}",
-    "atan2": "atan2f({}, {})",
-    "div": "scalar::div({}, {})",
-    "erf_inv": "erfinvf({})",
-    "lgamma": "lgammaf({})",
-    "mul": "{} * {}",
-    "pow": "powf({}, {})",
-    "square": "{0} * {0}",
-    "sub": "{} - {}",
-    "tanh_beside_one": "scalar::tanh_beside_one({})",
+    **{
+        name: f"scalar::{name}({{}})"
+        for kind in (
+            "acosh asinh cos sin tan tanh_beside_one",
+            "erf_inv erfc lgamma log1p logistic sqrt",
+        )
+        for name in kind.split()
+    },
+    **{name: f"scalar::{name}({{}}, {{}})" for name in ("atan2", "div", "pow")},
+    # The compiler would merge plain operators into an fma, even where a product has other uses.
+    **{name: f"__f{name}_rn({{}}, {{}})" for name in ("add", "mul", "sub")},
 }
+_ON_PACKED_FLOATS = ("add", "mul", "neg", "sub")
 # Unsigned arithmetic wraps around, where signed overflow would be undefined.
 _ON_INTEGERS = {
     **_COMPARISONS,
@@ -79,7 +85,6 @@ _ON_INTEGERS = {
     "shift_right_arithmetic": "scalar::shift_right_arithmetic({}, {})",
     "shift_right_logical": "scalar::shift_right_logical({}, {})",
     "sign": "scalar::sign({})",
-    "square": "u32({0}) * u32({0})",
     "sub": "u32({}) - u32({})",
     "xor": "{} ^ {}",
 }
@@ -90,29 +95,44 @@ _ROUNDINGS = {
 }
 
 
-def function_source(expression: Expression) -> str:
-    """A struct whose `apply` takes each operand's bits, zero-extended, and gives floats."""
-    body = _Body()
+# Stands for 0 in the code of the first element, and for 1 in that of the second.
+_EACH = "@"
+
+
+def function_source(expression: Expression, stored_as: np.dtype) -> str:
+    """A struct whose `apply` takes each operand's bits, zero-extended, and gives the results' bits."""
+    body, fmas = _Body(), expression.fused_multiply_adds()
     values: list[_Value] = []
     for i, node in enumerate(expression.nodes):
         if node.op == "tanh" and expression.is_only_added_to_one(i):  # As in GELU.
             node = node._replace(op="tanh_beside_one")
-        values.append(body.evaluate(node, [values[x] for x in node.arguments]))
-    stores = [f"results[{i}] = {values[x].name};" for i, x in enumerate(expression.results)]
+        if i in fmas:
+            values.append(body.fma(*(values[x] for x in fmas[i])))
+        else:
+            values.append(body.evaluate(node, [values[x] for x in node.arguments]))
+    words = [word for x in expression.results for word in body.words(values[x], stored_as)]
+    stores = [f"results[{i}] = {word};" for i, word in enumerate(words)]
     return (
         "struct Function {\n"
         "  static GPUMEM_DEVICE void apply("
-        "const float* products, const u32* operands, float* results) {\n"
+        "const float (*products)[2], const u32 (*operands)[2], u32* results) {\n"
         + "".join(f"    {line}\n" for line in (*body.lines, *stores))
         + "  }\n};\n"
     )
 
 
 class _Value(NamedTuple):
-    """A variable. A 16-bit float is held in a float, already rounded."""
+    """A node's two elements."""
 
     name: str
+    """Code for either of them. A 16-bit float is held in a float."""
     dtype: np.dtype
+    packed: str = ""
+    """For 16-bit floats, also a word with both. The compiler drops whichever form is not used."""
+
+
+def _both(code: str) -> list[str]:
+    return [code.replace(_EACH, element) for element in "01"]
 
 
 class _Body:
@@ -122,9 +142,9 @@ class _Body:
     def evaluate(self, node: Node, arguments: list[_Value]) -> _Value:
         op, dtype = node.op, node.dtype
         if op == PRODUCT:
-            return self._define(dtype, f"products[{node.numbers[0]:d}]")
+            return self._define(dtype, f"products[{node.numbers[0]:d}][{_EACH}]")
         if op == OPERAND:
-            return self._from_bits(dtype, f"operands[{node.numbers[0]:d}]")
+            return self._from_bits(dtype, f"operands[{node.numbers[0]:d}][{_EACH}]")
         if op == CONSTANT:
             return self._constant(node.value)
         if op == "convert_element_type":
@@ -137,22 +157,39 @@ class _Body:
             return self._define(dtype, f"{_ROUNDINGS[node.numbers[0]]}({arguments[0].name})")
         if op == "select_n":
             return self._select(arguments[0], arguments[1:])
+        if op == "square":
+            return self._apply("mul", *arguments, *arguments)
         if op in ("mul", "pow"):  # JAX lets their arguments have other dtypes, and converts them.
             arguments = [self._convert(dtype, x) for x in arguments]
         return self._apply(op, *arguments, numbers=node.numbers)
 
-    def _define(self, dtype: np.dtype, code: str) -> _Value:
-        name = f"v{len(self.lines)}"
-        if dtype in FLOATS:
-            self.lines.append(f"const float {name} = {code};")
-        else:
-            self.lines.append(f"const auto {name} = static_cast<{TYPE_NAMES[dtype.name]}>({code});")
-        return _Value(name, dtype)
+    def fma(self, x: _Value, y: _Value, addend: _Value) -> _Value:
+        return self._define(_FLOAT32, f"fmaf({x.name}, {y.name}, {addend.name})")
 
-    def _rounded(self, dtype: np.dtype, code: str) -> _Value:
-        if dtype != _FLOAT32:
-            code = f"{_FORMATS[dtype.name]}::round({code})"
-        return self._define(dtype, code)
+    def words(self, x: _Value, dtype: np.dtype) -> list[str]:
+        x = self._convert(dtype, x)
+        return [x.packed] if x.packed else _both(f"__float_as_uint({x.name})")
+
+    def _declare(self, type_name: str, *initializers: str) -> str:
+        name = f"v{len(self.lines)}"
+        self.lines.append(
+            f"[[maybe_unused]] const {type_name} {name}[] = {{{', '.join(initializers)}}};"
+        )
+        return name
+
+    def _define(self, dtype: np.dtype, code: str, is_exact: bool = False) -> _Value:
+        """Rounds or wraps to `dtype`. An `is_exact` float can be used without that detour."""
+        type_name = "float" if dtype in FLOATS else TYPE_NAMES[dtype.name]
+        name = self._declare(type_name, *_both(f"static_cast<{type_name}>({code})"))
+        value = _Value(f"{name}[{_EACH}]", dtype)
+        if dtype not in _HALVES:
+            return value
+        rounded = self._unpacked(dtype, f"{_FORMATS[dtype.name]}::pack({name}[0], {name}[1])")
+        return value._replace(packed=rounded.packed) if is_exact else rounded
+
+    def _unpacked(self, dtype: np.dtype, word: str) -> _Value:
+        packed = f"{self._declare('u32', word)}[0]"
+        return _Value(f"{_FORMATS[dtype.name]}::from_bits({packed} >> 16 * {_EACH})", dtype, packed)
 
     def _apply(self, op: str, *arguments: _Value, numbers: tuple[int, ...] = ()) -> _Value:
         dtype, names = arguments[0].dtype, [x.name for x in arguments]
@@ -160,23 +197,26 @@ class _Body:
         if dtype not in FLOATS:
             table = _ON_BOOLS if dtype == _BOOL else _ON_INTEGERS
             return self._define(result, table[op].format(*names))
+        format_name = _FORMATS[dtype.name]
+        if dtype in _HALVES and op in _ON_PACKED_FLOATS:
+            words = ", ".join(x.packed for x in arguments)
+            return self._unpacked(dtype, f"scalar::Packed<{format_name}>::{op}({words})")
         if op in _ROUNDED_ON_FLOATS:
-            return self._rounded(result, _ROUNDED_ON_FLOATS[op].format(*names))
+            return self._define(result, _ROUNDED_ON_FLOATS[op].format(*names))
         listed = ", ".join(f"{x:d}" for x in numbers)
-        code = _EXACT_ON_FLOATS[op].format(*names, format=_FORMATS[dtype.name], numbers=listed)
-        return self._define(result, code)
+        code = _EXACT_ON_FLOATS[op].format(*names, format=format_name, numbers=listed)
+        return self._define(result, code, is_exact=True)
 
     def _constant(self, value: np.ndarray) -> _Value:
         if value.dtype not in FLOATS:
             return self._define(value.dtype, f"{int(value)}LL")
         # Bits spell NaN and the infinities too.
-        bits = int(value.astype(np.float32).view(np.uint32))
-        return self._define(value.dtype, f"__uint_as_float({bits:#010x}u)")
+        return self._from_bits(value.dtype, f"{int(value.view(f'u{value.itemsize}')):#x}u")
 
     def _from_bits(self, dtype: np.dtype, bits: str) -> _Value:
-        if dtype in FLOATS:
-            return self._define(dtype, f"{_FORMATS[dtype.name]}::from_bits({bits})")
-        return self._define(dtype, bits)
+        if dtype in _HALVES:
+            return self._unpacked(dtype, "{} | {} << 16".format(*_both(bits)))
+        return self._define(dtype, f"__uint_as_float({bits})" if dtype == _FLOAT32 else bits)
 
     def _bitcast(self, dtype: np.dtype, x: _Value) -> _Value:
         return self._from_bits(dtype, f"{_FORMATS.get(x.dtype.name, 'scalar')}::to_bits({x.name})")
@@ -184,9 +224,7 @@ class _Body:
     def _convert(self, dtype: np.dtype, x: _Value) -> _Value:
         if dtype == x.dtype:
             return x
-        if dtype in FLOATS:
-            return self._rounded(dtype, f"static_cast<float>({x.name})")
-        if dtype != _BOOL and x.dtype in FLOATS:
+        if dtype.kind in "iu" and x.dtype in FLOATS:
             return self._define(dtype, f"scalar::saturate<{TYPE_NAMES[dtype.name]}>({x.name})")
         return self._define(dtype, x.name)
 
@@ -197,7 +235,7 @@ class _Body:
             return self._apply("div", one, self._integer_pow(x, -exponent)) if exponent else one
         factors = []
         for bit in range(exponent.bit_length()):
-            x = self._apply("square", x) if bit else x
+            x = self._apply("mul", x, x) if bit else x
             if exponent >> bit & 1:
                 factors.append(x)
         product = factors[0]
@@ -210,5 +248,7 @@ class _Body:
         chosen = cases[0]
         for i, case in enumerate(cases[1:]):
             condition = which.name if which.dtype == _BOOL else f"{which.name} > {i}"
-            chosen = self._define(case.dtype, f"{condition} ? {case.name} : {chosen.name}")
+            chosen = self._define(
+                case.dtype, f"{condition} ? {case.name} : {chosen.name}", is_exact=True
+            )
         return chosen

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 
 from jax_gpumem._card import Card
 from jax_gpumem._epilogue.expression import Expression
-from jax_gpumem._epilogue.widening import widened
 from jax_gpumem._errors import Obstacle, UnsupportedError
 from jax_gpumem._gemm import config_rules
 from jax_gpumem._gemm.fusion import Fusion, as_one_product, operand_stack
@@ -96,8 +95,7 @@ def _choose_kernel(site: Site, implementation: Implementation, card: Card) -> Ch
         stacks = tuple(map(functools.partial(operand_stack, problem), labels, dtypes))
         return product.plan(implementation, problem, Fusion(expression, stacks), card)
 
-    remark = ""
-    expression = found.expression if request.plain_dtype is None else widened(found.expression)
+    remark, expression = "", found.expression
     second: Choice | None = None
     try:
         kernel = planned(expression)
