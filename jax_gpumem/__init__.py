@@ -28,6 +28,7 @@ from jax_gpumem._ops.segment_sum import segment_sum
 from jax_gpumem._ops.take import take
 from jax_gpumem._ops.transpose import transpose
 from jax_gpumem._options import options
+from jax_gpumem._rules import checks as _checks  # noqa: F401 (it registers rules)
 from jax_gpumem._user_kernel.cuda_kernel import cuda_kernel
 from jax_gpumem._user_kernel.tensor_map import TensorMap
 

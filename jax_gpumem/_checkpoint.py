@@ -1,6 +1,7 @@
 """Policies for `jax.checkpoint`, whose own ones recognise only JAX's products."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -35,11 +36,19 @@ def checkpoint_policy(policy: Policy) -> Policy:
 
 
 def saves_products(policy: Policy) -> bool:
-    """Or offloads them."""
+    """Whether the policy saves products, on the device or the host."""
     matrix = ShapedArray((1024, 1024), jnp.float32)
     (product,) = jax.make_jaxpr(lax.dot)(matrix, matrix).eqns
     answer = policy(product.primitive, matrix, matrix, **product.params)
     return bool(answer) and answer is not ad_checkpoint.Recompute
+
+
+@functools.cache
+def _ragged_dot_general() -> Any:
+    """JAX has no public name for the primitive."""
+    rows, weights = (ShapedArray((1,) * rank, jnp.float32) for rank in (2, 3))
+    traced = jax.make_jaxpr(lax.ragged_dot)(rows, weights, ShapedArray((1,), jnp.int32))
+    return traced.eqns[-1].primitive
 
 
 # Equal policies keep JAX's caches in use.
@@ -58,11 +67,14 @@ class _Translated:
         if "form" in params and params["request"].plain_dtype is not None:
             # `accelerate` is not to save more than the plain program would.
             own["ragged_dot_dimension_numbers"] = params["form"].dimension_numbers
-            return self.policy(jax_private.ragged_dot_general_p, *avals[:3], **own)
+            return self.policy(_ragged_dot_general(), *avals[:3], **own)
         labels = params.get("contraction")
         own["dimension_numbers"] = labels.dimension_numbers if labels else _MATRICES
         return self.policy(lax.dot_general_p, *avals[:2], **own)
 
+
+for _primitive in (conv_p, *_PRODUCTS):
+    jax_private.save_under_remat3(_primitive, checkpoint_policy)
 
 dots_saveable = checkpoint_policy(jax.checkpoint_policies.dots_saveable)
 """`jax.checkpoint_policies.dots_saveable`, for our products too."""

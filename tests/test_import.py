@@ -30,3 +30,35 @@ def test_public_names():
         assert names - {"bench", "selftest"} == set(module.__all__)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert gm.__version__ == project["version"]
+
+
+def test_jax_s_private_names_are_needed_only_by_their_features():
+    printed = run_python(
+        """
+        import pkgutil, warnings
+        import jax, jax.numpy as jnp
+
+        def without_private_names(name, resolve=pkgutil.resolve_name):
+            return resolve(name + "_renamed" * name.startswith("jax._src"))
+
+        pkgutil.resolve_name = without_private_names
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            import jax_gpumem as gm
+
+        print(any("so checkify does not see" in str(x.message) for x in seen))
+        x, layer = jnp.ones((8, 8)), lambda x: jax.nn.relu(x @ x).sum()
+        print(jax.jit(gm.accelerate(jax.grad(layer)))(x)[0, 0], gm.matmul(x, x)[0, 0])
+        try:
+            gm.accelerate(jax.jit(layer))
+        except gm.UnsupportedError as error:
+            print(error)
+        """
+    )
+    assert printed.split()[:3] == ["True", "16.0", "8.0"]
+    assert "no jax._src.pjit._cpp_pjit, so accelerate cannot take a jitted function" in printed
+
+
+def test_no_module_imports_jax_s_private_ones():
+    sources = (ROOT / "jax_gpumem").rglob("*.py")
+    assert [x.name for x in sources if "jax._src" in x.read_text()] == ["jax_private.py"]

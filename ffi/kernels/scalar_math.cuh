@@ -209,11 +209,13 @@ GPUMEM_DEVICE float reduce_precision(float x) {
   return is_nan(x) ? x : copysignf(Format::from_bits(bits), x);
 }
 
-// A built-in with a long path for rare arguments, such as a huge angle. It is called, because a copy
-// for each of a thread's elements would take ten seconds to compile.
-#define GPUMEM_CALLED(name, builtin) \
-  template <class... Floats>         \
-  __device__ __noinline__ float name(Floats... x) { return builtin(x...); }
+// A built-in with a long path for rare arguments, such as a huge angle. It is called, because a
+// copy for each of a thread's elements would take ten seconds to compile.
+#define GPUMEM_CALLED(name, builtin)                \
+  template <class... Floats>                        \
+  __device__ __noinline__ float name(Floats... x) { \
+    return builtin(x...);                           \
+  }
 
 GPUMEM_CALLED(acosh, acoshf)
 GPUMEM_CALLED(asinh, asinhf)

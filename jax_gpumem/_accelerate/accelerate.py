@@ -2,10 +2,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
+from jax import lax
+
 from jax_gpumem._accelerate.nnx_state import call_with_state
 from jax_gpumem._accelerate.rewriting import Rewriter
 from jax_gpumem._options import current_options
-from jax_gpumem._rules import jax_private
+from jax_gpumem._rules import checks, jax_private
 
 
 def accelerate[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
@@ -26,6 +29,14 @@ def accelerate[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
     # Without `updated`, a module's attributes would be copied onto the function.
     @functools.wraps(fn, updated=())
     def accelerated(*args: Any, **kwargs: Any) -> Any:
+        # JAX then looks for the op at fault, one by one, and must find the caller's own.
+        if checks.is_debugging_values() and not _is_staged():
+            return fn(*args, **kwargs)
         return call_with_state(Rewriter(current_options()).call, fn, args, kwargs)
 
     return accelerated
+
+
+def _is_staged() -> bool:
+    """Whether ops are being recorded, as under `jit`, and not run."""
+    return isinstance(lax.neg(0), jax.core.Tracer)

@@ -27,20 +27,19 @@ _OPS = {
 def fold_epilogues(program: Program, storage: Storage) -> None:
     products = list(filter(_takes_an_epilogue, program.steps))
     finder, replacements = RegionFinder(program, storage, {*products}), {}
-    alike = collections.defaultdict(list)
+    alike = collections.defaultdict(set)
     for product in products:
-        alike[_all_but_the_weights(product)].append(product)
+        alike[_all_but_the_weights(product)].add(product)
     for product in products:
         others = alike[_all_but_the_weights(product)]
         if product not in others:
             continue
         others.remove(product)
-        attempts = (*([product, other] for other in others), [product])
+        attempts = (*([product, other] for other in finder.partners(product, others)), [product])
         if region := next(filter(None, map(finder.find, attempts)), None):
             finder.accept(region)
             replacements[product] = [_fused(region)]
-            for partner in region.products[1:]:
-                others.remove(partner)
+            others.difference_update(region.products)
     program.substitute(replacements)
 
 

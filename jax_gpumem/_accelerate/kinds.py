@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.extend import core
 
+from jax_gpumem import _calls
 from jax_gpumem._accelerate.program import Program, Step, Value
 from jax_gpumem._epilogue import extraction
 from jax_gpumem._epilogue.expression import DTYPES
 
 _PRODUCTS = ("dot_general", "ragged_dot_general")
-CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
 # They move no data.
 VIEWS = ("name", "pvary", "reshape", "reshard", "sharding_constraint", "squeeze", "transpose")
 _FUSIBLE = frozenset(
@@ -29,8 +28,8 @@ def is_elementwise(equation: Any) -> bool:
     avals = [x.aval for x in (*equation.invars, *equation.outvars)]
     if equation.effects or any(getattr(aval, "dtype", object) not in DTYPES for aval in avals):
         return False
-    name = equation.primitive.name
-    if name in CUSTOM_CALLS:
+    name = _calls.name_of(equation)
+    if name in _calls.CUSTOM:
         return all(is_elementwise(x) or _spreads_a_scalar(x) for x in _contents(equation))
     return name == "stop_gradient" or extraction.is_operation(equation)
 
@@ -40,14 +39,14 @@ def is_inlined(equation: Any) -> bool:
     if not _is_plain_jit(equation):
         return False
     light = (*VIEWS, "broadcast_in_dim", "reduce_sum")
-    rest = [x for x in _contents(equation) if not (x.primitive.name in light or is_elementwise(x))]
+    rest = [x for x in _contents(equation) if not (_calls.name_of(x) in light or is_elementwise(x))]
     return len(rest) <= 1 and all(x.primitive.name in _PRODUCTS for x in rest)
 
 
 def is_fusible(equation: Any) -> bool:
     """Whether XLA can merge it with its neighbours, so that what lies between is never stored."""
-    name = equation.primitive.name
-    if name == "jit" or name in CUSTOM_CALLS:
+    name = _calls.name_of(equation)
+    if name == "jit" or name in _calls.CUSTOM:
         return all(map(is_fusible, _contents(equation)))
     return name in _FUSIBLE or name in VIEWS or extraction.is_operation(equation)
 
@@ -55,7 +54,9 @@ def is_fusible(equation: Any) -> bool:
 class Storage:
     """Which values of a program XLA has to keep in memory."""
 
-    def __init__(self, program: Program, unstored_inputs: set[Value]) -> None:
+    def __init__(self, program: Program, unstored_inputs: set[Value], fp8: set[Value]) -> None:
+        self.fp8 = fp8
+        """The values that XLA can multiply as fp8. See `fp8_values`."""
         self.users = program.users()
         self.outputs = set(program.outputs)
         self._unstored_inputs = unstored_inputs
@@ -102,9 +103,8 @@ class Storage:
 
 def _contents(equation: Any) -> Iterator[Any]:
     """The equations of a call's body, with those of a `jit` in its place."""
-    for body in core.jaxprs_in_params(equation.params):
-        for inner in body.eqns:
-            yield from _contents(inner) if _is_plain_jit(inner) else [inner]
+    for inner in _calls.body_of(equation).eqns:
+        yield from _contents(inner) if _is_plain_jit(inner) else [inner]
 
 
 def _spreads_a_scalar(equation: Any) -> bool:

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 from jax.extend import core, source_info_util
 
+from jax_gpumem import _calls
+
 
 @dataclasses.dataclass(eq=False)
 class Value:
@@ -30,7 +32,7 @@ class Step:
 
     @property
     def name(self) -> str:
-        return self.equation.primitive.name
+        return _calls.name_of(self.equation)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -54,15 +56,20 @@ class Step:
 
 
 class Program:
-    """To replace a value is to give it another step. Steps that nothing needs do not run."""
+    """To replace a value is to give it another step.
+
+    `steps` are those that the outputs need. The caller's other steps are never rewritten, but they
+    still run, since `checkify` reports their errors. `jit` drops them.
+    """
 
     def __init__(self, jaxpr: Any, is_inlined: Callable[[Any], bool]) -> None:
         """`is_inlined` picks the `jit` equations whose bodies take their place."""
         self._is_inlined = is_inlined
         self.inputs = [Value(aval) for aval in jaxpr.in_avals]
-        self.steps: list[Step] = []
-        self.outputs = self._add(jaxpr, self.inputs, source_info_util.new_name_stack(), self.steps)
+        self._order: list[Step] = []
+        self.outputs = self._add(jaxpr, self.inputs, source_info_util.new_name_stack(), self._order)
         self.steps = self._schedule()
+        self._unused = {*self._order} - {*self.steps}
 
     def users(self) -> dict[Value, list[Step]]:
         found = collections.defaultdict(list)
@@ -81,20 +88,29 @@ class Program:
 
     def substitute(self, replacements: dict[Step, list[Step]]) -> None:
         """Each new step becomes the source of its results."""
-        self.steps = [new for old in self.steps for new in replacements.get(old, [old])]
+        self._order = [new for old in self._order for new in replacements.get(old, [old])]
         for step in (step for steps in replacements.values() for step in steps):
             for value in step.results:
                 value.step = step
         self.steps = self._schedule()
 
+    def unused_copy(self, step: Step) -> Step:
+        """For `substitute`, beside a replacement that would hide the step's errors."""
+        copy = dataclasses.replace(step, results=[Value(x.aval) for x in step.results])
+        self._unused.add(copy)
+        return copy
+
     def __call__(self, *arrays: Any) -> list[Any]:
-        return run(self.steps, dict(zip(self.inputs, arrays, strict=True)), self.outputs)
+        steps = self._in_order({*self.steps, *self._unused})
+        return run(steps, dict(zip(self.inputs, arrays, strict=True)), self.outputs)
 
     def _schedule(self) -> list[Step]:
-        """The steps that are needed. They keep their order, except to come before their users."""
-        effects = [step for step in self.steps if step.equation.effects]
-        needed = {*in_order([*effects, *(x.step for x in self.outputs if x.step)])}
-        return in_order([step for step in self.steps if step in needed])
+        effects = [step for step in self._order if step.equation.effects]
+        return self._in_order({*in_order([*effects, *(x.step for x in self.outputs if x.step)])})
+
+    def _in_order(self, steps: set[Step]) -> list[Step]:
+        """They keep the caller's order, except to come before their users."""
+        return in_order([step for step in self._order if step in steps])
 
     def _add(
         self, jaxpr: Any, inputs: Sequence[Value], names: Any, steps: list[Step]
@@ -146,7 +162,7 @@ def run(steps: Sequence[Step], arrays: dict[Value, Any], outputs: Sequence[Value
 
     for step in steps:
         arrays.update(zip(step.results, step(*map(read, step.arguments)), strict=True))
-        for value in step.arguments:
-            if last_user.get(value) is step:
+        for value in (*step.arguments, *step.results):
+            if last_user.get(value, step) is step:
                 arrays.pop(value, None)
     return list(map(read, outputs))

@@ -2,22 +2,27 @@
 
 The *cone* of a product is all the elementwise work that follows from it. The kernel writes those
 values of the cone that have to be in memory anyway. If others are used too, as a gradient uses the
-inner values of an activation, it writes the last one from which XLA can compute them all.
+inner values of an activation, it writes the last one from which XLA can compute them all. XLA's
+last bits may differ from the kernel's, so a value whose last bit matters is never computed twice.
 """
 
+import collections
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from jax_gpumem._accelerate import kinds
+from jax_gpumem._accelerate.last_bits import steps_to_compute_once
 from jax_gpumem._accelerate.program import Program, Step, Value, in_order
-from jax_gpumem._epilogue.expression import FLOATS, MAX_OPERANDS, MAX_RESULTS
+from jax_gpumem._epilogue.expression import CALLED, FLOATS, MAX_OPERANDS, MAX_RESULTS
 
 # More would not arrive by TMA.
 _MAX_MATRICES = 2
 # With more, the epilogue would take longer than the pass that it saves.
 _MAX_STEPS = 48
+# The partners that are tried for a gate. Each try costs as much as finding a region.
+_MAX_PARTNERS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +40,7 @@ class RegionFinder:
         self._storage = storage
         self._place = {step: i for i, step in enumerate(program.steps)}
         self._written: set[Value] = set()
+        self._once = steps_to_compute_once(program)
         # By value: the place of the last product or effect that it waits for. A kernel reads only
         # what is there before it, so that no two can wait for each other.
         self._ready: dict[Value, int] = {}
@@ -45,6 +51,23 @@ class RegionFinder:
 
     def accept(self, region: Region) -> None:
         self._written.update(region.results)
+
+    def partners(self, product: Step, alike: set[Step]) -> list[Step]:
+        """Those among `alike` whose results meet the product's within an epilogue's reach."""
+        if not alike:
+            return []
+
+        def later(step: Step) -> Iterator[Step]:
+            users = (user for value in step.results for user in self._storage.users[value])
+            return (user for user in users if self._fits(user, product))
+
+        def earlier(step: Step) -> Iterator[Step]:
+            sources = (x.step for x in step.arguments if x.step and step not in alike)
+            return (x for x in sources if x in alike or self._fits(x, product))
+
+        after = _nearest([product], later, _MAX_STEPS)
+        found = alike.intersection(_nearest(after[1:], earlier, 3 * _MAX_STEPS))
+        return sorted(found, key=self._place.__getitem__)[:_MAX_PARTNERS]
 
     def find(self, products: Sequence[Step]) -> Region | None:
         """With two products, it is None unless some result depends on both."""
@@ -101,15 +124,18 @@ class RegionFinder:
         return cone, recomputed
 
     def _fits(self, step: Step, product: Step) -> bool:
+        is_slow = step.name in CALLED and product.params["request"].implementation is None
         return (
-            step.equation.ctx == product.equation.ctx
+            not is_slow
+            and step.equation.ctx == product.equation.ctx
             and kinds.is_elementwise(step.equation)
             and all(x.aval.shape == product.results[0].aval.shape for x in step.results)
             and not self._written.intersection(step.results)
         )
 
     def _repeats(self, step: Step, product: Step) -> bool:
-        return step.name == "broadcast_in_dim" or self._fits(step, product)
+        fits = self._fits(step, product) and step not in self._once
+        return fits or step.name == "broadcast_in_dim"
 
     def _cheapest_way_to(self, operand: Value, product: Step) -> tuple[list[Step], list[Value]]:
         """Steps that compute it from at most one matrix that is in memory, and what they read."""
@@ -135,8 +161,8 @@ class RegionFinder:
         values = [*roots, *(x for step in cone for x in step.results)]
         storable = [x for x in values if x.aval.dtype == dtype and not x.aval.weak_type]
         results = [x for x in storable if self._storage.is_demanded(x)]
-        users, outputs = self._storage.users, self._storage.outputs
-        used = [x for x in values if x in outputs or any(step not in cone for step in users[x])]
+        users, outputs, inside = self._storage.users, self._storage.outputs, {*cone}
+        used = [x for x in values if x in outputs or not inside.issuperset(users[x])]
 
         def missing(cut: Sequence[Value]) -> int:
             sources = _sources(roots, cone, cut)
@@ -147,10 +173,32 @@ class RegionFinder:
             if best is None or missing([*results, best]) == count:
                 return None
             results.append(best)
+
+        def steps_for(wanted: Iterable[Value], given: Sequence[Value]) -> set[Step]:
+            own = [x.step for x in wanted if x.step and x.step in inside and x not in given]
+            return {*in_order(own, lambda x: x in given or x.step not in inside)}
+
+        while twice := self._once & steps_for(results, ()) & steps_for(used, results):
+            last = max(twice, key=self._place.__getitem__)
+            if not {*last.results} <= {*storable}:
+                return None
+            results += last.results
         return results
 
     def _ready_at(self, value: Value) -> int:
         return self._ready.get(value, -1)
+
+
+def _nearest(
+    starts: Sequence[Step], neighbours: Callable[[Step], Iterable[Step]], count: int
+) -> list[Step]:
+    """So many steps, breadth first."""
+    found, pending = dict.fromkeys(starts), collections.deque(starts)
+    while pending and len(found) < count:
+        new = [step for step in neighbours(pending.popleft()) if step not in found]
+        found.update(dict.fromkeys(new))
+        pending += new
+    return list(found)
 
 
 def _sources(

@@ -40,6 +40,9 @@ def replace_ops(program: Program, storage: Storage) -> None:
         except (Obstacle, UnsupportedError) as obstacle:
             reason = f"accelerate left it alone, because {obstacle}"
             steps = candidate.with_remark(reason, candidate.original)
+        else:
+            if steps and step.name == "scatter-add":  # Ours clips or drops an index unseen.
+                steps.insert(0, program.unused_copy(step))
         if steps:
             replacements[step] = steps
     program.substitute(replacements)

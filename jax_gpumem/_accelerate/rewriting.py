@@ -1,25 +1,37 @@
 """Rewrites a jaxpr, and the bodies and custom derivatives within it."""
 
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core, linear_util
 
-from jax_gpumem import _checkpoint
+from jax_gpumem import _calls, _checkpoint
 from jax_gpumem._accelerate import kinds
 from jax_gpumem._accelerate.folding import fold_epilogues
+from jax_gpumem._accelerate.fp8_values import fp8_values
 from jax_gpumem._accelerate.program import Program, Step
 from jax_gpumem._accelerate.replacement import replace_ops
 from jax_gpumem._options import Options, exactly
 from jax_gpumem._rules import jax_private
 
-# Their parameters hold jaxprs, which can be rewritten where they are.
-_CALLS = ("closed_call", "jit", "remat2")
 _CONTROL_FLOW = ("cond", "scan", "while")
+# The parameters that hold a custom derivative's rules, under `jax_custom_vjp3` and its kin.
+_RULES = ("bwd", "bwd_accums", "fwd", "jvp_fun", "jvp_rule", "remat_rules")
+
+
+class Origin(NamedTuple):
+    """What XLA knows of a body's input, once it has inlined the call."""
+
+    is_unstored: bool = False
+    is_fp8: bool = False
+
+
+Origins = tuple[Origin, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +39,8 @@ class Rewriter:
     options: Options
     """Those of the call. JAX traces a custom derivative later, and perhaps elsewhere."""
     folds: bool = True
+    origins_by_type: tuple[tuple[Any, Origin], ...] = ()
+    """Within a custom derivative, whose rules get its arguments again in orders of their own."""
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The trace closes over the arguments, so they and the results can be of any kind."""
@@ -44,59 +58,112 @@ class Rewriter:
         merged = [next(results) if x is None else x for x in others]
         return jax.tree.unflatten(structures[0], merged)
 
-    def run(self, jaxpr: Any, unstored: Sequence[bool], *arrays: Any) -> list[Any]:
-        """`unstored` marks the inputs that XLA need not have in memory."""
-        program = Program(jaxpr, kinds.is_inlined)
-        inputs = {x for x, marked in zip(program.inputs, unstored, strict=False) if marked}
-        storage = kinds.Storage(program, inputs)
+    def run(self, jaxpr: Any, origins: Origins, *arrays: Any) -> list[Any]:
+        """`origins` are those of the inputs, as far as they are known."""
+        program, by_type = Program(jaxpr, kinds.is_inlined), dict(self.origins_by_type)
+        leaves = (x for step in program.steps for x in step.arguments if x.step is None)
+        known = {x: by_type.get((x.aval.shape, x.aval.dtype), Origin()) for x in leaves if by_type}
+        known.update(zip(program.inputs, origins, strict=False))
+        unstored = {x for x, origin in known.items() if origin.is_unstored}
+        fp8 = fp8_values(program, {x for x, origin in known.items() if origin.is_fp8})
+        storage = kinds.Storage(program, unstored, fp8)
         for step in program.steps:
             step.function = self._with_bodies_rewritten(step, storage)
         with exactly(self.options):
             replace_ops(program, storage)
             if self.folds:
-                fold_epilogues(program, kinds.Storage(program, inputs))
+                fold_epilogues(program, kinds.Storage(program, unstored, fp8))
         return program(*arrays)
 
     def _with_bodies_rewritten(self, step: Step, storage: kinds.Storage) -> Any:
-        if step.name in _CALLS or step.name in _CONTROL_FLOW:
-            return functools.partial(self._call_with_jaxprs, step, _unstored(step, storage))
-        if step.name == "shard_map":
-            return functools.partial(self._shard_map, step, _unstored(step, storage))
-        if step.name in kinds.CUSTOM_CALLS and not kinds.is_elementwise(step.equation):
-            return functools.partial(self._custom_call, step)
-        return None
+        if step.name in _calls.CUSTOM and kinds.is_elementwise(step.equation):
+            return None
+        run: Callable[..., list[Any]]
+        if "_prim" in step.params:
+            run = Rewriter._call_with_object
+        elif step.name in _calls.PLAIN or step.name in _CONTROL_FLOW:
+            run = Rewriter._call_with_jaxprs
+        elif step.name == "shard_map":
+            run = Rewriter._shard_map
+        elif step.name in _calls.CUSTOM:
+            run = Rewriter._custom_call
+        else:
+            return None
+        origins, by_type = _origins(step, storage), {}
+        if step.name in _calls.CUSTOM:
+            types = ((x.aval.shape, x.aval.dtype) for x in step.arguments)
+            by_type = {x: origin for x, origin in zip(types, origins, strict=True) if any(origin)}
+        inner = dataclasses.replace(self, origins_by_type=tuple(by_type.items()))
+        return functools.partial(run, inner, step, origins)
 
-    def _call_with_jaxprs(self, step: Step, unstored: tuple[bool, ...], *arrays: Any) -> list[Any]:
+    def _under(self, policy: Any) -> "Rewriter":
+        """A policy would save all that a fused kernel writes, where JAX saves only the product."""
+        saves_products = policy and _checkpoint.saves_products(policy)
+        return dataclasses.replace(self, folds=False) if saves_products else self
+
+    def _for_rules_of(self, name: str | None) -> "Rewriter":
+        """A custom_jvp's tangents are transposed later, so they must not fuse with its values."""
+        return dataclasses.replace(self, folds=self.folds and name != "custom_jvp_call")
+
+    def _call_with_jaxprs(self, step: Step, origins: Origins, *arrays: Any) -> list[Any]:
         changes: dict[str, Any] = {}
         inner = self
         if (policy := step.params.get("policy")) and not step.params["differentiated"]:
-            changes["policy"] = _checkpoint.checkpoint_policy(policy)
-            # It would save all that a fused kernel writes, where JAX saves only the product.
-            if _checkpoint.saves_products(policy):
-                inner = dataclasses.replace(self, folds=False)
+            changes["policy"], inner = _checkpoint.checkpoint_policy(policy), self._under(policy)
         for name, value in step.params.items():
             if isinstance(value, core.Jaxpr):
-                changes[name] = _rewritten(value, inner, unstored)
+                changes[name] = _rewritten(value, inner, origins)
         if step.name == "cond":
             changes["branches"] = tuple(_rewritten(x, inner, ()) for x in step.params["branches"])
         return step.bind(*arrays, **changes)
 
-    def _shard_map(self, step: Step, unstored: tuple[bool, ...], *arrays: Any) -> list[Any]:
+    def _call_with_object(self, step: Step, origins: Origins, *arrays: Any) -> list[Any]:
+        return step.bind(*arrays, _prim=self._rewritten_object(step.params["_prim"], origins))
+
+    def _rewritten_object(self, held: Any, origins: Origins) -> Any:
+        """See `_calls.py`. JAX's own can wrap one another, and a user's own stays as it is."""
+        if not type(held).__module__.startswith("jax."):
+            return held
+        rules, changes = self._for_rules_of(_calls.name_of_object(held)), {}
+        for name, value in held.params.items():
+            if isinstance(value, core.Jaxpr):
+                changes[name] = _rewritten(value, self._under(held.params.get("policy")), origins)
+            elif isinstance(value, jax.stages.Traced):
+                changes[name] = self._traced_again(value)
+            elif name in _RULES:
+                changes[name] = jax.tree.map(rules._rewritten_rule, value)
+            elif hasattr(value, "in_avals"):
+                changes[name] = self._rewritten_object(value, ())
+        new = copy.copy(held)
+        vars(new).update(changes, params=held.params | changes)
+        return new
+
+    def _traced_again(self, traced: Any) -> Any:
+        def function(*args: Any) -> Any:
+            results = self.run(traced.jaxpr, (), *jax.tree.leaves(args))
+            return jax.tree.unflatten(traced.out_tree, results)
+
+        function.__name__ = function.__qualname__ = traced.fun_name
+        args, _ = jax.tree.unflatten(traced.in_tree, traced.jaxpr.in_avals)
+        return jax.jit(function).trace(*args)
+
+    def _rewritten_rule(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.update_wrapper(functools.partial(self.call, rule), rule, updated=())
+
+    def _shard_map(self, step: Step, origins: Origins, *arrays: Any) -> list[Any]:
         """Its body can be traced only from within, where the mesh's axes are bound."""
         primitive = step.equation.primitive
 
         def body(*blocks: Any) -> Any:
-            jaxpr = _rewritten(step.params["jaxpr"], self, unstored)
+            jaxpr = _rewritten(step.params["jaxpr"], self, origins)
             (run,) = primitive.get_bind_params(step.params | {"jaxpr": jaxpr})["subfuns"]
             return run(*blocks)
 
         return step.bind(*arrays, subfuns=(body,))
 
-    def _custom_call(self, step: Step, *arrays: Any) -> list[Any]:
+    def _custom_call(self, step: Step, _: Origins, *arrays: Any) -> list[Any]:
         function, *rules = step.equation.primitive.get_bind_params(step.params)["subfuns"]
-        # A custom_jvp's tangents are transposed later, so they must not fuse with its values.
-        for_rules = dataclasses.replace(self, folds=self.folds and step.name != "custom_jvp_call")
-        subfuns = self._wrapped(function), *map(for_rules._wrapped, rules)
+        subfuns = self._wrapped(function), *map(self._for_rules_of(step.name)._wrapped, rules)
         return step.bind(*arrays, subfuns=subfuns)
 
     def _wrapped(self, function: linear_util.WrappedFun) -> linear_util.WrappedFun:
@@ -106,8 +173,8 @@ class Rewriter:
 
 # JAX compiles and lowers a jaxpr once for as long as it is the same object.
 @jax_private.cached_while_first_argument_lives
-def _rewritten(jaxpr: Any, rewriter: Rewriter, unstored: tuple[bool, ...]) -> Any:
-    new = jax.make_jaxpr(functools.partial(rewriter.run, jaxpr, unstored))(*jaxpr.in_avals)
+def _rewritten(jaxpr: Any, rewriter: Rewriter, origins: Origins) -> Any:
+    new = jax.make_jaxpr(functools.partial(rewriter.run, jaxpr, origins))(*jaxpr.in_avals)
     if new.consts and not jaxpr.consts:
         # They are those of a `jit` that was inlined. The body of a checkpoint can have none.
         new = jax.make_jaxpr(jax.jit(core.jaxpr_as_fun(new)))(*jaxpr.in_avals)
@@ -120,11 +187,11 @@ def _as_array(result: Any) -> Any:
     return result if is_ready else jnp.asarray(result)
 
 
-def _unstored(step: Step, storage: kinds.Storage) -> tuple[bool, ...]:
+def _origins(step: Step, storage: kinds.Storage) -> Origins:
     """For the inputs of its body. XLA inlines a call, and a scan's slices are its to fuse."""
     if step.name == "scan":
         pairs = zip(step.arguments, step.params["jaxpr"].in_avals, strict=True)
-        return tuple(x.aval.shape != aval.shape for x, aval in pairs)
+        return tuple(Origin(is_unstored=x.aval.shape != aval.shape) for x, aval in pairs)
     if step.name in _CONTROL_FLOW:
         return ()
-    return tuple(not storage.is_written(x) for x in step.arguments)
+    return tuple(Origin(not storage.is_written(x), x in storage.fp8) for x in step.arguments)

@@ -6,11 +6,7 @@ from typing import Any
 
 from jax.extend import core
 
-# By primitive: the parameter that holds its body.
-_CALLS = {
-    **dict.fromkeys(("jit", "remat2"), "jaxpr"),
-    **dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
-}
+from jax_gpumem import _calls
 
 
 @dataclasses.dataclass(eq=False)
@@ -25,7 +21,15 @@ class Value:
 
     @property
     def primitive(self) -> str | None:
-        return self.equation and self.equation.primitive.name
+        return self.equation and _calls.name_of(self.equation)
+
+    def compute(self, arguments: Sequence[Any]) -> Any:
+        if self.equation is None:
+            return self.constant
+        primitive, params = self.equation.primitive, self.equation.params
+        with self.equation.ctx.manager:
+            results = primitive.bind(*arguments, **primitive.get_bind_params(params))
+        return results[self.position] if primitive.multiple_results else results
 
 
 class Dataflow:
@@ -44,16 +48,7 @@ class Dataflow:
                 needed.update(value.arguments)
         arrays = dict(given)
         for value in (x for x in self.values if x in needed and x not in given):
-            if value.equation is None:
-                arrays[value] = value.constant
-                continue
-            primitive = value.equation.primitive
-            with value.equation.ctx.manager:
-                results = primitive.bind(
-                    *(arrays[x] for x in value.arguments),
-                    **primitive.get_bind_params(value.equation.params),
-                )
-            arrays[value] = results[value.position] if primitive.multiple_results else results
+            arrays[value] = value.compute([arrays[x] for x in value.arguments])
         return [arrays[x] for x in wanted]
 
     def _inline(self, jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
@@ -68,9 +63,9 @@ class Dataflow:
 
         for equation in jaxpr.eqns:
             arguments = list(map(read, equation.invars))
-            if body := _CALLS.get(equation.primitive.name):
-                self.inlined.add(equation.primitive.name)
-                results = self._inline(equation.params[body], arguments)
+            if (body := _calls.body_of(equation)) is not None:
+                self.inlined.add(_calls.name_of(equation))
+                results = self._inline(body, _calls.body_arguments(equation, arguments))
             else:
                 results = [
                     self._add(Value(var.aval, equation, arguments, position))

@@ -37,12 +37,10 @@ PARAMETERS = {
     "reduce_precision": ("exponent_bits", "mantissa_bits"),
     "round": ("rounding_method",),
 }
-# These have branches or loops, and the CUDA kernels call a function for each element.
-_CALLED = frozenset("acosh asinh atan2 cos erf_inv lgamma pow rem sin tan".split())
-
-
-def work_of(op: str) -> int:
-    return 30 if op in _CALLED else 1
+# These have branches or loops, so the CUDA kernels call a function for each element. That takes as
+# long as so many other operations.
+CALLED = ("acosh", "asinh", "atan2", "cos", "erf_inv", "lgamma", "pow", "rem", "sin", "tan")
+_CALL_WORK = 30
 
 
 class Node(NamedTuple):
@@ -65,7 +63,7 @@ class Node(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Expression:
-    """Products are float32. Results are floats, which the kernel rounds as it stores them."""
+    """Products are float32. A kernel takes results that are floats, and rounds them to store."""
 
     nodes: tuple[Node, ...]
     results: tuple[int, ...]
@@ -76,9 +74,13 @@ class Expression:
         return sum(node.op in OPERATIONS for node in self.nodes)
 
     @property
+    def calls(self) -> list[str]:
+        return [node.op for node in self.nodes if node.op in CALLED and node.dtype in FLOATS]
+
+    @property
     def work(self) -> int:
         """Its length, in short operations."""
-        return sum(work_of(node.op) for node in self.nodes if node.op in OPERATIONS)
+        return self.operations + _CALL_WORK * len(self.calls)
 
     def depends_on_a_product(self) -> list[bool]:
         """For each result."""
@@ -118,6 +120,16 @@ class Expression:
             for user in self.nodes
             if node in user.arguments
         )
+
+    def with_results_as_floats(self) -> "Expression":
+        """float32 holds the value of a narrow integer, and the bits of a wide one."""
+        nodes, results = list(self.nodes), list(self.results)
+        for i, result in enumerate(self.results):
+            if (dtype := nodes[result].dtype) not in FLOATS:
+                op = "bitcast_convert_type" if dtype.itemsize == 4 else "convert_element_type"
+                results[i] = len(nodes)
+                nodes.append(Node(op, np.dtype(np.float32), (result,)))
+        return Expression(tuple(nodes), tuple(results), self.products)
 
     def with_product_as_operand(self, operand: int) -> "Expression":
         """For a kernel that makes only the first of two products, and reads the second."""

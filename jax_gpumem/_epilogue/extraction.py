@@ -121,6 +121,8 @@ def _trace_reads(flow: Dataflow, products: int, whole: Axes) -> _Reads:
     for output in flow.outputs:
         if output.aval.shape != shape:
             raise Obstacle(f"the epilogue returns shape {output.aval.shape}, not {shape}")
+        if output.aval.dtype not in ir.DTYPES:
+            raise Obstacle(f"the epilogue returns {output.aval.dtype}, which the kernels lack")
     return reads
 
 

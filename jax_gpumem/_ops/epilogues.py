@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jax_gpumem._epilogue.expression import FLOATS
 from jax_gpumem._rules.fused import Products, fuse
+from jax_gpumem._rules.fused.primitive import result_dtype
 
 
 def check_callable(name: str, function: Any) -> None:
@@ -39,13 +41,12 @@ def fuse_tree(products: Products, function: Callable[..., Any], dtype: np.dtype)
     def flat(*sums: jax.Array) -> list[jax.Array]:
         results, structure = jax.tree.flatten(function(*sums))
         structures.append(structure)
-        return [_as_float(jnp.asarray(x), dtype) for x in results]
+        return [_as_a_kernel_takes(jnp.asarray(x), dtype) for x in results]
 
     results = fuse(products, flat, dtype, strict=True)
     return jax.tree.unflatten(structures[0], results)
 
 
-def _as_float(result: jax.Array, dtype: np.dtype) -> jax.Array:
-    """The kernel rounds what is float32 or narrower."""
-    fits = result.dtype in (jnp.float32, jnp.bfloat16, jnp.float16)
-    return result if fits else result.astype(dtype)
+def _as_a_kernel_takes(result: jax.Array, dtype: np.dtype) -> jax.Array:
+    """It rounds the floats that it knows, as it stores them."""
+    return result if result.dtype in FLOATS else result.astype(result_dtype(result.dtype, dtype))

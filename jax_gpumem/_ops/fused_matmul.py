@@ -33,7 +33,8 @@ def fused_matmul(
 
     Args:
       epilogue: an elementwise function in `jax.numpy`. It may close over arrays, and may return a
-        tuple. Each result is cast to the dtype that `matmul` would return.
+        tuple. Each floating result is cast to the dtype that `matmul` would return, and integers
+        and booleans keep their own.
       operands: whatever broadcasts against the product: scalars, rows, columns or whole matrices.
       out_sharding: the product's, as for `matmul`.
       implementation: as for `matmul`. With None, an epilogue that no kernel can take runs in XLA.

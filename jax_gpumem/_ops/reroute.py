@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend import core
 from jax.extend.core import primitives
 
 from jax_gpumem._contraction import Contraction
@@ -37,7 +36,9 @@ def _gpumem_op(
     request: Request, function: Callable[..., jax.Array], static: tuple[Any, ...], *operands: Any
 ) -> jax.Array:
     traced = jax.make_jaxpr(functools.partial(function, **dict(static)))(*operands)
-    (out,) = core.jaxpr_as_fun(_rerouted(traced, request))(*jax.tree.leaves(operands))
+    # `jaxpr_as_fun` would switch `jax_debug_nans` off.
+    rerouted = _rerouted(traced, request)
+    (out,) = jax.core.eval_jaxpr(rerouted, rerouted.consts, *jax.tree.leaves(operands))
     return out
 
 

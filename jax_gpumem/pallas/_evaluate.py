@@ -22,6 +22,7 @@ from jax_gpumem._epilogue.expression import (
     Expression,
     Node,
 )
+from jax_gpumem._epilogue.sensitivity import REPRODUCIBLE
 from jax_gpumem._errors import Obstacle
 from jax_gpumem.pallas import _functions
 from jax_gpumem.pallas._functions import where
@@ -85,7 +86,8 @@ def check(expression: Expression) -> None:
 def evaluate(expression: Expression, product: Array, operands: Sequence[Array]) -> list[Array]:
     """The operands are `widened`, and of the product's shape. The results are float32."""
     values: list[Array] = []
-    for node in expression.nodes:
+    uses = expression.uses()
+    for i, node in enumerate(expression.nodes):
         if node.op == PRODUCT:
             value = product
         elif node.op == OPERAND:
@@ -96,12 +98,19 @@ def evaluate(expression: Expression, product: Array, operands: Sequence[Array]) 
             rule = _rule(node, expression)
             assert rule is not None
             value = _narrowed(rule(*(values[x] for x in node.arguments), *node.numbers), node.dtype)
+            if uses[i] > 1 and node.dtype in FLOATS and node.op not in REPRODUCIBLE:
+                value = _settled(value)
         values.append(value)
     return [values[x] for x in expression.results]
 
 
 def widened(x: Array) -> Array:
     return lax.convert_element_type(x, _held(x.dtype))
+
+
+def _settled(x: Array) -> Array:
+    """An identity that compilers keep, so that no use merges with `x` and skips its rounding."""
+    return where(lax.ne(x, x), math.nan, x, x)
 
 
 def _held(dtype: np.dtype) -> np.dtype:

@@ -11,9 +11,9 @@ import jax_gpumem as gm
 from tests.helpers import F32
 
 # Or XLA's roundings would depend on what it happens to fuse.
-_EXACT = {"xla_allow_excess_precision": False}
+EXACT = {"xla_allow_excess_precision": False}
 if jax.__version_info__ < (0, 12):
-    _EXACT["xla_cpu_experimental_ynn_fusion_type"] = ""
+    EXACT["xla_cpu_experimental_ynn_fusion_type"] = ""
 
 
 def normal(*shape, dtype=F32, seed=0):
@@ -31,8 +31,18 @@ def layer(x, w):
 def equations(jaxpr):
     for equation in jaxpr.eqns:
         yield equation
-        for body in core.jaxprs_in_params(equation.params):
+        for body in bodies(equation.params):
             yield from equations(body)
+
+
+def bodies(params):
+    """Under `jax_remat3` and its kin, an object holds them."""
+    yield from core.jaxprs_in_params(params)
+    for value in params.values():
+        if isinstance(value, jax.stages.Traced):
+            yield value.jaxpr
+        elif hasattr(value, "in_avals") and hasattr(value, "params"):
+            yield from bodies(value.params)
 
 
 def ours_in(jaxpr):
@@ -72,7 +82,7 @@ def compare(fn, *args, under=lambda fn: fn, tolerance=1e-5):
 
 def side_by_side(first, second, *args):
     """In one program, so that XLA compiles only once what the two have in common."""
-    return jax.jit(lambda *args: (first(*args), second(*args)), compiler_options=_EXACT)(*args)
+    return jax.jit(lambda *args: (first(*args), second(*args)), compiler_options=EXACT)(*args)
 
 
 def gradient(fn):

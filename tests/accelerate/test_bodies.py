@@ -1,5 +1,6 @@
 """The rewrite reaches into calls, control flow and custom rules, which keep their meaning."""
 
+import contextlib
 import functools
 
 import jax
@@ -7,20 +8,35 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax._src import config
 
 import jax_gpumem as gm
 from tests.accelerate.checks import (
     BIAS,
     W,
     X,
+    assert_close,
     compare,
     equations,
     gradient,
     layer,
     ours,
+    side_by_side,
 )
 
 pytestmark = pytest.mark.usefixtures("takes_all")
+
+
+@pytest.fixture(params=[False, True], ids=["today's JAX", "its next implementations"])
+def _in_both_forms(request):
+    with contextlib.ExitStack() as stack:
+        for setting in config.remat3, config.custom_vjp3, config.custom_jvp3:
+            stack.enter_context(setting(request.param))
+        yield
+
+
+def count_lowered(fn):
+    return len(gm.explain(fn, X, W))
 
 
 def two_layers(x, w):
@@ -66,6 +82,7 @@ def test_both_parts_of_a_while_loop_are_rewritten():
     assert compare(fn, X, W) == {"dot": 1, "fused": 1}
 
 
+@pytest.mark.usefixtures("_in_both_forms")
 def test_bodies_within_bodies():
     fn = over_devices(jax.jit(in_a_branch(lambda x, w: scanned(jax.checkpoint(layer))(x, w)[0])))
     assert compare(fn, X, W) == {"fused": 1}
@@ -120,15 +137,17 @@ def with_custom_vjp(symbolic_zeros):
     return fn
 
 
+@pytest.mark.usefixtures("_in_both_forms")
 @pytest.mark.parametrize("symbolic_zeros", [False, True])
 @pytest.mark.parametrize(
-    ("make", "expected"),
-    [(with_custom_jvp, {"dot": 3}), (with_custom_vjp, {"fused": 2})],
+    ("make", "products"),
+    [(with_custom_jvp, 3), (with_custom_vjp, 2)],
     ids=["jvp", "vjp"],
 )
-def test_a_custom_derivative_is_the_user_s_with_our_products(make, expected, symbolic_zeros):
+def test_a_custom_derivative_is_the_user_s_with_our_products(make, products, symbolic_zeros):
     fn = make(symbolic_zeros)
-    assert compare(fn, X, W, under=gradient) == expected
+    compare(fn, X, W, under=gradient)
+    assert count_lowered(gradient(gm.accelerate(fn))) == products
     assert ours(gm.accelerate(fn), X, W) == {"fused": 1}
 
 
@@ -156,6 +175,36 @@ def test_a_folded_custom_rule_gives_the_values_and_two_orders_of_derivative(acti
 
     assert ours(gradient(gm.accelerate(fn)), X, W) == {"fused": 1, "dot": 2}
     assert compare(fn, X, W, under=lambda fn: gradient(gradient(fn)))["fused"] == 1
+
+
+@pytest.mark.usefixtures("_in_both_forms")
+@pytest.mark.parametrize("policy", [None, jax.checkpoint_policies.dots_saveable])
+def test_a_checkpoint_is_rewritten_and_saves_what_it_did(policy):
+    fn = jax.checkpoint(layer, policy=policy)
+    found = compare(fn, X, W, under=gradient)
+    assert count_lowered(gradient(gm.accelerate(fn))) == (3 if policy else 4)
+    assert ("fused" in found) == (policy is None)
+
+
+@pytest.mark.usefixtures("_in_both_forms")
+def test_a_mapped_custom_derivative_is_rewritten():
+    fn = jax.vmap(with_custom_vjp(False), (0, None))
+    assert compare(lambda x, w: fn(x.reshape(2, 4, 16), w), X, W, under=gradient) == {"fused": 2}
+
+
+@pytest.mark.usefixtures("_in_both_forms")
+def test_an_epilogue_may_have_custom_derivatives_and_checkpoints():
+    clip, steep = jax.custom_vjp(jnp.sin), jax.custom_jvp(jnp.abs)
+    clip.defvjp(lambda x: (jnp.sin(x), None), lambda _, g: (jnp.clip(g, -0.1, 0.1),))
+    steep.defjvps(lambda tangent, *_: 3 * tangent)
+
+    for epilogue in clip, steep, jax.checkpoint(jnp.tanh):
+        named = functools.partial(gm.fused_matmul, epilogue=epilogue)
+        plain = functools.partial(lambda f, x, w: f(x @ w), epilogue)
+        assert ours(named, X, W) == {"fused": 1}
+        assert_close(*side_by_side(gradient(named), gradient(plain), X, W))
+        assert_close(*side_by_side(named, plain, X, W))
+    assert compare(lambda x, w: clip(x @ w) * 3, X, W, under=gradient) == {"fused": 1, "dot": 2}
 
 
 def test_the_effects_of_a_folded_rule_happen_once():

@@ -173,3 +173,37 @@ def test_both_gradients_of_grouped_attention_s_scores_take_the_kernel():
 
     found = decisions(fn, spec(4, 2048, 32, 128), *[spec(4, 2048, 8, 128)] * 2)
     assert [x.implementation for x in found] == ["cuda"] * 4
+
+
+def dequantized(x, scale):
+    return x.astype(BF16) * jnp.broadcast_to(scale, x.shape)
+
+
+def through_a_custom_rule(x, w):
+    dot = jax.custom_jvp(jnp.matmul)
+    dot.defjvps(lambda t, _, x, w: t @ w, lambda t, _, x, w: x @ t)
+    return dot(x, w)
+
+
+@pytest.mark.parametrize(
+    "multiply",
+    [jnp.matmul, jax.jit(lambda x, w: x @ w.T @ w), through_a_custom_rule],
+    ids=["plainly", "in a jit", "in a custom rule"],
+)
+def test_products_that_xla_can_do_in_fp8_are_left_alone(multiply):
+    def fn(x, w, scale):
+        widen = jax.jit(lambda x: jnp.cumsum(scale)[0] * x.astype(BF16))
+        return multiply(dequantized(x, scale), widen(w))
+
+    fp8 = spec(4096, 4096, dtype=jnp.float8_e4m3fn)
+    entries = decisions(fn, fp8, fp8, spec(1))
+    assert entries
+    assert all("holds fp8 values" in x.reason for x in entries)
+
+
+def test_but_not_with_a_scale_for_each_column():
+    def fn(x, w, scales):
+        return x @ dequantized(w, scales)
+
+    w = spec(4096, 4096, dtype=jnp.float8_e4m3fn)
+    assert decisions(fn, spec(4096, 4096), w, spec(4096))[0].implementation == "cuda"

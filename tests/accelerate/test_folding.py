@@ -9,6 +9,8 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 import jax_gpumem as gm
+from jax_gpumem._accelerate.regions import RegionFinder
+from jax_gpumem._options import Options, exactly
 from tests.accelerate.checks import (
     BIAS,
     EXPERTS,
@@ -122,6 +124,20 @@ def test_too_long_a_chain_is_left_to_xla():
         return gm.accelerate(fn)
 
     assert (ours(chain(20), X), ours(chain(200), X)) == ({"fused": 1}, {"dot": 1})
+
+
+def test_the_default_leaves_a_function_with_branches_to_xla():
+    with exactly(Options()):
+        assert outline(lambda x: jnp.sin(x @ W + BIAS), X) == [(1, 1), "sin"]
+
+
+@pytest.mark.parametrize("combine", [list, sum], ids=["apart", "summed"])
+def test_products_that_share_an_input_are_not_all_tried_in_pairs(combine, monkeypatch):
+    tries, find = [], RegionFinder.find
+    monkeypatch.setattr(RegionFinder, "find", lambda *args: tries.append(0) or find(*args))
+    weights = [spec(16, 16)] * 40
+    ours(gm.accelerate(lambda x, ws: combine(x @ w for w in ws)), spec(8, 16), weights)
+    assert 0 < len(tries) <= 2 * len(weights)
 
 
 def test_in_a_gradient_the_kernel_writes_no_inner_value_of_the_activation():

@@ -40,6 +40,20 @@ def test_the_default_fuses_where_that_gains_or_it_is_given_a_config():
     assert explained(configured, *small)[0].reason == "a config was given"
 
 
+def test_a_function_with_branches_is_called_and_is_fused_only_by_name(built):
+    def fn(x, w):
+        return gm.fused_matmul(
+            x, w, lambda acc: functools.reduce(lambda y, _: jnp.sin(y), range(8), acc)
+        )
+
+    assert "too few warps to be quick at sin" in explained(fn, X, W)[0].reason
+    with gm.options(implementation="cuda"):
+        lower_for_hopper(fn, X, W)
+    (kernel,) = built
+    # A copy of the function for each element would be over ten times as long.
+    assert kernel.ptx.count(";") < 10_000
+
+
 def long(acc):
     return functools.reduce(lambda x, _: jnp.sin(x), range(1500), acc)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jax_gpumem as gm
+from tests.accelerate.checks import assert_close
 from tests.fused import reference
 from tests.gemm.test_values import config, for_its_own_card, mma_sync
 from tests.helpers import BF16, F16, F32, assert_same, integers, on_cpu
@@ -74,6 +75,31 @@ def test_the_gate(place, config, transposed, launches):
     assert ("two launches" in gm.explain(ours, x, *weights)[0].reason) == (launches == 2)
     expected = on_cpu(functools.partial(run, reference.gated_matmul), x, *weights)
     assert_same(jax.jit(ours)(x, *weights), expected)
+
+
+def wide_integers(acc):
+    whole = acc.astype(jnp.int32)
+    return whole * 2**24 + 997, (whole + 997).astype(jnp.uint16), acc > 0, acc + 997
+
+
+@pytest.mark.parametrize(
+    "epilogue", [wide_integers, lambda acc: (acc > 0, (acc * 9).astype(jnp.int8), acc + 997)]
+)
+def test_only_floating_results_are_cast(place, epilogue):
+    a, b = integers((24, 16), seed=1), integers((16, 72), seed=2)
+    found = jax.jit(lambda a, b: gm.fused_matmul(a, b, epilogue, config=config(64, 64)))(a, b)
+    assert_same(found, on_cpu(lambda: reference.fused_matmul(a, b, epilogue)))
+    assert found[-1].dtype == BF16
+
+
+def test_the_gradient_of_a_root_after_relu_is_finite(place):
+    a, b = integers((24, 16), seed=1), integers((16, 72), seed=2)
+
+    def gradient(fused_matmul):
+        return jax.grad(lambda a: jnp.sqrt(fused_matmul(a, b, jax.nn.relu)).sum())
+
+    found = jax.jit(gradient(functools.partial(gm.fused_matmul, config=config(64, 64))))(a)
+    assert_close(found, on_cpu(gradient(reference.fused_matmul), a), 2e-2)
 
 
 def test_a_gelu_layer_and_its_gradients(place):

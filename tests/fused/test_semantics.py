@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_gpumem as gm
+from tests.accelerate.checks import assert_close
 from tests.fused import reference
 from tests.helpers import BF16, F16, F32, assert_same, integers, on_cpu, run_python
 
@@ -118,6 +119,59 @@ def test_the_gate_with_gradients_and_vmap(axes):
     jax.tree.map(
         functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-3), found, expected
     )
+
+
+MASK = integers((M, N), F32, 9) > 0
+
+
+def masked_log(x):
+    return jnp.where(MASK, jnp.log(x), 0)
+
+
+# Each is an epilogue and what follows it. A zero meets an infinity, in a branch that is not taken.
+CUT_BRANCHES = {
+    "sqrt after relu": (lambda acc, b: jax.nn.relu(acc + b), jnp.sqrt),
+    "sqrt of relu": (lambda acc, b: jnp.sqrt(jax.nn.relu(acc * b)), jnp.negative),
+    "log after a mask": (lambda acc, b: jnp.where(MASK, jax.nn.sigmoid(acc + b), 0), masked_log),
+    "log of a mask": (lambda acc, b: masked_log(jnp.where(MASK, jnp.exp(acc + b), 0)), jnp.sin),
+    "a cut row": (lambda acc, b: jnp.sqrt(jax.nn.relu(b)) * jnp.exp(acc), jnp.negative),
+    "two paths": (lambda acc, b: jax.nn.relu(acc) + jax.nn.relu(b - acc) * 3, jnp.sqrt),
+}
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("name", CUT_BRANCHES)
+def test_a_branch_that_was_not_taken_passes_nothing_back(name, dtype):
+    (epilogue, after), arguments = CUT_BRANCHES[name], [x.astype(dtype) for x in (A, B, ROW)]
+
+    def gradients(fused_matmul):
+        return jax.grad(lambda *xs: after(fused_matmul(*xs[:2], epilogue, xs[2])).sum(), (0, 1, 2))
+
+    assert "XLA runs the epilogue, because it" not in str(
+        gm.explain(gradients(gm.fused_matmul), *arguments)
+    )
+    found, expected = (
+        on_cpu(gradients(x), *arguments) for x in (gm.fused_matmul, reference.fused_matmul)
+    )
+    assert all(np.isfinite(x.astype(F32)).all() for x in expected)
+    assert_close(found, expected, 1e-5 if dtype == F32 else 2e-2)
+
+
+def test_a_slope_that_is_zero_by_arithmetic_is_no_cut():
+    def loss(fused_matmul, after, a):
+        return after(fused_matmul(a, B, lambda acc: jnp.where(acc < 9, acc * acc, 0))).sum()
+
+    for transform, after in (jax.grad, jnp.sqrt), (jax.hessian, jnp.negative):
+        found, expected = (
+            on_cpu(transform(functools.partial(loss, x, after)), 0 * A)
+            for x in (gm.fused_matmul, reference.fused_matmul)
+        )
+        assert expected.any()  # NaN, and then the curvature.
+        assert_same(found, expected)
+
+
+def test_a_complex_result_keeps_its_imaginary_part():
+    assert_same(gm.fused_matmul(A, B, lambda acc: acc * 1j), (A @ B * 1j).astype(np.complex64))
 
 
 def test_the_gradient_sees_the_product_before_it_is_rounded():

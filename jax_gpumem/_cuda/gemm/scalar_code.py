@@ -100,7 +100,7 @@ _EACH = "@"
 
 
 def function_source(expression: Expression, stored_as: np.dtype) -> str:
-    """A struct whose `apply` takes each operand's bits, zero-extended, and gives the results' bits."""
+    """A struct whose `apply` takes the operands' bits, zero-extended, and gives the results'."""
     body, fmas = _Body(), expression.fused_multiply_adds()
     values: list[_Value] = []
     for i, node in enumerate(expression.nodes):

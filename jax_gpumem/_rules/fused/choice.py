@@ -5,9 +5,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from jax_gpumem._card import Card
-from jax_gpumem._epilogue.expression import Expression
+from jax_gpumem._epilogue.expression import FLOATS, Expression
 from jax_gpumem._errors import Obstacle, UnsupportedError
 from jax_gpumem._gemm import config_rules
 from jax_gpumem._gemm.fusion import Fusion, as_one_product, operand_stack
@@ -81,13 +83,18 @@ def _choose_kernel(site: Site, implementation: Implementation, card: Card) -> Ch
         for leaf in found.leaves
     ]
     dtypes = [site.operands[1 + epilogue.products + leaf.source].dtype for leaf in found.leaves]
-    problem = product.arranged(implementation, site.params["dtype"], labels)
+    # A kernel stores all its results in one float type. Each of those holds any 8-bit integer.
+    is_wide = any(x.dtype not in FLOATS and x.dtype.itemsize > 1 for x in site.results)
+    stored_as = jnp.dtype(jnp.float32) if is_wide else site.params["dtype"]
+    problem = product.arranged(implementation, stored_as, labels)
     if problem is None:
         return _unfused(site, "an empty product needs no kernel")
     if problem.is_symbolic:
         raise Obstacle("the shapes are symbolic, and an epilogue's operands need fixed strides")
     if request.config is not None:
         config_rules.check(request.config, card)
+    elif request.implementation is None and (calls := found.expression.calls):
+        raise Obstacle(f"the kernel has too few warps to be quick at {calls[0]}")
 
     def planned(expression: Expression) -> Planned:
         if implementation == "pallas" and expression.products > 1:
@@ -95,7 +102,7 @@ def _choose_kernel(site: Site, implementation: Implementation, card: Card) -> Ch
         stacks = tuple(map(functools.partial(operand_stack, problem), labels, dtypes))
         return product.plan(implementation, problem, Fusion(expression, stacks), card)
 
-    remark, expression = "", found.expression
+    remark, expression = "", found.expression.with_results_as_floats()
     second: Choice | None = None
     try:
         kernel = planned(expression)
@@ -121,9 +128,16 @@ def _choose_kernel(site: Site, implementation: Implementation, card: Card) -> Ch
         if second is not None:
             operands += jax.tree.leaves(second.function(lhs, rhs[1], *routing))
             rhs = rhs[:1]
-        return kernel.run(lhs, rhs, routing, list(zip(operands, labels, strict=True)))
+        stored = kernel.run(lhs, rhs, routing, list(zip(operands, labels, strict=True)))
+        return [_restored(x, y.dtype) for x, y in zip(stored, site.results, strict=True)]
 
     return Choice(implementation, reason + remark + kernel.copies, function, kernel.config)
+
+
+def _restored(stored: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Undoes `Expression.with_results_as_floats`."""
+    is_bits = dtype not in FLOATS and dtype.itemsize == 4
+    return lax.bitcast_convert_type(stored, dtype) if is_bits else stored.astype(dtype)
 
 
 lowering.register(fused_p, _choose)

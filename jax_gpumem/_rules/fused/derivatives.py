@@ -8,9 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.interpreters import ad
+from jax.extend import core
+from jax.interpreters import ad, partial_eval
 
-from jax_gpumem._epilogue import extraction
+from jax_gpumem import _calls
+from jax_gpumem._epilogue import extraction, sensitivity
+from jax_gpumem._epilogue.expression import FLOATS
 from jax_gpumem._epilogue.extraction import Axes
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._rules.conv.primitive import explicit_sharding
@@ -26,6 +29,7 @@ from jax_gpumem._rules.fused.primitive import (
     routing_among,
     run_unfused,
 )
+from jax_gpumem._rules.fused.slopes import slopes_of, times_tangent
 
 
 def _jvp(
@@ -58,17 +62,19 @@ def _jvp_by_products(
     """The kernel also writes the products, and JAX differentiates the epilogue there.
 
     That keeps the derivatives of a program that `accelerate` rewrote. Slopes would not: they
-    multiply in another order, which matters where a zero meets an infinity.
+    multiply in another order, and so round and overflow otherwise.
     """
     if dtype != products.request.plain_dtype:
         raise Obstacle("its derivative needs the product, which has another dtype")
+    if sensitivity.depends_on_last_bits(epilogue.extraction.expression):
+        raise Obstacle("its derivative would compute again a value whose last bit matters")
     count = epilogue.products
     inputs = _moving_inputs(tangents, epilogue)
     function = functools.partial(_of_flat_inputs, epilogue)
 
     def with_products(*sums: jax.Array) -> list[jax.Array]:
         point = [*sums, *operands]
-        if not epilogue.extraction.flow.inlined & {"custom_jvp_call", "custom_vjp_call"}:
+        if not epilogue.extraction.flow.inlined & {*_calls.CUSTOM}:
             return [*sums, *function(*point)]
         # A custom rule gives the values too, and a second derivative is that of the rule.
         moved = {i: point[i] for i in inputs}
@@ -130,7 +136,11 @@ def _jvp_by_slopes(
 
     def with_slopes(*sums: jax.Array) -> list[jax.Array]:
         point = [*sums, *operands]
-        slopes = (_jvp_along(function, point, {i: jnp.ones_like(point[i])})[1] for i in inputs)
+
+        def along(i: int, x: jax.Array) -> Arrays:
+            return _with_moved(function, point, {i: x})
+
+        slopes = (slopes_of(functools.partial(along, i), point[i]) for i in inputs)
         return [*function(*point), *(slope for each in slopes for slope in each)]
 
     every = Epilogue.trace(with_slopes, products)[0].extraction.expression
@@ -164,13 +174,16 @@ def _jvp_by_slopes(
     totals: list[list[jax.Array]] = [[] for _ in range(count)]
     for turn, i in enumerate(inputs, 1):
         nodes = every.results[turn * count :][:count]
-        linear = () if {*nodes} <= {*saved} else _jvp_along(function, point, {i: dots[i]})[1]
+        unsaved = [node not in saved for node in nodes]
+        linear = iter(_tangents_alone(function, point, {i: dots[i]}, unsaved))
         for j, node in enumerate(nodes):
             if node in saved:
                 dot = spread(dots[i].astype(jnp.float32), views[i], shape, sharding)
-                totals[j].append(written[saved[node]] * dot.astype(dtype))
+                totals[j].append(
+                    times_tangent(written[saved[node]], dot.astype(dtype), every, node)
+                )
             else:
-                totals[j].append(linear[j].astype(dtype))
+                totals[j].append(next(linear).astype(dtype))
     return [written[j] for j in range(count)], [functools.reduce(jnp.add, x) for x in totals]
 
 
@@ -178,6 +191,8 @@ def _single_views(epilogue: Epilogue, inputs: list[int], dtype: np.dtype) -> dic
     """How each of `inputs` is broadcast. Raises an `Obstacle` if slopes cannot do the job."""
     if dtype == jnp.float16:
         raise Obstacle("its derivatives could leave float16's range")
+    if any(x.dtype not in FLOATS for x in epilogue.jaxpr.out_avals):
+        raise Obstacle("it has a result with no derivative")
     if "custom_vjp_call" in epilogue.extraction.flow.inlined:
         raise Obstacle("a custom_vjp has no forward derivative for the kernel to compute")
     whole = tuple(range(epilogue.jaxpr.in_avals[0].ndim))
@@ -195,6 +210,20 @@ def _jvp_along(
     """The other arguments are constants: a tangent of zeros would turn infinities into NaN."""
     restricted = functools.partial(_with_moved, function, point)
     return jax.jvp(restricted, ({i: point[i] for i in tangents},), (tangents,))
+
+
+def _tangents_alone(
+    function: Callable[..., Arrays],
+    point: Arrays,
+    tangents: dict[int, jax.Array],
+    wanted: list[bool],
+) -> Arrays:
+    """It computes nothing else, which at a made-up `point` could trip a check for NaN."""
+    if not any(wanted):
+        return []
+    traced = jax.make_jaxpr(lambda *xs: _jvp_along(function, *xs)[1])(point, tangents)
+    pruned, _ = partial_eval.dce_jaxpr(traced, wanted, instantiate=True)
+    return core.jaxpr_as_fun(pruned)(*jax.tree.leaves((point, tangents)))
 
 
 def _with_moved(

@@ -119,7 +119,8 @@ class Epilogue:
         return len(self.jaxpr.in_avals) - self.products
 
     def __call__(self, sums: Arrays, operands: Arrays) -> list[jax.Array]:
-        return core.jaxpr_as_fun(self.jaxpr)(*sums, *operands)
+        # `jaxpr_as_fun` would switch `jax_debug_nans` off.
+        return jax.core.eval_jaxpr(self.jaxpr, self.jaxpr.consts, *sums, *operands)
 
     def split[T](self, arguments: Sequence[T]) -> tuple[T, list[T], list[T]]:
         """The primitive's `lhs`, `rhs` and operands."""
@@ -133,7 +134,7 @@ class Epilogue:
 def fuse(
     products: Products, function: Callable[..., Arrays], dtype: np.dtype, strict: bool = False
 ) -> list[jax.Array]:
-    """`function(*products)`, which returns floats, each rounded to `dtype`.
+    """`function(*products)`, with each result that is a float rounded to `dtype`.
 
     With `strict`, an epilogue that a named kernel cannot take is an error.
     """
@@ -164,13 +165,20 @@ def bind(
     return fused_p.bind(*arguments, epilogue=epilogue, dtype=dtype, **products.params)
 
 
+def result_dtype(own: np.dtype, dtype: np.dtype) -> np.dtype:
+    """What becomes of an epilogue's result. A cast would change an integer, or lose a part."""
+    are_complex = all(jnp.issubdtype(x, jnp.complexfloating) for x in (own, dtype))
+    return dtype if are_complex or jnp.issubdtype(own, jnp.floating) else own
+
+
 def rounded(results: Arrays, dtype: np.dtype) -> list[jax.Array]:
-    return [jnp.asarray(x).astype(dtype) for x in results]
+    return [x.astype(result_dtype(x.dtype, dtype)) for x in map(jnp.asarray, results)]
 
 
 @fused_p.def_abstract_eval
 def _abstract_eval(*_: ShapedArray, epilogue: Epilogue, dtype: np.dtype, **__: Any) -> list[Any]:
-    return [aval.update(dtype=dtype, weak_type=False) for aval in epilogue.jaxpr.out_avals]
+    avals = epilogue.jaxpr.out_avals
+    return [x.update(dtype=result_dtype(x.dtype, dtype), weak_type=False) for x in avals]
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,0 +1,59 @@
+"""Finds the operands that XLA can multiply as fp8, whatever dtype the program gives them.
+
+That is how flax's recipes reach cuBLAS's fp8 products: they widen fp8 values and multiply them by
+one scale, and XLA takes both steps back.
+"""
+
+from typing import Any
+
+from jax_gpumem import _calls
+from jax_gpumem._accelerate import kinds
+from jax_gpumem._accelerate.program import Program, Step, Value
+from jax_gpumem._rules import jax_private
+from jax_gpumem._scaling import FP8
+
+_KEEP_VALUES = (
+    *kinds.VIEWS,
+    *("broadcast_in_dim", "convert_element_type", "dynamic_slice", "pad", "slice", "stop_gradient"),
+)
+
+
+def fp8_values(program: Program, inputs: set[Value]) -> set[Value]:
+    """`inputs` are those that the calling program found."""
+    found = set(inputs)
+    for step in program.steps:
+        values = (*step.arguments, *step.results)
+        found.update(x for x in values if getattr(x.aval, "dtype", object) in FP8)
+        if (body := _calls.body_of(step.equation)) is not None:
+            given = tuple(x in found for x in _calls.body_arguments(step.equation, step.arguments))
+            found.update(
+                x for x, is_fp8 in zip(step.results, _of_body(body, given), strict=True) if is_fp8
+            )
+        elif any(x in found for x in _kept_arguments(step)):
+            found.update(step.results)
+    return found
+
+
+@jax_private.cached_while_first_argument_lives
+def _of_body(jaxpr: Any, given: tuple[bool, ...]) -> list[bool]:
+    program = Program(jaxpr, is_inlined=lambda _: False)
+    found = fp8_values(
+        program, {x for x, is_fp8 in zip(program.inputs, given, strict=True) if is_fp8}
+    )
+    return [x in found for x in program.outputs]
+
+
+def _kept_arguments(step: Step) -> list[Value]:
+    """Those whose values the step only moves, widens or scales."""
+    if step.name in _KEEP_VALUES:
+        return step.arguments[:1]
+    if step.name not in ("div", "mul"):
+        return []
+    left, right = step.arguments
+    return [left] * _is_scalar(right) + [right] * (step.name == "mul" and _is_scalar(left))
+
+
+def _is_scalar(value: Value) -> bool:
+    while value.step and value.step.name in _KEEP_VALUES and value.aval.size != 1:
+        value = value.step.arguments[0]
+    return value.aval.size == 1

@@ -1,0 +1,49 @@
+"""JAX's equations that call a jaxpr.
+
+Under `jax_remat3`, `jax_custom_vjp3` and `jax_custom_jvp3`, a checkpoint or a custom derivative
+is a `call_hi_primitive`, whose one parameter is an object that holds the rest. Here both forms look
+alike.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+# Each runs one body, once, on its own arguments.
+PLAIN = ("eval_jaxpr", "jit", "remat2")
+# By the class of such an object.
+_NAMES = {
+    "CheckpointName": "name",
+    "CustomJVPTraced": "custom_jvp_call",
+    "CustomVJPTraced": "custom_vjp_call",
+    "RematTraced": "remat2",
+}
+
+
+def name_of(equation: Any) -> str:
+    """That of its primitive, or of the one that it would have without those settings."""
+    return name_of_object(equation.params.get("_prim")) or equation.primitive.name
+
+
+def name_of_object(held: Any) -> str | None:
+    return _NAMES.get(type(held).__name__)
+
+
+def body_of(equation: Any) -> Any:
+    """The jaxpr of a `PLAIN` or a `CUSTOM` call, or else None."""
+    if name_of(equation) not in (*PLAIN, *CUSTOM):
+        return None
+    params = equation.params["_prim"].params if "_prim" in equation.params else equation.params
+    if "traced" in params:
+        return params["traced"].jaxpr
+    return params["jaxpr" if "jaxpr" in params else "call_jaxpr"]
+
+
+def body_arguments[T](equation: Any, arguments: Sequence[T]) -> list[T]:
+    """Those that the body takes. A `custom_vjp` can have more, which only its rule reads."""
+    if not (extra := len(arguments) - len(body_of(equation).in_avals)):
+        return list(arguments)
+    first = len(jax.tree.leaves(equation.params["_prim"].in_avals[0]))
+    return [*arguments[:first], *arguments[first + extra :]]

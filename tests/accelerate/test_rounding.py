@@ -1,0 +1,131 @@
+"""Every use of a value sees the same number, so a guard protects the branch that it chooses."""
+
+import itertools
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_gpumem as gm
+from tests.accelerate.checks import BIAS, EXACT, W, X, gradient, normal, ours
+from tests.fused.test_scalar_code import run_on_host, side_by_side
+from tests.helpers import BF16, F16, F32, ON_CUDA, ON_PALLAS, assert_same, needs_cuda_tools, spec
+
+
+def distances(u):
+    cosines = u @ u.T
+    return jnp.where(cosines <= 1, jnp.sqrt(2 - 2 * cosines), 0)
+
+
+def fractions(x, w):
+    y = x @ w * 3.3
+    return y - jnp.floor(y)
+
+
+def unit_vectors(*shape, dtype):
+    u = normal(*shape)
+    return (u / np.linalg.norm(u, axis=1, keepdims=True)).astype(dtype)
+
+
+def check_guards(rows, depth, dtype):
+    u, x = unit_vectors(rows, depth, dtype=dtype), normal(rows, depth, dtype=dtype)
+    for fn, args, limit in (distances, [u], 2), (fractions, [x, x.T], 1):
+        (entry,) = gm.explain(gm.accelerate(fn), *args)
+        assert (entry.op, "XLA runs" in entry.reason) == ("fused_matmul", False)
+        found = np.asarray(jax.jit(gm.accelerate(fn))(*args), F32)
+        assert ((found >= 0) & (found <= limit)).all()
+
+
+def test_a_kernel_makes_no_nan_and_no_negative_fraction(place):
+    check_guards(40, 64, BF16)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16, F32])
+@pytest.mark.parametrize("implementation", [ON_CUDA, ON_PALLAS])
+def test_nor_does_it_at_full_size(implementation, dtype):
+    with gm.options(implementation=implementation):
+        check_guards(4096, 1024, dtype)
+
+
+# Each is spelt in two ways, which JAX rounds alike.
+TERMS = [
+    (lambda p, y: p, lambda p, y: p),
+    (lambda p, y: p * y, lambda p, y: y * p),
+    (lambda p, y: p * p, lambda p, y: p**2),
+    (lambda p, y: p * 1.7 + y, lambda p, y: y + 1.7 * p),
+    (lambda p, y: (p - y) * 0.3, lambda p, y: 0.3 * (p - y)),
+    (lambda p, y: -p * y - p, lambda p, y: y * -p - p),
+]
+# Each is finite and not negative, if both of its arguments are the same number.
+GUARDS = [
+    lambda t, same: jnp.where(t <= 1, jnp.sqrt(1 - same), t),
+    lambda t, same: jnp.where(t > -1, 1 / (same + 1), -t),
+    lambda t, same: same - jnp.floor(t),
+    lambda t, same: jnp.ceil(t) - same,
+    lambda t, same: jnp.sqrt(jnp.maximum(t, 0.5) - same),
+    lambda t, same: jnp.sign(t - 0.25) * (same - 0.25),
+]
+
+
+def guarded(first, second, guard):
+    return lambda p, y: guard(*(f(g(p, y), y) for f, g in zip(first, second, strict=True)))
+
+
+def expression_in_a_kernel(epilogue, dtype):
+    fn = gm.accelerate(lambda x, w, y: epilogue(x @ w, y))
+    shapes = spec(8, 16, dtype=dtype), spec(16, 16, dtype=dtype), spec(8, 16, dtype=dtype)
+    with gm.options(implementation="cuda"):
+        (equation,) = jax.make_jaxpr(fn)(*shapes).eqns
+    return equation.params["epilogue"].extraction.expression
+
+
+@needs_cuda_tools
+@pytest.mark.parametrize("dtype", [BF16, F16, F32])
+def test_random_guarded_expressions(dtype, tmp_path):
+    cases = random.Random(np.dtype(dtype).name).sample(
+        [*itertools.product(TERMS, TERMS, GUARDS)], 24
+    )
+    epilogues = [guarded(*case) for case in cases]
+    sums, y = normal(20_000) * 2, normal(20_000, dtype=dtype, seed=1) * 2
+    expression = side_by_side(expression_in_a_kernel(x, dtype) for x in epilogues)
+    found = run_on_host(tmp_path, expression, [sums], [y])
+    assert (np.isfinite(found) & (found >= 0)).all()
+    if dtype == BF16:  # XLA's CPU compiler may merge a float32 or float16 product into a sum.
+        in_jax = jax.jit(lambda *xs: [f(*xs) for f in epilogues], compiler_options=EXACT)
+        assert_same(list(found.astype(dtype)), in_jax(sums.astype(dtype), y))
+
+
+def test_a_kernel_rounds_after_each_step(place):
+    def fn(x, w, y):
+        product = x @ w
+        return product, ((product + y) * 1.7 - y) * -product + y
+
+    for dtype in BF16, F16:
+        x, w, y = (z.astype(dtype) for z in (X, W, BIAS))
+        assert ours(gm.accelerate(fn), x, w, y) == {"fused": 1}
+        product, found = map(np.asarray, jax.jit(gm.accelerate(fn))(x, w, y))
+        assert_same(found, ((product + y) * np.array(1.7, dtype) - y) * -product + y)
+
+
+@pytest.mark.usefixtures("takes_all")
+def test_a_value_whose_last_bit_matters_is_computed_once():
+    def fn(x, w):
+        y = x @ w + BIAS
+        s = jax.nn.sigmoid(y)
+        return jnp.log1p(-s), (s < 1) & (y > 0)
+
+    equations = jax.make_jaxpr(gm.accelerate(fn))(X, W).eqns
+    (kernel,) = (x for x in equations if "epilogue" in x.params)
+    assert len(kernel.outvars) == 3
+    assert "logistic" not in [x.primitive.name for x in equations]
+
+
+@pytest.mark.usefixtures("takes_all")
+def test_a_gradient_outside_does_not_compute_such_a_value_again():
+    def fn(x, w):
+        return jax.nn.relu(jnp.tanh(x @ w) - 0.5)
+
+    assert ours(gm.accelerate(fn), X, W) == {"fused": 1}
+    assert ours(gradient(gm.accelerate(fn)), X, W) == {"dot": 3}
