@@ -80,7 +80,7 @@ def regression(model: nn.Module, shape: tuple[int, int, int]) -> Workload:
     return training(model, batch, squared_error)
 
 
-def fp8_regression(model: low_precision.Fp8Mlp, shape: tuple[int, int, int]) -> Workload:
+def fp8_regression(model: Any, shape: tuple[int, int, int]) -> Workload:
     batch = regression(model, shape).batch
 
     def initial_state(key: jax.Array) -> Any:

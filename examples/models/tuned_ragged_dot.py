@@ -12,15 +12,26 @@ import jax
 from tokamax._src.ops.ragged_dot.pallas_mosaic_gpu import Config, PallasMosaicGpuRaggedDot
 
 _TILE = {"block_m": 128, "block_n": 64, "block_k": 128, "split_k": 1}
-_ROWS_BY_WEIGHTS = PallasMosaicGpuRaggedDot(config=Config(**_TILE, num_stages=4, grid_tile_width=8))
-_ROWS_BY_ROWS = PallasMosaicGpuRaggedDot(config=Config(**_TILE, num_stages=2))
 _OVER_EACH_GROUP = jax.lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
+
+
+# Under `jit`, a kernel is lowered once for each shape, and not again for each layer.
+@jax.jit
+def _product(rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
+    op = PallasMosaicGpuRaggedDot(config=Config(**_TILE, num_stages=4, grid_tile_width=8))
+    return op(rows, weights, group_sizes=sizes)
+
+
+@jax.jit
+def _weights_gradient(rows: jax.Array, cotangent: jax.Array, sizes: jax.Array) -> jax.Array:
+    op = PallasMosaicGpuRaggedDot(config=Config(**_TILE, num_stages=2))
+    return op(rows, cotangent, group_sizes=sizes, ragged_dot_dimension_numbers=_OVER_EACH_GROUP)
 
 
 # tokamax's own gradient would go back to the default config.
 @jax.custom_vjp
 def ragged_dot(rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
-    return _ROWS_BY_WEIGHTS(rows, weights, group_sizes=sizes)
+    return _product(rows, weights, sizes)
 
 
 def _forward(*operands: jax.Array) -> Any:
@@ -29,10 +40,7 @@ def _forward(*operands: jax.Array) -> Any:
 
 def _backward(operands: Any, cotangent: jax.Array) -> Any:
     rows, weights, sizes = operands
-    of_weights = _ROWS_BY_ROWS(
-        rows, cotangent, group_sizes=sizes, ragged_dot_dimension_numbers=_OVER_EACH_GROUP
-    )
-    return ragged_dot(cotangent, weights.mT, sizes), of_weights, None
+    return _product(cotangent, weights.mT, sizes), _weights_gradient(rows, cotangent, sizes), None
 
 
 ragged_dot.defvjp(_forward, _backward)

@@ -12,6 +12,8 @@ from typing import Any, Protocol
 
 import jax
 
+from jax_gpumem.bench._case import NotApplicable
+
 _PACKAGE = "_jax_gpumem_example_models"
 
 
@@ -81,7 +83,7 @@ class TorchRun:
         import torch
 
         if jax.default_backend() != "gpu" or not torch.cuda.is_available():
-            raise RuntimeError("it needs a GPU that both JAX and PyTorch can use")
+            raise NotApplicable("it needs a GPU that both JAX and PyTorch can use")
         steps, graphs = example("pytorch.steps"), example("pytorch.graphs")
 
         def tensors(batch: Any) -> list[Any]:

@@ -5,6 +5,7 @@ import dataclasses
 import os
 import statistics
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from typing import Any
@@ -17,6 +18,7 @@ import jax_gpumem as gm
 from jax_gpumem._cuda import compiler
 from jax_gpumem._options import Implementation
 from jax_gpumem._timing import Pace, time_in_turns
+from jax_gpumem.bench._case import NotApplicable
 from jax_gpumem.bench._measure import OURS, WrongResult, reason_for
 from jax_gpumem.bench._model_contenders import (
     JaxRun,
@@ -128,6 +130,8 @@ class Race:
                 runs[peer] = run
             except Exception as error:  # Another library's failure should not cost the whole run.
                 excluded[peer] = reason_for(error)
+                if not isinstance(error, ModuleNotFoundError | NotApplicable | WrongResult):
+                    traceback.print_exception(error)  # A compiler's first line seldom says enough.
 
         window = _WINDOW_FACTOR * window_seconds
         pace = Pace(_WARM_UP_WINDOWS * window, window)
