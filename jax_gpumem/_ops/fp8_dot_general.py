@@ -9,6 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._ops.arguments import array_like
 from jax_gpumem._options import Implementation
 from jax_gpumem._rules.auto_axes import in_auto_axes
 from jax_gpumem._rules.fp8.training import fp8_dot
@@ -34,7 +35,14 @@ def fp8_dot_general(
     `precision` has no effect.
     """
     request = Request.of("fp8_dot_general", implementation, config)
-    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
+    lhs, rhs = array_like(request.op, "lhs", lhs), array_like(request.op, "rhs", rhs)
+    try:
+        (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimension_numbers
+    except (TypeError, ValueError):
+        raise TypeError(
+            "fp8_dot_general needs two pairs for dimension_numbers, the contracted axes and the"
+            f" batch axes; got {dimension_numbers!r}"
+        ) from None
     keywords = {
         "precision": precision,
         "preferred_element_type": preferred_element_type,
@@ -48,7 +56,6 @@ def fp8_dot_general(
             raise TypeError(f"fp8_dot_general takes and gives floats; {name} is {dtype}")
 
     def product(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimension_numbers
         a, b = _matrices(lhs, lhs_batch, lhs_summed), _matrices(rhs, rhs_batch, rhs_summed).mT
         return fp8_dot(a, b, dtype=out.dtype, rhs_columns=BLOCK, request=request).reshape(out.shape)
 

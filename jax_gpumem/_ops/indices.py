@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_gpumem._indexing import widened
+from jax_gpumem._ops.arguments import check_array
 
 
 def at_least_32_bits(indices: jax.Array) -> jax.Array:
@@ -15,15 +16,9 @@ def at_least_32_bits(indices: jax.Array) -> jax.Array:
     return indices.astype(np.int32) if is_integer and indices.dtype.itemsize < 4 else indices
 
 
-def array(op: str, name: str, value: Any) -> jax.Array:
-    """Under `jax.disable_jit`, nothing else converts it."""
-    if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
-        raise TypeError(f"{op} needs an array for {name}; got {type(value).__name__}")
-    return jnp.asarray(value)
-
-
 def integers(op: str, name: str, indices: Any) -> jax.Array:
-    indices = array(op, name, indices)
+    check_array(op, name, indices)
+    indices = jnp.asarray(indices)
     if indices.size == 0:  # An empty list comes as floats.
         return indices.astype(np.int32)
     if not jnp.issubdtype(indices.dtype, jnp.integer):

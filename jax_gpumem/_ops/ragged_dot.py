@@ -1,5 +1,4 @@
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import concrete_or_error
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._ops.arguments import array_like, dtype_of, static_integer
 from jax_gpumem._ops.indices import integers
 from jax_gpumem._ops.ragged_axes import on_matrices
 from jax_gpumem._ops.reroute import DEFAULT_PRECISION, call_rerouted
@@ -116,16 +115,24 @@ def summed_ragged_dot(
     whose id is negative or too large is dropped.
     """
     request = Request.of("summed_ragged_dot", implementation, config)
+    lhs, rhs = array_like(request.op, "lhs", lhs), array_like(request.op, "rhs", rhs)
+    group_sizes = integers(request.op, "group_sizes", group_sizes)
+    _check_ranks(request, lhs, rhs, group_sizes)
+    if preferred_element_type is not None:
+        dtype_of(request.op, "preferred_element_type", preferred_element_type)
     numerics = {"precision": precision, "preferred_element_type": preferred_element_type}
     call = prepare(request, lhs, rhs, group_sizes, None, **numerics)
     ids = _row_indices(request, "segment_ids", segment_ids)
     if ids.shape != call.lhs.shape[:1]:
         raise ValueError(
-            f"segment_ids needs an id for each of lhs's {len(call.lhs)} rows; got {len(ids)}"
+            f"{request.op}'s segment_ids needs an id for each of lhs's {len(call.lhs)} rows; got"
+            f" {len(ids)}"
         )
-    size = concrete_or_error(operator.index, num_segments, "summed_ragged_dot's num_segments")
+    size = static_integer(request.op, "num_segments", num_segments)
     if not 0 <= size < 2**31:
-        raise ValueError(f"num_segments must be at least 0 and below 2^31; got {size}")
+        raise ValueError(
+            f"{request.op}'s num_segments must be at least 0 and below 2^31; got {size}"
+        )
     params = call.params | {"indexed": Side.OUT, "segments": size}
     return ragged.ragged_dot(call.lhs, call.rhs, *call.routing, ids, **params)
 
@@ -147,16 +154,20 @@ def prepare(
     jax_s_own = functools.partial(lax.ragged_dot, **numerics)
     result, params = _resolved(request, jax_s_own, (lhs, rhs, sizes))
     lhs, rhs, sizes = map(jnp.asarray, (lhs, rhs, sizes))
-    if (lhs.ndim, rhs.ndim, sizes.ndim) != (2, 3, 1):
-        raise ValueError(
-            f"{request.op} needs shapes [rows, k], [groups, k, n] and [groups]; got {lhs.shape},"
-            f" {rhs.shape} and {sizes.shape}"
-        )
+    _check_ranks(request, lhs, rhs, sizes)
     routing: tuple[jax.Array, ...] = (as_int32(sizes),)
     if lhs_indices is not None:
         routing += (_row_indices(request, "lhs_indices", lhs_indices),)
         params["indexed"] = Side.LHS
     return Call(lhs, rhs, routing, params | {"form": Form.ROWS}, result.dtype)
+
+
+def _check_ranks(request: Request, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> None:
+    if (lhs.ndim, rhs.ndim, sizes.ndim) != (2, 3, 1):
+        raise ValueError(
+            f"{request.op} needs shapes [rows, k], [groups, k, n] and [groups]; got {lhs.shape},"
+            f" {rhs.shape} and {sizes.shape}"
+        )
 
 
 def _row_indices(request: Request, name: str, indices: Any) -> jax.Array:

@@ -7,7 +7,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_gpumem._indexing import BITWISE, Indexing, ReduceOp
-from jax_gpumem._ops.indices import array, integers
+from jax_gpumem._ops.arguments import check_array
+from jax_gpumem._ops.indices import integers
 from jax_gpumem._options import Implementation
 from jax_gpumem._rules import indexed
 from jax_gpumem._rules.request import Request
@@ -31,8 +32,10 @@ def scatter_reduce(
       op: `"add"`, `"min"` or `"max"`; for integers and booleans also `"and"`, `"or"` or `"xor"`.
     """
     if op not in get_args(ReduceOp):
-        raise ValueError(f"op must be one of {get_args(ReduceOp)}; got {op!r}")
+        raise ValueError(f"scatter_reduce's op must be one of {get_args(ReduceOp)}; got {op!r}")
     request = Request.of("scatter_reduce", implementation)
+    for name, value in {"operand": operand, "indices": indices, "updates": updates}.items():
+        check_array("scatter_reduce", name, value)
     if type(updates) is int and jnp.issubdtype(getattr(operand, "dtype", int), jnp.unsignedinteger):
         updates = np.array(updates, jnp.result_type(operand))  # jit would read it as signed.
     return _scatter_reduce(request, op, operand, indices, updates)
@@ -42,16 +45,24 @@ def scatter_reduce(
 def _scatter_reduce(
     request: Request, op: ReduceOp, operand: jax.Array, indices: jax.Array, updates: jax.Array
 ) -> jax.Array:
-    operand = array("scatter_reduce", "operand", operand)
+    operand, updates = jnp.asarray(operand), jnp.asarray(updates)
     indices = integers("scatter_reduce", "indices", indices)
-    updates = array("scatter_reduce", "updates", updates)
+    if operand.ndim == 0:
+        raise ValueError("scatter_reduce needs an operand with rows; got a scalar")
+    shape = indices.shape + operand.shape[1:]
+    pairs = zip(reversed(updates.shape), reversed(shape), strict=False)
+    if updates.ndim > len(shape) or any(given not in (1, size) for given, size in pairs):
+        raise ValueError(
+            f"scatter_reduce's updates must broadcast to indices.shape + operand.shape[1:], which"
+            f" is {shape}; got {updates.shape}"
+        )
     dtype = jnp.result_type(operand, updates)
     if op in BITWISE and not jnp.isdtype(dtype, ("bool", "integral")):
-        raise TypeError(f'op="{op}" needs integers or booleans; got {dtype}')
+        raise TypeError(f'scatter_reduce with op="{op}" needs integers or booleans; got {dtype}')
     method = "max" if op in BITWISE else op
     jax.eval_shape(lambda x, i, u: getattr(x.at[i], method)(u), operand, indices, updates)
 
-    rows = jnp.broadcast_to(updates.astype(dtype), indices.shape + operand.shape[1:])
+    rows = jnp.broadcast_to(updates.astype(dtype), shape)
     scatter = functools.partial(
         indexed.scatter, indexing=Indexing(0, from_end=True), op=op, request=request
     )

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._indexing import Indexing, clipped
+from jax_gpumem._ops.arguments import check_static, static_integer
 from jax_gpumem._ops.indices import integers
 from jax_gpumem._options import Implementation
 from jax_gpumem._rules import indexed
@@ -36,7 +37,16 @@ def segment_sum(
     """
     size: Any = np.max(segment_ids) + 1 if num_segments is None else num_segments
     size = concrete_or_error(None, size, "segment_sum() `num_segments` argument.")
-    size = size if jax.export.is_symbolic_dim(size) else np.asarray(size).item()
+    if not jax.export.is_symbolic_dim(size):
+        size = static_integer("segment_sum", "num_segments", size)
+    check_static(
+        "segment_sum",
+        indices_are_sorted=indices_are_sorted,
+        unique_indices=unique_indices,
+        bucket_size=bucket_size,
+        mode=mode,
+        out_sharding=out_sharding,
+    )
     options = (size, indices_are_sorted, unique_indices, bucket_size, mode, out_sharding)
     return _segment_sum(Request.of("segment_sum", implementation), options, data, segment_ids)
 
