@@ -9,7 +9,7 @@ import numpy as np
 from jax.core import max_dim
 
 FP8 = (np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2))
-# One step along K on the tensor cores. Only blocks of this size may leave a last one partial.
+# One step along K on the tensor cores.
 BLOCK = 128
 _SMALLEST_SCALE = np.finfo(np.float32).tiny
 
@@ -33,15 +33,16 @@ class Block(NamedTuple):
         return cls(*(max(1, min(size, x)) if isinstance(x, int) else size for size, x in sizes))
 
 
-def block_size(extent: int, count: int) -> int | None:
-    """Along an axis with `count` scales, or None if no size gives so many."""
+def block_sizes(extent: int, count: int) -> list[int]:
+    """The sizes that `count` scales along an axis suggest: `BLOCK`, and one that divides it."""
     if count == 1:
-        return max_dim(extent, 1)
+        return [max_dim(extent, 1)]
     if count == extent:
-        return 1
-    if count == -(-extent // BLOCK):
-        return BLOCK
-    return extent // count if 0 < count <= extent and extent % count == 0 else None
+        return [1]
+    sizes = [BLOCK] if count == -(-extent // BLOCK) else []
+    if 0 not in (count, extent) and extent % count == 0 and extent // count not in sizes:
+        sizes.append(extent // count)
+    return sizes
 
 
 def spread(scales: jax.Array, block: Block, shape: tuple[int, ...]) -> jax.Array:

@@ -1,20 +1,19 @@
-import operator
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.core import max_dim
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_gpumem._ops.arguments import array_like, dtype_of
+from jax_gpumem._ops.block_shapes import BlockShape, block_of
 from jax_gpumem._options import Implementation
 from jax_gpumem._rules.fp8.quantize import quantize_p
 from jax_gpumem._rules.request import Request
-from jax_gpumem._scaling import BLOCK, FP8, Block, block_size
+from jax_gpumem._scaling import BLOCK, FP8
 
 
 def quantize(
     x: ArrayLike,
-    block_shape: Sequence[int | None],
+    block_shape: BlockShape,
     dtype: DTypeLike = jnp.float8_e4m3fn,
     *,
     implementation: Implementation | None = None,
@@ -33,35 +32,21 @@ def quantize(
     Returns:
       Values of the shape of `x`, and scales with one row and column for each of the blocks.
     """
-    request, x, dtype = Request.of("quantize", implementation), jnp.asarray(x), np.dtype(dtype)
+    request, x = Request.of("quantize", implementation), array_like("quantize", "x", x)
+    dtype = dtype_of("quantize", "dtype", dtype)
     if dtype not in FP8:
         raise TypeError(f"quantize's dtype must be float8_e4m3fn or float8_e5m2; got {dtype}")
     if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise TypeError(f"quantize takes floats; got {x.dtype}")
+        raise TypeError(f"quantize takes floats for x; got {x.dtype}")
     if x.ndim < 2:
-        raise ValueError(f"quantize needs the shape [..., rows, K]; got {x.shape}")
-    if np.shape(block_shape) != (2,):  # type: ignore[arg-type]
-        raise ValueError(f"block_shape needs two sizes, rows and columns; got {block_shape!r}")
-    block = Block(*map(_checked_size, block_shape, x.shape[-2:]))
+        raise ValueError(f"quantize's x needs the shape [..., rows, K]; got {x.shape}")
+    block = block_of("quantize", "block_shape", block_shape, x.shape)
+    for size, extent in zip(block, x.shape[-2:], strict=True):
+        # The scales' shape alone could pass for that of other blocks, which do divide the axis.
+        if size not in (BLOCK, max_dim(extent, 1)) and extent % size != 0:
+            raise ValueError(
+                f"quantize needs each size in block_shape to be {BLOCK} or to divide its axis; got"
+                f" {size} for an axis of {extent}"
+            )
     values, scales = quantize_p.bind(x, block=block, dtype=dtype, request=request)
     return values, scales
-
-
-def _checked_size(given: int | None, extent: int) -> int:
-    if given is not None and not hasattr(given, "__index__"):
-        raise TypeError(f"block_shape takes integers and None; got {given!r}")
-    if given is not None and given < 1:
-        raise ValueError(f"block_shape's sizes must be at least 1; got {given}")
-    if not isinstance(extent, int):
-        if given not in (None, 1, BLOCK):
-            raise ValueError(f"a symbolic axis takes blocks of 1, {BLOCK} or None; got {given}")
-        return given or extent
-    whole = max(extent, 1)
-    size = whole if given is None else min(operator.index(given), whole)
-    # The scales' shape is all that tells `scaled_matmul` where the blocks are.
-    if extent and (read := block_size(extent, -(-extent // size))) != size:
-        raise ValueError(
-            f"blocks of {size} along an axis of {extent} give scales that scaled_matmul would"
-            f" {f'take for blocks of {read}' if read else 'refuse'}; use {BLOCK}, or pad the axis"
-        )
-    return size

@@ -22,6 +22,11 @@ def operand(shape, block, dtype=E4M3, seed=0):
     return integers(shape, dtype, seed, bound=2), scales
 
 
+def block_shapes(blocks):
+    """As the products' keywords."""
+    return dict(zip(("lhs_block_shape", "rhs_block_shape"), blocks, strict=True))
+
+
 def spread(scales, block, shape):
     rows, columns = _blocks_of(shape, block)
     return np.asarray(scales)[..., rows[:, None], columns]

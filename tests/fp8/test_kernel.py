@@ -8,7 +8,17 @@ import numpy as np
 import pytest
 
 import jax_gpumem as gm
-from tests.fp8.reference import E4M3, E5M2, ROW, STRIP, TENSOR, TILE, dequantized, operand
+from tests.fp8.reference import (
+    E4M3,
+    E5M2,
+    ROW,
+    STRIP,
+    TENSOR,
+    TILE,
+    block_shapes,
+    dequantized,
+    operand,
+)
 from tests.gemm.test_values import config
 from tests.helpers import BF16, F16, F32, assert_same, integers, into_poison
 from tests.ragged.reference import spans
@@ -25,7 +35,11 @@ def check(shapes, blocks, config=SMALL, dtypes=(E4M3, E4M3, F32), epilogue=None)
     left, right = (dequantized(*x, block) for x, block in zip(sides, blocks, strict=True))
     expected = (epilogue or np.asarray)(left @ right.mT)
     product = functools.partial(
-        gm.scaled_matmul, preferred_element_type=dtypes[2], epilogue=epilogue, config=config
+        gm.scaled_matmul,
+        preferred_element_type=dtypes[2],
+        epilogue=epilogue,
+        config=config,
+        **block_shapes(blocks),
     )
     assert_same(into_poison(product, a, b, a_scales, b_scales), expected.astype(dtypes[2]))
 
@@ -43,7 +57,9 @@ def check_grouped(shape, sizes, blocks, config=SMALL, unused=np.nan, epilogue=No
     a[span.stop :] = unused
     if blocks[0][0] == 1:
         a_scales[span.stop :] = unused
-    product = functools.partial(gm.scaled_ragged_dot, epilogue=epilogue, config=config)
+    product = functools.partial(
+        gm.scaled_ragged_dot, epilogue=epilogue, config=config, **block_shapes(blocks)
+    )
     expected = (epilogue or np.asarray)(expected)
     assert_same(into_poison(product, a, b, a_scales, b_scales, np.int32(sizes)), expected)
 

@@ -68,7 +68,7 @@ def test_many_blocks(shape, block, transposed):
         check(shape, block, transposed=transposed)
 
 
-@pytest.mark.parametrize("block", [STRIP, TILE, ROW, TENSOR, (2, 32)], ids=str)
+@pytest.mark.parametrize("block", [STRIP, TILE, ROW, TENSOR, (2, 32), (65, 80)], ids=str)
 def test_xla(block):
     with gm.options(implementation="xla"):
         check((2, 130, 160), block, slack=1e-6)
@@ -87,7 +87,12 @@ def test_vmap_and_empty_arrays():
     mapped = jax.vmap(lambda x: gm.quantize(x, STRIP), 1)(x)
     assert_same(mapped, gm.quantize(x.swapaxes(0, 1), STRIP))
     values, scales = gm.quantize(jnp.ones((0, 130)), STRIP)
-    assert gm.scaled_matmul(values, values, scales, scales).shape == (0, 0)
+    assert (
+        gm.scaled_matmul(
+            values, values, scales, scales, lhs_block_shape=STRIP, rhs_block_shape=STRIP
+        ).size
+        == 0
+    )
 
 
 X = np.ones((4, 200), F32)
@@ -97,13 +102,14 @@ X = np.ones((4, 200), F32)
     ("arguments", "error", "message"),
     [
         ((X, STRIP, BF16), TypeError, "dtype must be float8_e4m3fn or float8_e5m2; got bfloat16"),
-        ((X.astype(int), STRIP), TypeError, "takes floats; got int"),
+        ((X.astype(int), STRIP), TypeError, "takes floats for x; got int"),
         ((X[0], STRIP), ValueError, r"\[..., rows, K\]; got \(200,\)"),
         ((X, 128), ValueError, "two sizes"),
         ((X, (1, 0)), ValueError, "at least 1; got 0"),
-        ((X, (1, 1.5)), TypeError, "integers and None; got 1.5"),
-        ((X, (1, 100)), ValueError, "would take for blocks of 128"),
-        ((X, (1, 32)), ValueError, "would refuse"),
+        ((X, (1, 1.5)), TypeError, "quantize needs a static integer .* block_shape .* got 1.5"),
+        ((X, (1, 32)), ValueError, "128 or to divide its axis; got 32 for an axis of 200"),
+        ((None, STRIP), TypeError, "quantize needs an array for x; got NoneType"),
+        ((X, STRIP, None), TypeError, "quantize needs a dtype for dtype; got None"),
     ],
 )
 def test_bad_arguments_are_named(arguments, error, message):

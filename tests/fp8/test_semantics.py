@@ -1,6 +1,7 @@
 """What `scaled_matmul` means, under transformations too, and how it is chosen."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +33,7 @@ def named(request):
     ],
     ids=str,
 )
-def test_blocks_follow_from_the_scales_shapes(named, shapes, blocks):
+def test_each_kind_of_block(named, shapes, blocks):
     check(shapes, blocks, None, (E5M2, E4M3, BF16))
 
 
@@ -63,6 +64,52 @@ PRODUCT = dequantized(A, A_SCALES, STRIP) @ dequantized(B, B_SCALES, ROW).T
 
 def biased(a, b, a_scales, b_scales, bias):
     return gm.scaled_matmul(a, b, a_scales, b_scales, epilogue=lambda acc: acc * bias)
+
+
+@pytest.mark.parametrize(
+    ("side", "block", "grouped"),
+    [(0, (1, 96), False), (1, (1, 128), True), (0, (128, 1), True), (1, (96, 1), False)],
+    ids=str,
+)
+def test_scales_that_fit_two_ways_need_a_block_shape(side, block, grouped):
+    shapes = [(192, 192), (1, 192, 192)]
+    blocks = [block, (1, 64)] if side == 0 else [(1, 64), block]
+    arguments = a, b, a_scales, b_scales = arguments_of(shapes, blocks)
+    expected = dequantized(a, a_scales, blocks[0]) @ dequantized(b, b_scales, blocks[1])[0].T
+    op = gm.scaled_ragged_dot if grouped else gm.scaled_matmul
+    arguments += (np.int32([192]),) * grouped
+    keyword = ("lhs_block_shape", "rhs_block_shape")[side]
+    with pytest.raises(ValueError, match=rf"{op.__name__}.*{keyword}={re.escape(str(block))}"):
+        op(*arguments)
+    found = on_cpu(functools.partial(op, **{keyword: block}), *arguments)
+    assert_same(found.reshape(192, 192), expected.astype(F32))
+
+
+def test_a_block_shape_under_vmap_and_on_a_mesh():
+    blocks = [(1, 96), (96, 128)]
+    arguments = a, b, a_scales, b_scales = arguments_of([(2, 4, 192), (192, 192)], blocks)
+    expected = dequantized(a, a_scales, blocks[0]) @ dequantized(b, b_scales, blocks[1]).T
+    product = functools.partial(
+        gm.scaled_matmul, lhs_block_shape=blocks[0], rhs_block_shape=blocks[1]
+    )
+    with jax.set_mesh(jax.make_mesh((2, 2), ("x", "y"), devices=jax.devices("cpu"))):
+        sharded = jax.device_put(arguments, (jax.P(None, "x"), jax.P("y")) * 2)
+        found = jax.jit(jax.vmap(product, (0, None, 0, None)))(*sharded)
+    assert_same(found, expected.astype(F32))
+
+
+@pytest.mark.parametrize(
+    ("block", "error", "message"),
+    [
+        ((1, 64), ValueError, r"with lhs_block_shape=\(1, 64\), which needs \(5, 4\)"),
+        (TENSOR, ValueError, r"which needs \(1, 1\)"),
+        (128, ValueError, "scaled_matmul's lhs_block_shape needs two sizes"),
+        ((1, 128.0), TypeError, "static integer for each size in lhs_block_shape"),
+    ],
+)
+def test_a_block_shape_must_fit_the_scales(block, error, message):
+    with pytest.raises(error, match=message):
+        gm.scaled_matmul(A, B, A_SCALES, B_SCALES, lhs_block_shape=block)
 
 
 @pytest.mark.parametrize("mapped", [(0,), (1, 2), (3,), (4,)], ids=str)
@@ -98,8 +145,9 @@ def test_shard_map(named):
     assert_same(jax.jit(sharded)(A, B, A_SCALES, B_SCALES, BIAS), (PRODUCT * BIAS).astype(F32))
 
 
-def test_an_explicit_mesh():
-    arguments = arguments_of([(260, 256), (256, 256)], [STRIP, TILE])
+@pytest.mark.parametrize("blocks", [[STRIP, TILE], [ROW, TILE], [ROW, ROW]], ids=str)
+def test_an_explicit_mesh(blocks):
+    arguments = arguments_of([(260, 256), (256, 256)], blocks)
     expected = on_cpu(gm.scaled_matmul, *arguments)
     with jax.set_mesh(jax.make_mesh((2, 2), ("x", "y"), devices=jax.devices("cpu"))):
         found = gm.scaled_matmul(*jax.device_put(arguments, (jax.P("x"), jax.P("y")) * 2))
@@ -130,6 +178,8 @@ def test_gradients_reach_an_epilogue_but_not_the_blocks(named):
         ((A, B, A_SCALES[None], 1.0), ValueError, r"lhs_scales of shape \(1, 5, 2\) do not fit"),
         ((np.stack([A] * 2), np.stack([B] * 3), 1.0, 1.0), ValueError, "do not broadcast"),
         ((A, B, 1.0, 1.0, np.int32), TypeError, "must be a float type; got int32"),
+        ((A, B, 1.0, 1.0, None), TypeError, "needs a dtype for preferred_element_type; got None"),
+        ((A, B, None, 1.0), TypeError, "scaled_matmul needs an array for lhs_scales; got NoneType"),
     ],
 )
 def test_bad_arguments_are_named(arguments, error, message):

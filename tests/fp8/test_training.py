@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jax_gpumem as gm
-from tests.fp8.reference import STRIP, TILE, rounded
+from tests.fp8.reference import STRIP, TILE, block_shapes, rounded
 from tests.helpers import BF16, F32, ON_CUDA, assert_same, on_cpu, spec
 
 PLAIN = ((1,), (0,)), ((), ())
@@ -110,7 +110,7 @@ def test_export_with_any_number_of_rows():
     def both(x, w):
         (a, a_scales), (b, b_scales) = gm.quantize(x, STRIP), gm.quantize(w.T, TILE)
         gradient = jax.grad(lambda w: 7 * gm.fp8_dot_general(x, w, PLAIN).sum())(w)
-        return gm.scaled_matmul(a, b, a_scales, b_scales), gradient
+        return gm.scaled_matmul(a, b, a_scales, b_scales, **block_shapes([STRIP, TILE])), gradient
 
     x, w = signs((130, 200), 1), signs((200, 8), 2)
     (rows,) = jax.export.symbolic_shape("rows")
@@ -134,6 +134,8 @@ def test_bad_arguments_are_named():
         gm.fp8_dot_general(np.ones((2, 2), np.int32), np.ones((2, 2), np.int32), PLAIN)
     with pytest.raises(TypeError, match="contracting dimensions to have the same shape"):
         gm.fp8_dot_general(X[0], X[0], PLAIN)
+    with pytest.raises(TypeError, match="fp8_dot_general needs two pairs for dimension_numbers"):
+        gm.fp8_dot_general(X[0], W[0], None)
 
 
 @pytest.mark.slow

@@ -283,7 +283,7 @@ def test_fp8_is_split_only_between_blocks(launched):
     check_values(cases, AUTO)
     assert [(16, 128), (256, 128), (16, 1), (2, 1)] in launched
     assert [(32, 128), (256, 128), (32, 1), (2, 1)] in launched
-    assert [(16, 256), (128, 256), (16, 1), (1, 128)] in launched
+    assert [(16, 256), (128, 256), *[(16, 1), (1, 128)] * 2] in launched
     assert [(16, 256), (1, 128, 256), (1,), (16, 2), (1, 1, 2)] in launched
 
 

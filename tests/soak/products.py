@@ -250,7 +250,9 @@ def scaled_matmul(draw):
 
     op = gm.scaled_ragged_dot if sizes else gm.scaled_matmul
     (a, a_scales), (b, b_scales) = sides
-    product = functools.partial(op, preferred_element_type=result, config=config)
+    product = functools.partial(
+        op, preferred_element_type=result, config=config, **fp8.block_shapes(blocks)
+    )
     return Case(f"{blocks}, {config}", product, (a, b, a_scales, b_scales, *sizes), expected)
 
 

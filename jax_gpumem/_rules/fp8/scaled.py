@@ -13,6 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from jax_gpumem._errors import UnsupportedError
+from jax_gpumem._exponents import Bands, are_moderate, times_power_of_two
 from jax_gpumem._ragged import Form
 from jax_gpumem._rules.ragged.primitive import xla_ragged_dot
 from jax_gpumem._rules.ragged.transforms import in_a_loop
@@ -26,7 +27,10 @@ scaled_p = Primitive("gpumem_scaled_dot")
 
 
 class Scaling(NamedTuple):
-    """An operand with no block has no scales here, because an epilogue applies them."""
+    """An operand with no block has no scales here, because an epilogue applies them.
+
+    The other's must then keep the sums within float32, as those of `normalized_rows` do.
+    """
 
     lhs: Block | None
     rhs: Block | None
@@ -45,26 +49,55 @@ class Scaling(NamedTuple):
 def xla_scaled_dot(
     *operands: jax.Array, scaling: Scaling, preferred_element_type: np.dtype
 ) -> jax.Array:
+    """XLA multiplies values by their scales first, which is only safe for moderate scales."""
+    lhs_scales, rhs_scales = scales = scaling.scales(operands)
+
+    def directly() -> jax.Array:
+        return _sums(operands, scales, scaling).astype(preferred_element_type)
+
+    if lhs_scales is None or rhs_scales is None:
+        return directly()
+
+    def by_bands() -> jax.Array:
+        """Each pair of bands takes a product, with scales that have been brought near 1."""
+        lhs, rhs = Bands(lhs_scales), Bands(rhs_scales)
+
+        def add_pair(pair: jax.Array, total: jax.Array) -> jax.Array:
+            (a, a_exponent), (b, b_exponent) = lhs[pair // rhs.count], rhs[pair % rhs.count]
+            sums = _sums(operands, [a, b], scaling)
+            return total + times_power_of_two(sums, a_exponent + b_exponent)
+
+        zeros = jnp.zeros_like(directly(), jnp.float32)
+        total = lax.fori_loop(0, lhs.count * rhs.count, add_pair, zeros)
+        return total.astype(preferred_element_type)
+
+    return lax.cond(are_moderate(lhs_scales) & are_moderate(rhs_scales), directly, by_bands)
+
+
+def _sums(
+    operands: Sequence[jax.Array], scales: Sequence[jax.Array | None], scaling: Scaling
+) -> jax.Array:
     # bfloat16 holds all fp8 values. XLA would multiply those as fp8, with short sums by default.
     is_plain = scaling.lhs is None and scaling.rhs is None
     lhs, rhs = (x.astype(jnp.bfloat16 if is_plain else jnp.float32) for x in operands[:2])
     lhs, rhs = (
-        x if scales is None or block is None else x * spread(scales, block, x.shape)
-        for x, scales, block in zip((lhs, rhs), scaling.scales(operands), scaling[:2], strict=True)
+        x if own is None or block is None else x * spread(own, block, x.shape)
+        for x, own, block in zip((lhs, rhs), scales, scaling[:2], strict=True)
     )
     precision = lax.Precision.HIGHEST if is_plain else lax.Precision.DEFAULT
     numerics: dict[str, Any] = {"precision": precision, "preferred_element_type": jnp.float32}
     if scaling.grouped:
         numerics |= {"form": Form.ROWS_BY_TRANSPOSE, "indexed": None, "segments": None}
-        sums = xla_ragged_dot(lhs, rhs, operands[2], **numerics)
-    else:
-        sums = jnp.matmul(lhs, rhs.mT, **numerics)
-    return sums.astype(preferred_element_type)
+        return xla_ragged_dot(lhs, rhs, operands[2], **numerics)
+    return jnp.matmul(lhs, rhs.mT, **numerics)
 
 
 @scaled_p.def_abstract_eval
-def _abstract_eval(*operands: ShapedArray, request: Request, **params: Any) -> Any:
-    return jax.make_jaxpr(functools.partial(xla_scaled_dot, **params))(*operands).out_avals[0]
+def _abstract_eval(
+    *operands: ShapedArray, scaling: Scaling, preferred_element_type: np.dtype, request: Request
+) -> Any:
+    traced = jax.make_jaxpr(lambda *x: _sums(x, scaling.scales(x), scaling))(*operands)
+    return traced.out_avals[0].update(dtype=preferred_element_type)
 
 
 def refuse_derivative(*_: Any, request: Request, **__: Any) -> NoReturn:

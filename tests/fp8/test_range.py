@@ -1,0 +1,159 @@
+"""Scales from all of float32's range, against float64."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jax_gpumem as gm
+from tests.fp8.reference import E4M3, E5M2, ROW, STRIP, TENSOR, TILE, dequantized, operand, rounded
+from tests.fp8.test_kernel import SMALL
+from tests.helpers import F32, assert_same
+from tests.simulator.in_jax import only_without_a_gpu
+
+LARGEST, TINY = float(np.finfo(F32).max), float(np.finfo(F32).tiny)
+DEPTH = 384
+everywhere = pytest.mark.parametrize(
+    "place",
+    [
+        "xla",
+        pytest.param("simulated", marks=only_without_a_gpu),
+        pytest.param("on the card", marks=pytest.mark.gpu),
+    ],
+    indirect=True,
+)
+
+
+def product_in(place, op=gm.scaled_matmul):
+    keywords = {"implementation": "xla"} if place == "xla" else {"config": SMALL}
+
+    @jax.jit
+    def product(*arguments):
+        with jax.default_matmul_precision("highest"):
+            return op(*arguments, **keywords)
+
+    return product
+
+
+def extreme(rng, block, dtype, lowest_exponent, rows=40):
+    """Each row of blocks has one magnitude of values, which the tensor cores add exactly."""
+    values, scales = operand((rows, DEPTH), block, F32, rng.integers(1000))
+    info = jax.numpy.finfo(dtype)
+    sizes = 2.0 ** rng.integers(info.minexp - info.nmant, info.maxexp - 1, (rows, 1))
+    values = values * sizes * rng.choice([0, 1, 1, 1], (rows, 1))
+    scales = rng.choice([-1, 1], scales.shape) * 2.0 ** rng.uniform(
+        lowest_exponent, 127.9, scales.shape
+    )
+    return values.astype(dtype), scales.astype(F32)
+
+
+def assert_close(found, left, right):
+    """Wherever float32 holds the terms. Returns how many results that is, apart from zeros."""
+    exact, bound = left @ right.T, abs(left) @ abs(right).T
+    fits = bound < LARGEST
+    error = abs(np.asarray(found, np.float64)[fits] - exact[fits])
+    # A CPU flushes each block's term if that is subnormal.
+    np.testing.assert_array_less(error, 1e-5 * bound[fits] + 4 * TINY)
+    return np.count_nonzero(abs(exact[fits]) > 100 * TINY)
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("blocks", "grouped"),
+    [
+        ([ROW, ROW], False),
+        ([STRIP, ROW], False),
+        ([STRIP, STRIP], False),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [([TENSOR, STRIP], False), ([STRIP, TILE], False), ([ROW, STRIP], True)]
+        ),
+    ],
+    ids=str,
+)
+def test_any_scales(place, blocks, grouped):
+    rng = np.random.default_rng(0)
+    product = product_in(place, gm.scaled_ragged_dot if grouped else gm.scaled_matmul)
+    # The simulator runs in XLA's threads, where the CPU may take subnormals for zeros.
+    lowest = -126 if place == "simulated" else -149
+    compared = 0
+    for draw in range(1 if place == "simulated" else 20):
+        sides = [extreme(rng, *x, lowest) for x in zip(blocks, (E5M2, E4M3), strict=True)]
+        (a, a_scales), (b, b_scales) = sides
+        if (
+            blocks == [STRIP, STRIP] and draw % 2 == 0
+        ):  # The kernel changes loops at the last block.
+            a_scales[:, :-1] = b_scales[:, :-1] = 2.0**-60
+        if grouped:
+            found = product(a, b[None], a_scales, b_scales[None], np.int32([40]))
+        else:
+            found = product(a, b, a_scales, b_scales)
+        left, right = (dequantized(*x, block) for x, block in zip(sides, blocks, strict=True))
+        compared += assert_close(found, left, right)
+    assert compared > 100
+
+
+VALUES = np.full((2, 256), 448, E4M3)
+
+
+@everywhere
+@pytest.mark.parametrize("shapes", [[(), ()], [(2, 2), (1, 1)], [(2, 2), (1, 2)]], ids=str)
+def test_either_operand_may_have_the_large_scale(place, shapes):
+    product = product_in(place)
+    for pair in [(1e33, 1e-33), (1e38, 1e-40)][: 1 if place == "simulated" else 2]:
+        one, other = (
+            product(VALUES, VALUES, *(np.full(*x, F32) for x in zip(shapes, order, strict=True)))
+            for order in (pair, pair[::-1])
+        )
+        exact = 448**2 * 256 * np.prod(np.float32(pair), dtype=np.float64)
+        np.testing.assert_allclose([one, other], exact, rtol=1e-5)
+        if not shapes[0]:
+            assert_same(one, other)
+
+
+@pytest.mark.parametrize("pair", [(1e33, 1e-33), (1e-23, 1e-22), (1e-40, 1e38)])
+def test_xla_does_not_merge_constant_scales(pair):
+    product = lambda x: gm.scaled_matmul(x, x, *pair, implementation="xla")  # noqa: E731
+    exact = 448**2 * 256 * np.prod(np.float32(pair), dtype=np.float64)
+    np.testing.assert_allclose(jax.jit(product)(VALUES), exact, rtol=1e-6)
+
+
+@pytest.mark.slow
+@everywhere
+@pytest.mark.parametrize("blocks", [(1, 1), (2, 1), (2, 2)], ids=str)
+def test_zero_infinite_and_nan_scales(place, blocks):
+    scales = np.float32([0, np.inf, -np.inf, np.nan, 1, 2**-20, 2**20])[:, None]
+    values = np.full((len(scales), 256), 448, E4M3)
+    found = product_in(place)(values, values, *(scales.repeat(x, 1) for x in blocks))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(found, scales * scales.T * (448**2 * 256))
+
+
+@pytest.mark.parametrize(
+    ("implementation", "rhs_shape"), [("xla", ()), (None, (2, 1)), (None, (2, 2))], ids=str
+)
+def test_derivatives_by_scales_per_row(implementation, rhs_shape):
+    @jax.jit
+    @jax.grad
+    def gradient(lhs_scales, rhs_scales):
+        with jax.default_matmul_precision("highest"):
+            keywords = {"implementation": implementation}
+            return gm.scaled_matmul(VALUES, VALUES, lhs_scales, rhs_scales, **keywords).sum()
+
+    for own, other in [(3, 5), (0, 5), (1e33, 1e-33), (1e-30, 1e30), (1e-30, 1e-20)]:
+        found = gradient(np.full((2, 1), own, F32), np.full(rhs_shape, other, F32))
+        np.testing.assert_allclose(found, 2 * 448**2 * 256 * other, rtol=1e-5)
+
+
+@everywhere
+def test_fp8_dot_general(place):
+    """Its scales multiply to a subnormal in some results, and one is near the top in others."""
+    rng = np.random.default_rng(0)
+    x = (rng.choice([1, 2], (3, 256)) * np.array([[1e-19], [1e38], [1]])).astype(F32)
+    w = (rng.choice([1, 2], (8, 256)) * 1e-19).astype(F32)
+    numbers = ((1,), (1,)), ((), ())
+    found = product_in(place, functools.partial(gm.fp8_dot_general, dimension_numbers=numbers))(
+        x, w
+    )
+    np.testing.assert_allclose(found, rounded(x, STRIP) @ rounded(w, TILE).T, rtol=1e-5)
