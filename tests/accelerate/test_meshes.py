@@ -10,10 +10,12 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jax_gpumem as gm
+from jax_gpumem._accelerate import indexing
 from tests.accelerate.checks import EXPERTS, SIZES, X, assert_close, compare, normal
 from tests.helpers import needs_cuda_tools, spec
 from tests.sharding import programs
 from tests.sharding.programs import AUTO, BOTH, EXPLICIT, LAYOUTS, Case, mesh_of, typed
+from tests.sharding.stand_in import stand_in_for_kernels
 from tests.sharding.test_collectives import calls, collectives, compiled
 
 pytestmark = needs_cuda_tools
@@ -24,11 +26,11 @@ def accelerated(case):
     return case._replace(function=gm.accelerate(case.function))
 
 
-def on_cpu_devices(case, types):
+def on_cpu_devices(case, types, implementation="cuda"):
     """The results, and the compiled program's collectives."""
     with jax.set_mesh(mesh := mesh_of(types)):
         arguments = programs.arguments([case], mesh)
-        program = programs.program([case], mesh, "cuda").lower(arguments).compile()
+        program = programs.program([case], mesh, implementation).lower(arguments).compile()
         return program(arguments), collectives(program.as_text())
 
 
@@ -55,7 +57,26 @@ def test_the_gradient_of_a_large_embedding_moves_its_rows_and_not_the_table(take
     (found, ours), (expected, theirs) = (on_cpu_devices(x, AUTO) for x in (accelerated(case), case))
     assert_close(found, expected)
     assert takes_all == [[(8, 16), (8,)]]
-    assert ours.total() <= theirs.total() + ids.nbytes
+    assert ours.total() <= theirs.total()
+
+
+@pytest.mark.parametrize(
+    ("table", "rows", "shards"),
+    [
+        (P(None, BOTH), P(BOTH), [[(8, 16), (8,)]]),
+        (P("y", "x"), P("x"), [[(8, 32), (8,)]]),
+        (P("y", "x"), P("x", "y"), []),
+    ],
+    ids=["XLA's all-to-all", "our all-to-all", "left to XLA"],
+)
+def test_the_callback_selects_the_kernel_or_xla_s_op(monkeypatch, table, rows, shards):
+    launched = stand_in_for_kernels(monkeypatch)
+    monkeypatch.setitem(indexing._LEAST_BYTES, 4, 0)
+    arrays = normal(256, 64), np.array([3, 3, 100, 255, 64, 0, 7, 200], np.int32)
+    case = Case(lambda table, ids: table[ids], arrays, (table, P(rows[0])), rows, 1)
+    found, expected = (on_cpu_devices(x, AUTO, None)[0] for x in (accelerated(case), case))
+    assert_close(found, expected)
+    assert launched == shards
 
 
 def test_a_tangent_clamps_to_the_whole_table_and_not_to_a_shard(takes_all):

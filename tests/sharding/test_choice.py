@@ -73,6 +73,15 @@ def test_shards_that_end_within_a_block_are_left_to_xla():
     assert by_rows.reason == "the kernel needs an axis whole that is sharded"
 
 
+def test_explain_says_when_the_shardings_leave_an_op_to_xla():
+    def gathered(x, w):
+        return gm.matmul(x, w, out_sharding=P())
+
+    (entry,) = explained(gathered, EXPLICIT, "column")
+    assert entry.implementation == "xla"
+    assert entry.reason.startswith("the arrays' shardings disagree")
+
+
 def test_explain_says_when_the_epilogue_follows_a_sum():
     gate = lambda x, w: gm.gated_matmul(x, w, w + 1, out_sharding=typed(P()))  # noqa: E731
     (entry,) = explained(gate, EXPLICIT, "row")

@@ -20,7 +20,6 @@ def take(table: jax.Array, indices: jax.Array, *, indexing: Indexing, fill: byte
     value = np.frombuffer(fill, table.dtype)[0].item()
     if table.shape[indexing.axis] == 0:
         return lax.full_like(table, value, shape=indexing.rows_shape(table.shape, indices.shape))
-    indices = indexing.for_take(indices, table.shape[indexing.axis])
     return _at(indexing, lambda at, **how: at.get(fill_value=value, **how))(table, indices)
 
 
@@ -61,7 +60,7 @@ def _at(indexing: Indexing, access: Callable[..., jax.Array]) -> Callable[..., j
         return access(
             table.at[*[slice(None)] * axis, _safe_to_narrow(indices, table.shape[axis])],
             *rows,
-            mode="fill",
+            mode="promise_in_bounds" if indexing.take_clamps else "fill",
             wrap_negative_indices=indexing.from_end,
             indices_are_sorted=indexing.indices_are_sorted,
             unique_indices=indexing.unique_indices,

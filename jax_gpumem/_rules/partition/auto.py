@@ -2,13 +2,16 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 from jax.sharding import AxisType, Mesh, NamedSharding
 
@@ -16,7 +19,8 @@ from jax_gpumem._rules import jax_private
 from jax_gpumem._rules.lowering import sharded_like
 from jax_gpumem._rules.partition.call import Call
 from jax_gpumem._rules.partition.factors import Factors
-from jax_gpumem._rules.partition.layout import Spec, choose_layout
+from jax_gpumem._rules.partition.layout import Layout, partition_spec
+from jax_gpumem._rules.partition.moves import Spec
 
 
 def mesh_of(ctx: mlir.LoweringRuleContext) -> Mesh | None:
@@ -45,9 +49,15 @@ def mesh_of(ctx: mlir.LoweringRuleContext) -> Mesh | None:
     )
 
 
-def lower(call: Call, mesh: Mesh, key: str, ctx: Any, *values: Any) -> Any:
-    """`key` must change with anything that changes what the shards run."""
-    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in ctx.avals_out]
+def lower(
+    call: Call, mesh: Mesh, key: str, in_xla: mlir.LoweringRule, ctx: Any, *values: Any
+) -> Any:
+    """`key` must change with anything that changes what the shards run.
+
+    The callback comes too late to hand an op back to XLA. So an op that may yield is lowered both
+    ways, the callback returns a constant that selects one, and XLA deletes the other.
+    """
+    results = [*(ShapedArray(x.shape, x.dtype) for x in ctx.avals_out), ShapedArray((), bool)]
 
     def arguments(*operands: jax.Array) -> list[jax.Array]:
         beacons = [_beacon(ctx.module_context.axis_context)] if mesh.manual_axes else []
@@ -64,10 +74,14 @@ def lower(call: Call, mesh: Mesh, key: str, ctx: Any, *values: Any) -> Any:
         sharding_rule=_sharding_rule(call.factors, has_beacon=bool(mesh.manual_axes)),
     )
     types = jax.make_jaxpr(arguments)(*ctx.avals_in).out_avals
-    values = mlir.lower_fun(arguments)(ctx.replace(), *values)
-    shards = jax_private.lower_custom_partitioning(ctx.replace(avals_in=types), op, key, values)
+    stored = mlir.lower_fun(arguments)(ctx.replace(), *values)
+    inner = ctx.replace(avals_in=types, avals_out=results)
+    *ours, is_ours = jax_private.lower_custom_partitioning(inner, op, key, stored)
+    if call.may_yield_to_xla:
+        pairs = zip(ours, in_xla(ctx.replace(), *values), strict=True)
+        ours = [stablehlo.select(is_ours, *pair) for pair in pairs]
     typed = mlir.lower_fun(lambda *xs: list(map(sharded_like, xs, ctx.avals_out)))
-    return typed(ctx.replace(avals_in=ctx.avals_out), *shards)
+    return typed(ctx.replace(avals_in=ctx.avals_out), *ours)
 
 
 def _sharding_rule(factors: Factors, has_beacon: bool) -> SdyShardingRule:
@@ -78,7 +92,8 @@ def _sharding_rule(factors: Factors, has_beacon: bool) -> SdyShardingRule:
         return ArrayMapping(*(names.setdefault(label, f"f{len(names)}") for label in own))
 
     operands = [x.labels for x in factors.operands]
-    mappings = [(*map(mapping, x),) for x in (operands + [[None]] * has_beacon, factors.results)]
+    arrays = operands + [[None]] * has_beacon, [*factors.results, []]
+    mappings = [(*map(mapping, x),) for x in arrays]
     labels = {label for own in operands for label in own}
     summed = tuple(name for x, name in names.items() if x in labels and factors.is_summed(x))
     return SdyShardingRule(*mappings, reduction_factors=summed)
@@ -88,21 +103,38 @@ def _partition(call: Call, mesh: Mesh, _: Any, arguments: Any, results: Any) -> 
     count = len(call.factors.operands)
     operands, beacons = arguments[:count], arguments[count:]
     group = _group_of(beacons[0], mesh) if beacons else mesh
-    layout = call.on(mesh.shape)
-    if group is not None:
-        given, wanted = ([_spec(x, group) for x in arrays] for arrays in (operands, results))
-        layout = choose_layout(layout, given, wanted, may_pad=True)
+    layout = _layout(call, mesh, group, (*operands, *results[:-1]))
     manual = mesh.abstract_mesh.update(axis_types=(AxisType.Manual,) * len(mesh.axis_names))
 
     def run(*shards: jax.Array) -> tuple[jax.Array, ...]:
         with jax.sharding.use_abstract_mesh(manual), jax_private.without_tracebacks():
-            return call.run(layout, *shards[:count])
+            if layout is None:
+                return tuple(jnp.zeros(x.shape, x.dtype) for x in results)
+            return *call.run(layout, *shards[:count]), jnp.array(True)
 
     def shardings(specs: Sequence[jax.P]) -> tuple[NamedSharding, ...]:
         return tuple(NamedSharding(group or _submesh(mesh, mesh.auto_axes), x) for x in specs)
 
+    if layout is None:
+        return mesh, run, shardings([jax.P()] * len(results)), tuple(x.sharding for x in arguments)
     taken = *shardings(layout.operand_specs), *(x.sharding for x in beacons)
-    return mesh, run, shardings(layout.result_specs), taken
+    return mesh, run, shardings((*layout.result_specs, jax.P())), taken
+
+
+def _layout(call: Call, mesh: Mesh, group: Mesh | None, arrays: Sequence[Any]) -> Layout | None:
+    """None if the op is left to XLA."""
+    if group is None:
+        return None if call.may_yield_to_xla else call.on(mesh.shape)
+    specs = [_spec(x, group) for x in arrays]
+    if call.may_yield_to_xla and not all(map(functools.partial(_is_exact, group), specs, arrays)):
+        return None
+    return call.layout_for(call.placed(mesh.shape, specs, may_pad=True))
+
+
+def _is_exact(mesh: Mesh, spec: Spec, array: jax.ShapeDtypeStruct) -> bool:
+    read = NamedSharding(mesh, partition_spec(spec))
+    tiles = (jax_private.tile_of_each_device(x, array.ndim) for x in (read, array.sharding))
+    return operator.eq(*tiles)
 
 
 def _beacon(axes: Any) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -11,13 +12,17 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
+from jax_gpumem._gemm.arrangement import nominal
 from jax_gpumem._rules import lowering
 from jax_gpumem._rules.choice import Choice
 from jax_gpumem._rules.lowering import Site
 from jax_gpumem._rules.memory_order import memory_order
 from jax_gpumem._rules.partition.factors import Factors, describers
 from jax_gpumem._rules.partition.layout import Layout
+from jax_gpumem._rules.partition.moves import Spec
+from jax_gpumem._rules.partition.placement import Placement
 from jax_gpumem._rules.partition.shard import Rehearsal, Shard
+from jax_gpumem._rules.partition.traffic import Sharded
 from jax_gpumem._rules.request import Request
 
 
@@ -33,6 +38,8 @@ class Call:
     whole: Layout
     """Its factors take the operands in their memory orders."""
     orders: Sequence[tuple[int, ...]]
+    nbytes: Sequence[int]
+    """Those of its operands, and then of its results."""
 
     @classmethod
     def at(cls, primitive: Primitive, site: Site) -> Self:
@@ -42,14 +49,16 @@ class Call:
             for x in factors.operands
         ]
         stored = [
-            x._replace(labels=[x.labels[axis] for axis in order])
+            x._replace(labels=[*(x.labels[axis] for axis in order), *[None] * x.is_indices])
             for x, order in zip(factors.operands, orders, strict=True)
         ]
         sizes = factors.sizes(site.operands, site.results)
         whole = Layout(dataclasses.replace(factors, operands=stored), sizes, mesh={}, split={})
         # Inside, the lowering may no longer be shown the devices.
         card = site.request.card if site.request.interpret else site.target.card
-        return cls(dataclasses.replace(site.request, card=card), whole, orders)
+        arrays = *(site.operands[x.source] for x in stored), *site.results
+        nbytes = [math.prod(map(nominal, x.shape)) * x.dtype.itemsize for x in arrays]
+        return cls(dataclasses.replace(site.request, card=card), whole, orders, nbytes)
 
     @property
     def factors(self) -> Factors:
@@ -57,6 +66,30 @@ class Call:
 
     def on(self, mesh: Mapping[str, int]) -> Layout:
         return dataclasses.replace(self.whole, mesh=dict(mesh))
+
+    @property
+    def may_yield_to_xla(self) -> bool:
+        """Whether XLA's own op runs wherever ours might send more between devices."""
+        is_named = self.request.implementation is not None
+        is_a_rewrite = self.request.plain_dtype is not None
+        return not is_named and (is_a_rewrite or self.factors.has_a_match_in_xla)
+
+    def placed(self, mesh: Mapping[str, int], specs: Sequence[Spec], may_pad: bool) -> Placement:
+        """`specs` are those of its operands, and then of its results."""
+        operands, results = self.factors.operands, self.factors.results
+        roles = *((x.labels, x.follows_sum) for x in operands), *((x, False) for x in results)
+        arrays = [
+            Sharded(labels, spec, nbytes, follows_sum)
+            for (labels, follows_sum), spec, nbytes in zip(roles, specs, self.nbytes, strict=True)
+        ]
+        return Placement(self.on(mesh), arrays[: len(operands)], arrays[len(operands) :], may_pad)
+
+    def layout_for(self, placement: Placement) -> Layout | None:
+        """None if the op is left to XLA. After `accelerate`, it sends no more than before."""
+        layout = placement.best_layout()
+        if not self.may_yield_to_xla:
+            return layout
+        return placement.no_dearer_than_xla(layout) if placement.is_settled(layout) else None
 
     def with_xla_s_freedom(self) -> Self:
         """For where it is too late to leave the whole op to XLA."""
@@ -68,15 +101,18 @@ class Call:
 
     def stored(self, *operands: jax.Array) -> list[jax.Array]:
         """From the primitive's operands."""
-        sources = (operands[x.source] for x in self.factors.operands)
-        return list(map(lax.transpose, sources, self.orders))
+        return [
+            lax.expand_dims(lax.transpose(operands[x.source], order), [-1] * x.is_indices)
+            for x, order in zip(self.factors.operands, self.orders, strict=True)
+        ]
 
     def run(self, layout: Layout, *stored: jax.Array) -> tuple[jax.Array, ...]:
         shard = Shard(layout)
-        operands = (
-            lax.transpose(shard.with_padding_zeroed(array, x.labels), np.argsort(order).tolist())
-            for array, x, order in zip(stored, self.factors.operands, self.orders, strict=True)
-        )
+        operands = []
+        for i, (x, order) in enumerate(zip(self.factors.operands, self.orders, strict=True)):
+            own = shard.with_padding_zeroed(shard.exchanged(stored[i], i), x.labels)
+            own = lax.squeeze(own, [-1] * x.is_indices)
+            operands.append(lax.transpose(own, np.argsort(order).tolist()))
         return tuple(jax.tree.leaves(self.factors.local(shard, self.request, *operands)))
 
     def rehearse(self, site: Site, layout: Layout) -> tuple[Site, Choice]:
@@ -85,7 +121,7 @@ class Call:
         shards = []
         for x, order in zip(self.factors.operands, self.orders, strict=True):
             shape = list(site.operands[x.source].shape)
-            for axis, label in zip(order, x.labels, strict=True):
+            for axis, label in zip(order, x.labels, strict=False):
                 shape[axis] = -(-shape[axis] // layout.count(layout.axes(label)))
             shards.append(ShapedArray(tuple(shape), site.operands[x.source].dtype))
         local = functools.partial(self.factors.local, Rehearsal(layout), self.request)

@@ -18,7 +18,7 @@ from jax_gpumem._rules.partition import auto, explicit
 from jax_gpumem._rules.partition.call import Call
 from jax_gpumem._rules.partition.factors import describers
 from jax_gpumem._rules.partition.fingerprint import fingerprint
-from jax_gpumem._rules.partition.layout import Layout, can_follow, choose_layout
+from jax_gpumem._rules.partition.layout import Layout
 
 
 def partitioned(primitive: Primitive, site: Site, ctx: mlir.LoweringRuleContext) -> Decision:
@@ -41,10 +41,12 @@ def partitioned(primitive: Primitive, site: Site, ctx: mlir.LoweringRuleContext)
 
 def _explicit(primitive: Primitive, site: Site, mesh: AbstractMesh) -> Decision:
     call = Call.at(primitive, site)
-    whole, specs = call.on(mesh.shape), explicit.specs_of(call, site, mesh)
-    if site.request.implementation is None and not can_follow(whole, *specs):
+    placement = call.placed(mesh.shape, explicit.specs_of(call, site, mesh), may_pad=False)
+    if site.request.implementation is None and not placement.can_follow():
         return _unsplit(primitive, site, "the kernel needs an axis whole that is sharded")
-    layout = choose_layout(whole, *specs, may_pad=False)
+    if (layout := call.layout_for(placement)) is None:
+        cause = "the arrays' shardings disagree, and XLA's own op may send less between devices"
+        return _unsplit(primitive, site, cause)
     local_site, choice = call.rehearse(site, layout)
     choice = _with_remark(choice, "the shapes are one device's")
     if choice.implementation == "xla":
@@ -68,8 +70,9 @@ def _auto(primitive: Primitive, site: Site, mesh: Mesh) -> Decision:
         if choice.implementation != "xla":
             guess = f"the shards {local_site}" if layout.split else "the whole arrays"
             remark = f"that is for {guess}, and is decided again for the shards that XLA picks"
-            key = fingerprint(primitive, site, call, mesh)
-            rule = functools.partial(auto.lower, call, mesh, key)
+            remark += ", which keeps the op if it may send less" * call.may_yield_to_xla
+            key, in_xla = fingerprint(primitive, site, call, mesh), _in_xla(primitive, site).rule
+            rule = functools.partial(auto.lower, call, mesh, key, in_xla)
             return Decision(site, _with_remark(choice, remark), rule)
         refusals.append(choice)
     return Decision(site, refusals[0], _in_xla(primitive, site).rule)

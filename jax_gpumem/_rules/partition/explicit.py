@@ -10,7 +10,8 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax_gpumem._rules.dot import partitions
 from jax_gpumem._rules.lowering import Site, sharded_like
 from jax_gpumem._rules.partition.call import Call
-from jax_gpumem._rules.partition.layout import Layout, Spec
+from jax_gpumem._rules.partition.layout import Layout
+from jax_gpumem._rules.partition.moves import Spec
 
 
 def mesh_of(site: Site) -> AbstractMesh | None:
@@ -22,16 +23,17 @@ def mesh_of(site: Site) -> AbstractMesh | None:
     return mesh
 
 
-def specs_of(call: Call, site: Site, mesh: AbstractMesh) -> tuple[list[Spec], list[Spec]]:
-    """Those of the call's operands, and of its results."""
+def specs_of(call: Call, site: Site, mesh: AbstractMesh) -> list[Spec]:
+    """Those of the call's operands, and then of its results."""
 
     def spec(array: ShapedArray, order: Sequence[int]) -> Spec:
         entries = partitions(array.sharding, array.ndim)
         names = (x if isinstance(x, tuple) else (x,) for x in map(entries.__getitem__, order))
         return [tuple(x for x in axes if mesh.shape.get(x, 1) > 1) for axes in names]
 
-    sources = (site.operands[x.source] for x in call.factors.operands)
-    return [*map(spec, sources, call.orders)], [spec(x, range(x.ndim)) for x in site.results]
+    pairs = zip(call.factors.operands, call.orders, strict=True)
+    given = ([*spec(site.operands[x.source], order), *[()] * x.is_indices] for x, order in pairs)
+    return [*given, *(spec(x, range(x.ndim)) for x in site.results)]
 
 
 def in_shard_map(

@@ -23,6 +23,11 @@ class Operand(NamedTuple):
     labels: Labels
     follows_sum: bool = False
     """Whether it is read only once the devices have added their parts."""
+    is_indices: bool = False
+    """These cross into the shards as XLA's own ops take them, with a last axis of 1.
+
+    XLA then sees one array, and gathers it once for a gather of its own and for our gradient.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +40,12 @@ class Factors:
     """The shards of these must be equal multiples of so many. Others may end in padding."""
     finer_in_xla: Sequence[Label] = ()
     """`local` can split these within a granule, but then launches no kernel."""
-    keeps_split: Label | None = None
-    """It stays split as it is, though more of the arrays use those mesh axes for another."""
+    keeps_shared_splits: bool = True
+    """Whether a split that two arrays share stays, even if another layout would send less."""
+    has_a_match_in_xla: bool = False
+    """Whether XLA's op is nearly as fast as the kernel, and so better wherever it may send less."""
+    whole_in_xla: Sequence[Label] = ()
+    """XLA's own op cannot split these, and gathers them."""
 
     def sizes(
         self, operands: Sequence[ShapedArray], results: Sequence[ShapedArray]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from typing import Any
 
 import jax
@@ -11,7 +10,6 @@ import numpy as np
 from jax import lax
 from jax.core import ShapedArray
 
-from jax_gpumem._gemm.arrangement import nominal
 from jax_gpumem._indexing import Indexing, ReduceOp
 from jax_gpumem._rules.fp8.quantize import quantize_p
 from jax_gpumem._rules.indexed import scatter, segment_sum, take
@@ -73,8 +71,7 @@ def _take(table: ShapedArray, indices: ShapedArray, *, indexing: Indexing, fill:
             rows = jnp.where(jnp.expand_dims(is_outside, others), value, rows)
         return shard.total(rows)
 
-    factors = Factors(in_order(of_table, of_indices), [of_rows], local)
-    return _indexed(factors, size, indices, indexing)
+    return _indexed(Factors(in_order(of_table, of_indices), [of_rows], local))
 
 
 @describes(segment_sum.primitive)
@@ -91,8 +88,7 @@ def _segment_sum(
         params = {"indexing": how, "size": shard.size(_SIZE), "request": request}
         return shard.total(segment_sum.primitive.bind(rows, own, **params))
 
-    factors = Factors(in_order(of_rows, of_indices), [of_table], local)
-    return _indexed(factors, size, indices, indexing)
+    return _indexed(Factors(in_order(of_rows, of_indices), [of_table], local))
 
 
 @describes(scatter.primitive)
@@ -111,8 +107,7 @@ def _scatter(
         params = {"indexing": how, "op": op, "request": request}
         return shard.total(scatter.primitive.bind(table, own, rows, **params))
 
-    factors = Factors(in_order(*labels), labels[:1], local)
-    return _indexed(factors, table.shape[indexing.axis], indices, indexing)
+    return _indexed(Factors(in_order(*labels), labels[:1], local))
 
 
 def _labels(
@@ -143,11 +138,11 @@ def _can_add(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.number) and dtype.itemsize > 1
 
 
-def _indexed(factors: Factors, size: int, indices: ShapedArray, indexing: Indexing) -> Factors:
+def _indexed(factors: Factors) -> Factors:
     arrays = (*(x.labels for x in factors.operands), *factors.results)
     # Padding among the indices could break the caller's promises about them.
     granules = {x: 1 for labels in arrays for x in labels}
-    # Where a table and its indices are split over the same devices, the smaller should move.
-    picks = math.prod(map(nominal, indices.shape[indexing.batch_rank :]))
-    keeps_split = _SIZE if nominal(size) > picks else None
-    return dataclasses.replace(factors, granules=granules, keeps_split=keeps_split)
+    operands = [x._replace(is_indices=x.source == 1) for x in factors.operands]
+    return dataclasses.replace(
+        factors, operands=operands, granules=granules, keeps_shared_splits=False
+    )

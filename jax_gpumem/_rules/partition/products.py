@@ -35,7 +35,8 @@ def _dot(*_: ShapedArray, contraction: Contraction, **params: Any) -> Factors:
     def local(shard: Shard, request: Request, *operands: jax.Array, bind: Bind = dot_p.bind) -> Any:
         return shard.total(bind(*operands, request=request, **params))
 
-    return Factors(in_order(contraction.lhs, contraction.rhs), [contraction.out], local)
+    operands = in_order(contraction.lhs, contraction.rhs)
+    return Factors(operands, [contraction.out], local, has_a_match_in_xla=True)
 
 
 @describes(ragged_p)
@@ -53,7 +54,7 @@ def _ragged(*types: ShapedArray, form: Form, indexed: Side | None, **params: Any
         product = functools.partial(bind, request=request, **params)
         return _in_groups(product, shard, operands, labels, out, sizes_at=matrices)
 
-    return Factors(in_order(*labels), [out], local, granules={"g": 1})
+    return Factors(in_order(*labels), [out], local, granules={"g": 1}, whole_in_xla=("r", "g"))
 
 
 @describes(scaled_p)
@@ -131,4 +132,5 @@ def _conv(
         own = tuple(size if label is None else shard.size(label) for label, size in axes)
         return shard.total(conv_p.bind(*operands, shape=own, request=request, **params))
 
-    return Factors(in_order(*(sides[x] for x in operand_sides(result))), [sides[result]], local)
+    operands = in_order(*(sides[x] for x in operand_sides(result)))
+    return Factors(operands, [sides[result]], local, has_a_match_in_xla=True)

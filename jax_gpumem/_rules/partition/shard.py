@@ -9,7 +9,8 @@ from jax import lax
 
 from jax_gpumem._contraction import Size
 from jax_gpumem._rules.partition.factors import Label, Labels
-from jax_gpumem._rules.partition.layout import Layout, MeshAxes
+from jax_gpumem._rules.partition.layout import Layout
+from jax_gpumem._rules.partition.moves import MeshAxes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +47,11 @@ class Shard:
                 part = lax.psum_scatter(part, axes, scatter_dimension=dimension, tiled=True)
                 rest = tuple(axis for axis in rest if axis not in axes)
         return lax.psum(part, rest) if rest else part
+
+    def exchanged(self, array: jax.Array, operand: int) -> jax.Array:
+        if x := self.layout.exchanges.get(operand):
+            return lax.all_to_all(array, x.axes, x.target, x.source, tiled=True)
+        return array
 
     def with_padding_zeroed(self, array: jax.Array, labels: Labels) -> jax.Array:
         """XLA pads uneven shards with anything, which must not reach a sum."""
