@@ -10,7 +10,12 @@ if shutil.which("nvidia-smi") is None:
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
     os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
     # The references are small, and run once: XLA takes longer to optimise them than to run them.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    # JAX 0.11 still has XLA's earlier emitters, which compile three times as fast.
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_optimization_level=0"
+        " --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
+    )
 
 import hypothesis
 import jax
@@ -18,6 +23,7 @@ import pytest
 
 from jax_gpumem._card import HOPPER, Card
 from jax_gpumem._cuda import compiler, resources
+from tests.compilations import keep_compilations
 from tests.helpers import ON_CUDA, ON_PALLAS
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -31,6 +37,7 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="jax_gpumem_tests_")
         os.environ["JAX_GPUMEM_CACHE_DIR"] = folder.name
         config.add_cleanup(folder.cleanup)
+    keep_compilations()
 
 
 def pytest_runtest_setup(item):
@@ -62,7 +69,7 @@ def edit_header(monkeypatch, tmp_path):
 
 @pytest.fixture
 def built(monkeypatch):
-    """Each kernel that has been lowered so far, compiled afresh and with nothing in its log."""
+    """Each kernel that has been lowered so far. Each must have nothing in its log."""
     kernels = []
 
     def build(name, source, arch):
