@@ -78,7 +78,6 @@ cc_binary(
         ],
         "ops_test": [
             "tests/test_ops.py",
-            "tests/test_transforms.py",
         ],
     }.items()
 ]

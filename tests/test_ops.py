@@ -11,7 +11,14 @@ import pytest
 from jax import lax
 
 import jax_gpumem as gm
-from tests.helpers import BF16, F16, F32, assert_same, integers, on_cpu
+from tests.helpers import BF16, F16, F32, ON_CUDA, ON_PALLAS, assert_same, integers, on_cpu
+from tests.simulator.in_jax import SIMULATED, implementation_for
+
+
+@pytest.fixture(params=["xla", SIMULATED, ON_CUDA, ON_PALLAS])
+def implementation(request):
+    yield from implementation_for(request.param)
+
 
 MATMUL_SHAPES = [
     ((40, 24), (24, 16)),
@@ -68,6 +75,19 @@ def test_matmul_dtypes(implementation, lhs, rhs, preferred):
 def test_dtypes_without_a_kernel_work_by_default(dtype):
     a, b = integers((5, 4), dtype, seed=1), integers((4, 3), dtype, seed=2)
     assert_same(gm.matmul(a, b), on_cpu(jnp.matmul, a, b))
+
+
+@pytest.mark.parametrize(
+    "dtypes", [(F32, jnp.complex64), (jnp.complex64, jnp.complex64), (BF16, F32)]
+)
+def test_gradients_of_mixed_and_complex_operands(dtypes):
+    a, b = integers((4, 3), dtypes[0], seed=1), integers((3, 5), dtypes[1], seed=2)
+    b = b * np.complex64(1 + 2j) if np.iscomplexobj(b) else b
+
+    def grads(mm):
+        return jax.grad(lambda a, b: (mm(a, b) ** 2).real.sum(), (0, 1))
+
+    assert_same(on_cpu(grads(gm.matmul), a, b), on_cpu(grads(jnp.matmul), a, b))
 
 
 def test_weak_types_follow_jax():

@@ -75,50 +75,11 @@ def test_values_and_gradients(epilogue):
     both(value_and_gradients, epilogue, A, B, ROW, MATRIX)
 
 
-def stacked(x, axis):
-    return x if axis is None else jnp.stack([x, x + 1, -x], axis)
-
-
-def mapped(*axes):
-    return lambda f: lambda *xs: jax.vmap(value_and_gradients(f), axes)(*map(stacked, xs, axes))
-
-
-TRANSFORMS = {
-    "jvp": lambda f: lambda *xs: jax.jvp(f, xs, tuple(x + 1 for x in xs)),
-    "second order": lambda f: value_and_gradients(lambda *xs: value_and_gradients(f)(*xs)[0]),
-    "only an operand moves": lambda f: lambda a, b, c, d: jax.jacfwd(lambda c: f(a, b, c, d))(c),
-    "checkpoint": lambda f: value_and_gradients(jax.checkpoint(f)),
-    "scan": lambda f: value_and_gradients(
-        lambda a, b, c, d: jax.lax.scan(lambda d, _: (f(a, b, c, d), None), d, length=2)[0]
-    ),
-    "vmap of all": mapped(1, 2, 1, 0),
-    "vmap of the weights": mapped(None, 0, None, None),
-    "vmap of an operand": mapped(None, None, 0, None),
-}
-
-
-@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
-def test_transformations(transform):
-    both(transform, EPILOGUES["bias, silu, residual"], A, B, ROW, MATRIX, tolerance=1e-3)
-
-
 @pytest.mark.parametrize(
     ("a", "b"), [((K,), (K, N)), ((M, K), (K,)), ((2, 1, M, K), (3, K, N)), ((M, 0), (0, N))]
 )
 def test_matmul_s_shapes(a, b):
     both(value_and_gradients, jnp.tanh, integers(a, F32) / 4, integers(b, F32) / 4)
-
-
-@pytest.mark.parametrize("axes", [(0, None, None), (None, 0, 0), (None, 0, None)])
-def test_the_gate_with_gradients_and_vmap(axes):
-    with jax.default_matmul_precision("highest"):
-        found, expected = (
-            jax.jit(mapped(*axes)(f))(A, B, B[::-1])
-            for f in (gm.gated_matmul, reference.gated_matmul)
-        )
-    jax.tree.map(
-        functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-3), found, expected
-    )
 
 
 MASK = integers((M, N), F32, 9) > 0

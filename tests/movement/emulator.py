@@ -1,5 +1,6 @@
 """Builds a data-movement kernel's own source for the CPU (emulator.h), and calls it from JAX."""
 
+import functools
 import hashlib
 import os
 import struct
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_gpumem._cuda import resources
+from tests.compilations import build_folder, headers_digest
 
 HEADER = Path(__file__).with_name("emulator.h")
 REPLACED = ("async_copy", "bulk_copy", "bulk_group", "fence", "half", "load", "mbarrier")
@@ -36,12 +38,13 @@ class Emulator:
             subprocess.run(command, input=source.encode(), check=True)
             partial.replace(output)  # Another worker may be building it too.
 
-    def launch(self, kernel, *inputs, out):
+    def launch(self, kernel, *inputs, out, on_launch):
         """Takes the place of `Kernel.__call__`."""
         program = self.build(kernel, len(inputs) + 1)
         result = jax.ShapeDtypeStruct(out.shape, out.dtype)
 
         def run(*arrays):
+            on_launch()
             buffers = [np.asarray(array).tobytes() for array in arrays]
             if len(arrays) == len(inputs):
                 buffers.append(b"\xa5" * result.size * result.dtype.itemsize)
@@ -69,3 +72,11 @@ class Emulator:
         program = self.folder / hashlib.sha256(source.encode()).hexdigest()
         self.compile(program, "-xc++", "-", source=source)
         return program
+
+
+def emulator():
+    key = hashlib.sha256(repr((headers_digest(), HEADER.read_text(), FLAGS)).encode()).hexdigest()
+    return _emulator_in(build_folder() / f"emulator_{key}")
+
+
+_emulator_in = functools.cache(Emulator)

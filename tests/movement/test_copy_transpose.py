@@ -10,10 +10,10 @@ import jax_gpumem as gm
 from jax_gpumem._cuda.movement.launch import divisor
 from jax_gpumem._permutation import simplify
 from tests.helpers import BF16, F32, ON_CUDA, ON_PALLAS
-from tests.movement.conftest import EMULATED
 from tests.movement.data import assert_same_bits, random_bits
+from tests.simulator.in_jax import SIMULATED
 
-KERNELS = [EMULATED, ON_CUDA, ON_PALLAS]
+KERNELS = [SIMULATED, ON_CUDA, ON_PALLAS]
 each_kernel = pytest.mark.parametrize("implementation", KERNELS, indirect=True)
 each_implementation = pytest.mark.parametrize("implementation", ["xla", *KERNELS], indirect=True)
 

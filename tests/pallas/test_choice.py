@@ -10,7 +10,9 @@ from jax.sharding import AxisType
 
 import jax_gpumem as gm
 from tests import test_sharding as sharding
-from tests import test_transforms as transforms
+from tests.contract.checks import program_of
+from tests.contract.ops import OPS
+from tests.contract.transformations import TRANSFORMATIONS
 from tests.helpers import (
     F32,
     launches_in,
@@ -31,10 +33,10 @@ def explain_one(a=SQUARE, b=SQUARE, arch="sm_90a", interpret=False, **keywords):
     return entry
 
 
-@pytest.mark.parametrize("name", ["grad of grad", "vmap last axes", "grad of scan"])
+@pytest.mark.parametrize("name", ["second order", "vmap of all inputs", "scan"])
 def test_every_product_lowers_to_the_named_kernel(name):
-    transform, shapes = transforms.TRANSFORMS[name]
-    text = lower_for_hopper(transform(matmul), *transforms.operands(shapes))
+    program = program_of(OPS["matmul"], TRANSFORMATIONS[name], "pallas")
+    text = lower_for_hopper(program.function, *program.inputs)
     assert "@mosaic_gpu" in text
     assert "dot_general" not in text
     assert launches_in(text) == 0

@@ -13,7 +13,9 @@ from jax.sharding import AxisType
 
 import jax_gpumem as gm
 from tests import test_sharding as sharding
-from tests import test_transforms as transforms
+from tests.contract import checks as contract
+from tests.contract.ops import OPS
+from tests.contract.transformations import TRANSFORMATIONS
 from tests.helpers import (
     BF16,
     F16,
@@ -101,11 +103,9 @@ def test_float32_rounds_to_the_nearest_tf32(interpreted):
 
 
 @on_hopper
-@pytest.mark.parametrize("name", ["jvp", "grad of vmap", "scan", "grad of remat", "cond"])
+@pytest.mark.parametrize("name", ["jvp", "grad of vmap", "scan", "checkpoint", "cond"])
 def test_transforms(interpreted, name):
-    transform, shapes = transforms.TRANSFORMS[name]
-    args = transforms.operands(shapes)
-    assert_same(jax.jit(transform(gm.matmul))(*args), on_cpu(transform(jnp.matmul), *args))
+    contract.check(OPS["matmul"], TRANSFORMATIONS[name], "pallas")
 
 
 @on_hopper

@@ -1,21 +1,35 @@
-"""Makes the ops run their CUDA GEMMs in the simulator."""
+"""Makes the ops run their CUDA kernels on the CPU, in the simulator or the emulator."""
 
+import collections
+import contextlib
 import functools
+import hashlib
 import sys
 
 import jax
+import numpy as np
 import pytest
 
-from jax_gpumem._cuda import compiler, resources
+from jax_gpumem._card import HOPPER, Card
+from jax_gpumem._cuda import compiler, launcher
 from jax_gpumem._cuda.launch import Launch
+from jax_gpumem._cuda.movement.launch import Kernel
 from jax_gpumem._rules import lowering
 from jax_gpumem._rules.target import Target, target_of
+from tests.movement.emulator import emulator
 from tests.simulator import simulate
 
+HAS_NO_GPU = jax.default_backend() == "cpu"
 only_without_a_gpu = pytest.mark.skipif(
-    sys.platform != "linux" or jax.default_backend() != "cpu",
+    sys.platform != "linux" or not HAS_NO_GPU,
     reason="the simulator is for Linux machines with no GPU",
 )
+SIMULATED = pytest.param("simulated", marks=only_without_a_gpu)
+# It is in the keys of JAX's caches, so they cannot serve a simulated program to another test.
+_simulating = jax.make_user_context(default_value=False)
+_simulated = {}
+runs = collections.Counter()
+"""How often each kernel has been launched under `simulated_hopper`."""
 
 
 def pretend_to_have(monkeypatch, card):
@@ -27,18 +41,53 @@ def pretend_to_have(monkeypatch, card):
     monkeypatch.setattr(lowering, "target_of", on_the_card)
 
 
-@functools.cache
-def _ptx(name, source, arch, _headers):
-    compiled = compiler.compile_uncached(name, source, arch)
-    assert compiled.log == ""
-    return compiled.ptx
+def simulate_launches(monkeypatch, card, run=simulate):
+    def ptx_for(name, source, arch):
+        compiled = compiler.compile_uncached(name, source, arch)
+        assert compiled.log == ""
+        return compiled.ptx
 
-
-def simulate_launches(monkeypatch, card):
     def launch(self, operands, results, aliases=None):
-        run = lambda *arrays: simulate(self.cubin, self, arrays, results)  # noqa: E731
-        return jax.pure_callback(run, results, *operands)
+        return jax.pure_callback(lambda *xs: run(self.cubin, self, xs, results), results, *operands)
 
     pretend_to_have(monkeypatch, card)
-    monkeypatch.setattr(compiler, "cubin_for", lambda *args: _ptx(*args, resources.source_dirs()))
+    monkeypatch.setattr(compiler, "cubin_for", ptx_for)
     monkeypatch.setattr(Launch, "__call__", launch)
+
+
+@contextlib.contextmanager
+def simulated_hopper():
+    """Every op can then run on "cuda": GEMMs in the simulator, and moves in the emulator."""
+
+    def move(kernel, *inputs, out):
+        count = functools.partial(runs.update, [kernel.name])
+        return emulator().launch(kernel, *inputs, out=out, on_launch=count)
+
+    with pytest.MonkeyPatch.context() as patch, _simulating(True):
+        simulate_launches(patch, Card(HOPPER), _simulate_once)
+        patch.setattr(Kernel, "__call__", move)
+        yield
+
+
+def _simulate_once(text, launch, operands, results):
+    """The simulator is deterministic, and most transformations of an op share some launches."""
+    runs.update([launch.kernel])
+    arrays = [(x.shape, x.dtype, np.asarray(x).tobytes()) for x in operands]
+    key = hashlib.sha256(repr((text, launch, arrays, results)).encode()).digest()
+    if key not in _simulated:
+        _simulated[key] = simulate(text, launch, operands, results)
+    return _simulated[key]
+
+
+def implementation_for(implementation):
+    """The body of a fixture whose parameter is an implementation, or `SIMULATED` for "cuda"."""
+    if implementation == "simulated":
+        with simulated_hopper():
+            yield "cuda"
+    else:
+        yield implementation
+
+
+def kernels_in(text):
+    """The launches in a lowered program, real or simulated."""
+    return text.count(f"@{launcher.TARGET}(") + text.count("@xla_ffi_python_cpu_callback(")
