@@ -10,7 +10,7 @@ from jax import lax
 
 import jax_gpumem as gm
 from jax_gpumem._accelerate import indexing
-from tests.accelerate.checks import W, X, compare, equations, gradient, ours, ours_in
+from tests.accelerate.checks import W, X, compare, gradient, ours, ours_in
 from tests.helpers import F32, assert_same, integers, on_cpu
 
 by_name = pytest.mark.usefixtures("takes_all")
@@ -20,8 +20,9 @@ IDS = np.array([3, 3, -1, -16, -17, 16, 40, 0], np.int32)
 MODES = "drop", "clip"
 
 
-def names_in(fn, *args):
-    return [x.primitive.name for x in equations(jax.make_jaxpr(gm.accelerate(fn))(*args))]
+def runs_a_scatter(fn, *args):
+    """The jaxpr always has one, which only `checkify` reads."""
+    return "stablehlo.scatter" in jax.jit(gm.accelerate(fn)).lower(*args).as_text()
 
 
 @by_name
@@ -72,7 +73,7 @@ def test_other_scatters_are_not_ours():
 def test_the_gradient_of_one_element_in_each_row_is_a_select(mode):
     fn = gradient(lambda x, ids: jnp.take_along_axis(x, ids[:, None], 1, mode=mode))
     assert compare(fn, X, IDS) == {"remark": 1}
-    assert "scatter-add" not in names_in(fn, X, IDS)
+    assert not runs_a_scatter(fn, X, IDS)
     (entry,) = gm.explain(gm.accelerate(fn), X, IDS)
     assert "accelerate made it a select" in entry.reason
 
@@ -92,8 +93,8 @@ def test_a_select_cannot_add_to_a_table_or_fill_two_elements():
         return lax.scatter_add(table, ids[:, None, None], table[:, :1], numbers)
 
     pairs = gradient(lambda x, ids: jnp.take_along_axis(x, jnp.stack([ids, ids], 1), 1))
-    assert "scatter-add" in names_in(onto, X, IDS)
-    assert "scatter-add" in names_in(pairs, X, IDS)
+    assert runs_a_scatter(onto, X, IDS)
+    assert runs_a_scatter(pairs, X, IDS)
 
 
 def linear_maps(mode, ids):
