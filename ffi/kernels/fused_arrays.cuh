@@ -35,14 +35,14 @@ using DestinationOf =
     typename detail::Conditional<Config::kFused, FusedArrays<Config>, Plain>::Type;
 
 template <u32 Bytes>
-using BitsOf =
+using Unsigned =
     typename detail::Conditional<Bytes == 4, u32,
                                  typename detail::Conditional<Bytes == 2, u16, u8>::Type>::Type;
 
 // The bits of `Width` neighbouring elements, which are aligned to that.
 template <u32 Bytes, u32 Width>
 GPUMEM_DEVICE void load_bits(u32* bits, const u8* source) {
-  const auto elements = *reinterpret_cast<const Vector<BitsOf<Bytes>, Width>*>(source);
+  const auto elements = *reinterpret_cast<const Vector<Unsigned<Bytes>, Width>*>(source);
 #pragma unroll
   for (u32 i = 0; i < Width; ++i) bits[i] = elements[i];
 }
@@ -105,9 +105,10 @@ GPUMEM_DEVICE void finish_elements(const FusedArrays<Config>& arrays,
   for (u32 i = 0; i < Width; ++i) products[0][i] = sums[i];
 
   constexpr u32 kBytes = size_of(Config::kResultType);
-  using Elements = Vector<BitsOf<kBytes>, Width>;
+  constexpr u32 kWords = round_up(Width, 2) * kBytes / 4;
+  using Elements = Vector<Unsigned<kBytes>, Width>;
   struct {
-    u32 words[round_up(Width, 2) * kBytes / sizeof(u32)];
+    u32 words[kWords];
   } results[Config::kResults];
   apply_epilogue<Config>(products, bits, results);
 #pragma unroll

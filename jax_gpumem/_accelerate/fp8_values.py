@@ -50,7 +50,9 @@ def _kept_arguments(step: Step) -> list[Value]:
     if step.name not in ("div", "mul"):
         return []
     left, right = step.arguments
-    return [left] * _is_scalar(right) + [right] * (step.name == "mul" and _is_scalar(left))
+    if _is_scalar(right):
+        return [left]
+    return [right] if step.name == "mul" and _is_scalar(left) else []
 
 
 def _is_scalar(value: Value) -> bool:

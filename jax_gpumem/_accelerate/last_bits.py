@@ -1,12 +1,24 @@
-"""Finds the steps that a kernel and XLA must not both compute. `sensitivity.py` says why."""
+"""Finds the steps that a kernel and XLA must not both compute, since their last bits may differ.
+
+Were `t` computed twice, `t < 1` could hold of one copy, and `log(1 - t)` be infinite for the other.
+"""
 
 import jax.numpy as jnp
 
 from jax_gpumem._accelerate import kinds
 from jax_gpumem._accelerate.program import Program, Step, Value
-from jax_gpumem._epilogue import sensitivity
+from jax_gpumem._epilogue.expression import REPRODUCIBLE
 
-_MOVES = (*kinds.VIEWS, "broadcast_in_dim", "concatenate", "pad", "rev", "slice", "split")
+# They have no jump, kink or pole, so a small error in an argument stays small.
+_SMOOTH = frozenset(
+    name
+    for kind in (
+        "add add_any fmuladd mul neg one_minus_square polynomial square sub",
+        "atan cos cosh erf erfc exp exp2 expm1 logistic sin sinh tanh",
+        "broadcast_in_dim concatenate pad rev select_n slice split stop_gradient",
+    )
+    for name in kind.split()
+).union(kinds.VIEWS)
 
 
 def steps_to_compute_once(program: Program) -> set[Step]:
@@ -20,12 +32,16 @@ def steps_to_compute_once(program: Program) -> set[Step]:
         for place, value in enumerate(step.arguments):
             if _is_float(value) and (passes_on or not _is_smooth(step, place)):
                 sensitive.add(value)
-    return {x.step for x in sensitive if x.step and x.step.name not in sensitivity.REPRODUCIBLE}
+    return {x.step for x in sensitive if x.step and x.step.name not in REPRODUCIBLE}
 
 
 def _is_smooth(step: Step, place: int) -> bool:
-    gives_floats, exponent = all(map(_is_float, step.results)), step.params.get("y", 0)
-    return step.name in _MOVES or sensitivity.is_smooth(step.name, place, gives_floats, exponent)
+    """In the argument at that place."""
+    if step.name == "integer_pow":
+        return step.params["y"] >= 0
+    if step.name == "convert_element_type":
+        return _is_float(*step.results)
+    return step.name in _SMOOTH or (step.name, place) == ("div", 0)
 
 
 def _is_float(value: Value) -> bool:

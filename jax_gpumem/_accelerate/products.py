@@ -104,8 +104,8 @@ def _check_neighbours(candidate: Candidate, product: Product) -> None:
         math.prod(nominal(sizes[x]) for x in kind)
         for kind in (labels.lhs_free, labels.rhs_free, labels.contracted)
     )
-    if storage.fp8.intersection(step.arguments):
-        raise Obstacle("an operand holds fp8 values, which XLA can multiply at twice the rate")
+    if storage.fp8.issuperset(step.arguments):
+        raise Obstacle("the operands hold fp8 values, which XLA can multiply at twice the rate")
     larger, side = (step.arguments[0], "left") if m > n else (step.arguments[1], "right")
     if min(m, n) < _ROWS_WORTH_A_PASS:
         if storage.is_made_on_demand(larger):

@@ -70,6 +70,7 @@ class Program:
         self.outputs = self._add(jaxpr, self.inputs, source_info_util.new_name_stack(), self._order)
         self.steps = self._schedule()
         self._unused = {*self._order} - {*self.steps}
+        self._first_sources = {x: step for step in self._order for x in step.results}
 
     def users(self) -> dict[Value, list[Step]]:
         found = collections.defaultdict(list)
@@ -101,7 +102,12 @@ class Program:
         return copy
 
     def __call__(self, *arrays: Any) -> list[Any]:
-        steps = self._in_order({*self.steps, *self._unused})
+        needed = {*self.steps}
+        # An unused step may read a product that no kernel writes. JAX's own then computes that.
+        for value, step in self._first_sources.items():
+            if value.step not in needed:
+                value.step = step
+        steps = self._in_order(needed | self._unused)
         return run(steps, dict(zip(self.inputs, arrays, strict=True)), self.outputs)
 
     def _schedule(self) -> list[Step]:

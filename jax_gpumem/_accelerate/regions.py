@@ -21,6 +21,8 @@ from jax_gpumem._epilogue.expression import CALLED, FLOATS, MAX_OPERANDS, MAX_RE
 _MAX_MATRICES = 2
 # With more, the epilogue would take longer than the pass that it saves.
 _MAX_STEPS = 48
+# A cone also holds a gradient's steps, which XLA keeps. Its search takes quadratic time.
+_MAX_CONE = 4 * _MAX_STEPS
 # The partners that are tried for a gate. Each try costs as much as finding a region.
 _MAX_PARTNERS = 4
 
@@ -106,7 +108,7 @@ class RegionFinder:
         like, inside = first.results[0], {step.results[0] for step in products}
         cone, recomputed, matrices = [], set[Step](), set[Value]()
         pending = {user for value in inside for user in self._storage.users[value]}
-        while pending:
+        while pending and len(cone) < _MAX_CONE:
             pending.remove(step := min(pending, key=self._place.__getitem__))
             outside = [x for x in step.arguments if x not in inside]
             if not self._fits(step, first) or any(self._ready_at(x) >= place for x in outside):

@@ -37,6 +37,16 @@ PARAMETERS = {
     "reduce_precision": ("exponent_bits", "mantissa_bits"),
     "round": ("rounding_method",),
 }
+# IEEE 754 fixes their results. It does so for `mul` too, but a compiler may merge that into an add.
+REPRODUCIBLE = frozenset(
+    name
+    for kind in (
+        "abs add add_any clamp max min neg sign sub stop_gradient",
+        "bitcast_convert_type ceil convert_element_type floor reduce_precision round",
+        "eq ge gt is_finite le lt ne select_n",
+    )
+    for name in kind.split()
+)
 # These have branches or loops, so the CUDA kernels call a function for each element. That takes as
 # long as so many other operations.
 CALLED = ("acosh", "asinh", "atan2", "cos", "erf_inv", "lgamma", "pow", "rem", "sin", "tan")

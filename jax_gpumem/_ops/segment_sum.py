@@ -67,6 +67,8 @@ def _segment_sum(
         return jax.ops.segment_sum(_in_float32(data), ids, *options).astype(data.dtype)
 
     if mode is not None and lax.GatherScatterMode.from_any(mode) == lax.GatherScatterMode.CLIP:
+        # For checkify to see the indices as they are. jit drops it.
+        jax.ops.segment_sum(lax.stop_gradient(data), ids, size, mode=mode)
         ids = clipped(ids, size)
     rows = jnp.broadcast_to(data, ids.shape + data.shape[1:])
     indexing = Indexing(

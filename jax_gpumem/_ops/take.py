@@ -60,6 +60,8 @@ def _take(
     axis, _out, mode, unique_indices, indices_are_sorted, fill_value = options
     a, axis = (a.ravel(), 0) if axis is None else (a, axis % a.ndim)
     indices = integers("take", "indices", indices)
+    if mode == "clip":  # For checkify to see the indices as they are. jit drops it.
+        jnp.take(jax.lax.stop_gradient(a), indices, axis, mode=mode)
     if mode in ("clip", "wrap"):
         indices = (clipped if mode == "clip" else wrapped)(indices, a.shape[axis])
     indexing = Indexing(

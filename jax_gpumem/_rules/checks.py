@@ -16,6 +16,7 @@ from jax_gpumem._ragged import Form, Side
 from jax_gpumem._rules import indexed, jax_private
 from jax_gpumem._rules.conv.primitive import conv_p
 from jax_gpumem._rules.dot import dot_p
+from jax_gpumem._rules.fp8.quantize import quantize_p
 from jax_gpumem._rules.fp8.scaled import scaled_p
 from jax_gpumem._rules.fp8.training import fp8_dot_p
 from jax_gpumem._rules.fused.primitive import fused_p, run_unfused
@@ -23,6 +24,7 @@ from jax_gpumem._rules.indexed import reference
 from jax_gpumem._rules.permute import permute_p
 from jax_gpumem._rules.ragged.fan_out import fan_out_p
 from jax_gpumem._rules.ragged.primitive import BY_ROWS, ragged_p, with_rows_gathered
+from jax_gpumem._scaling import quantized
 
 
 def is_debugging_values() -> bool:
@@ -61,6 +63,7 @@ _NAMESAKES = {
 # These hide steps that can be at fault, which the checks then run for themselves.
 _STEPS: dict[Primitive, Callable[..., Any]] = {
     **dict.fromkeys((fan_out_p, ragged_p), _ragged_indexing),
+    quantize_p: _without_request(quantized),
     fused_p: _product_and_epilogue,
     indexed.scatter.primitive: _without_request(reference.scatter),
     indexed.segment_sum.primitive: _without_request(reference.segment_sum),

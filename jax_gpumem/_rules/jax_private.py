@@ -61,6 +61,7 @@ def show_devices_to_lowering(primitive: Primitive) -> None:
 _PARTITIONING = (
     "custom_partitioning:_custom_partitioning_lowering_rule",
     "custom_partitioning:_sharding_callbacks",
+    "named_sharding:NamedSharding._to_xla_hlo_sharding",
     "lib:xla_client.Traceback",
 )
 
@@ -83,7 +84,7 @@ def lower_custom_partitioning(
 
     JAX would use the callback's address, and so its persistent compilation cache would never hit.
     """
-    lower, callbacks, _ = _partitioning()
+    lower, callbacks, *_ = _partitioning()
     (equation,) = jax.make_jaxpr(op)(*ctx.avals_in).eqns
     results = lower(ctx, *values, **equation.params)
     attributes = results[0].owner.attributes

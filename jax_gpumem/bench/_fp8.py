@@ -69,7 +69,13 @@ class Scaled(Case):
 
     def ours(self, implementation: Implementation | None, *inputs: jax.Array) -> Result:
         a, b, a_scales, b_scales, _ = inputs
-        return gm.scaled_matmul(a, b, a_scales, b_scales, DTYPE, implementation=implementation)
+        lhs, rhs = self._blocks
+        return gm.scaled_matmul(
+            *(a, b, a_scales, b_scales, DTYPE),
+            lhs_block_shape=lhs,
+            rhs_block_shape=rhs,
+            implementation=implementation,
+        )
 
     def xla(self, *inputs: jax.Array) -> Result:
         a, b, a_scales, b_scales, _ = inputs

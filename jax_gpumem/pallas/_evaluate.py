@@ -19,10 +19,10 @@ from jax_gpumem._epilogue.expression import (
     OPERAND,
     OPERATIONS,
     PRODUCT,
+    REPRODUCIBLE,
     Expression,
     Node,
 )
-from jax_gpumem._epilogue.sensitivity import REPRODUCIBLE
 from jax_gpumem._errors import Obstacle
 from jax_gpumem.pallas import _functions
 from jax_gpumem.pallas._functions import where

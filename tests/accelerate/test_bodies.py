@@ -173,8 +173,10 @@ def test_a_folded_custom_rule_gives_the_values_and_two_orders_of_derivative(acti
     def fn(x, w):
         return activation(x @ w) * 3
 
-    assert ours(gradient(gm.accelerate(fn)), X, W) == {"fused": 1, "dot": 2}
-    assert compare(fn, X, W, under=lambda fn: gradient(gradient(fn)))["fused"] == 1
+    assert ours(gm.accelerate(fn), X, W) == {"fused": 1}
+    found = compare(fn, X, W, under=lambda fn: gradient(gradient(fn)))
+    # A custom_vjp has no forward derivative, so under `grad` it runs apart from the product.
+    assert ("fused" in found) == (activation is straight_through)
 
 
 @pytest.mark.usefixtures("_in_both_forms")
@@ -204,7 +206,7 @@ def test_an_epilogue_may_have_custom_derivatives_and_checkpoints():
         assert ours(named, X, W) == {"fused": 1}
         assert_close(*side_by_side(gradient(named), gradient(plain), X, W))
         assert_close(*side_by_side(named, plain, X, W))
-    assert compare(lambda x, w: clip(x @ w) * 3, X, W, under=gradient) == {"fused": 1, "dot": 2}
+    assert compare(lambda x, w: clip(x @ w) * 3, X, W) == {"fused": 1}
 
 
 def test_the_effects_of_a_folded_rule_happen_once():
@@ -235,3 +237,13 @@ def test_other_calls_stay_as_they_are():
         "dot_general",
         "tanh",
     ]
+
+
+def test_an_unused_step_does_not_make_a_second_product_of_ours():
+    def body(x):
+        y = x @ W
+        jnp.abs(y).mean()
+        return jnp.tanh(y)
+
+    fn = gm.accelerate(lambda x: lax.while_loop(lambda x: x[0, 0] > 9, body, x))
+    assert ours(fn, X) == {"fused": 1}

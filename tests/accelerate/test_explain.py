@@ -187,7 +187,7 @@ def through_a_custom_rule(x, w):
 
 @pytest.mark.parametrize(
     "multiply",
-    [jnp.matmul, jax.jit(lambda x, w: x @ w.T @ w), through_a_custom_rule],
+    [jnp.matmul, jax.jit(lambda x, w: x @ w.T + w @ x), through_a_custom_rule],
     ids=["plainly", "in a jit", "in a custom rule"],
 )
 def test_products_that_xla_can_do_in_fp8_are_left_alone(multiply):
@@ -198,12 +198,12 @@ def test_products_that_xla_can_do_in_fp8_are_left_alone(multiply):
     fp8 = spec(4096, 4096, dtype=jnp.float8_e4m3fn)
     entries = decisions(fn, fp8, fp8, spec(1))
     assert entries
-    assert all("holds fp8 values" in x.reason for x in entries)
+    assert all("hold fp8 values" in x.reason for x in entries)
 
 
-def test_but_not_with_a_scale_for_each_column():
-    def fn(x, w, scales):
-        return x @ dequantized(w, scales)
+def test_but_not_those_that_it_cannot():
+    def fn(x, w, scales, wide):
+        return dequantized(x, scales[:1]) @ dequantized(w, scales), wide @ w.astype(BF16)
 
-    w = spec(4096, 4096, dtype=jnp.float8_e4m3fn)
-    assert decisions(fn, spec(4096, 4096), w, spec(4096))[0].implementation == "cuda"
+    fp8 = spec(4096, 4096, dtype=jnp.float8_e4m3fn)
+    assert [x.implementation for x in decisions(fn, fp8, fp8, spec(4096), WEIGHTS)] == ["cuda"] * 2

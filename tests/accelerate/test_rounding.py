@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_gpumem as gm
-from tests.accelerate.checks import BIAS, EXACT, W, X, gradient, normal, ours
+from tests.accelerate.checks import BIAS, EXACT, W, X, normal, ours
 from tests.fused.test_scalar_code import run_on_host, side_by_side
 from tests.helpers import BF16, F16, F32, ON_CUDA, ON_PALLAS, assert_same, needs_cuda_tools, spec
 
@@ -122,10 +122,10 @@ def test_a_value_whose_last_bit_matters_is_computed_once():
     assert "logistic" not in [x.primitive.name for x in equations]
 
 
-@pytest.mark.usefixtures("takes_all")
-def test_a_gradient_outside_does_not_compute_such_a_value_again():
-    def fn(x, w):
-        return jax.nn.relu(jnp.tanh(x @ w) - 0.5)
-
-    assert ours(gm.accelerate(fn), X, W) == {"fused": 1}
-    assert ours(gradient(gm.accelerate(fn)), X, W) == {"dot": 3}
+def test_a_gradient_outside_sees_the_values_that_the_kernel_wrote(place):
+    """The quotient of sigmoid's slope and `1 - p` is `p` only if both have the same `p`."""
+    x, w = np.linspace(3, 5.4, 1024).reshape(16, 64).astype(BF16), np.eye(64, dtype=BF16)
+    model = gm.accelerate(lambda x: jax.nn.sigmoid(x @ w))
+    loss = jax.grad(lambda x: -jnp.log(1 - model(x)).astype(F32).sum())
+    assert gm.explain(loss, x)[0].op == "fused_matmul"
+    np.testing.assert_allclose(jax.jit(loss)(x).astype(F32), jax.nn.sigmoid(x.astype(F32)), 0.02)

@@ -11,8 +11,7 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, partial_eval
 
-from jax_gpumem import _calls
-from jax_gpumem._epilogue import extraction, sensitivity
+from jax_gpumem._epilogue import extraction
 from jax_gpumem._epilogue.expression import FLOATS
 from jax_gpumem._epilogue.extraction import Axes
 from jax_gpumem._errors import Obstacle
@@ -25,7 +24,6 @@ from jax_gpumem._rules.fused.primitive import (
     Products,
     bind,
     fused_p,
-    rounded,
     routing_among,
     run_unfused,
 )
@@ -42,51 +40,13 @@ def _jvp(
             refuse_derivative(**params)
     if not _moving_inputs(tangents, epilogue):
         results = bind(products, epilogue, epilogue.split(primals)[2], dtype)
-        return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
-    rule = _jvp_by_slopes if products.request.plain_dtype is None else _jvp_by_products
+        return results, list(map(_zero, results))
     try:
-        return rule(products, epilogue.split(primals)[2], tangents, epilogue, dtype)
+        return _jvp_by_slopes(products, epilogue.split(primals)[2], tangents, epilogue, dtype)
     except Obstacle as obstacle:
         unfused = functools.partial(run_unfused, epilogue, dtype, params, obstacle)
         moving = {i: x for i, x in enumerate(tangents) if type(x) is not ad.Zero}
         return _jvp_along(unfused, primals, moving)
-
-
-def _jvp_by_products(
-    products: Products,
-    operands: Arrays,
-    tangents: Sequence[Any],
-    epilogue: Epilogue,
-    dtype: np.dtype,
-) -> tuple[Arrays, Arrays]:
-    """The kernel also writes the products, and JAX differentiates the epilogue there.
-
-    That keeps the derivatives of a program that `accelerate` rewrote. Slopes would not: they
-    multiply in another order, and so round and overflow otherwise.
-    """
-    if dtype != products.request.plain_dtype:
-        raise Obstacle("its derivative needs the product, which has another dtype")
-    if sensitivity.depends_on_last_bits(epilogue.extraction.expression):
-        raise Obstacle("its derivative would compute again a value whose last bit matters")
-    count = epilogue.products
-    inputs = _moving_inputs(tangents, epilogue)
-    function = functools.partial(_of_flat_inputs, epilogue)
-
-    def with_products(*sums: jax.Array) -> list[jax.Array]:
-        point = [*sums, *operands]
-        if not epilogue.extraction.flow.inlined & {*_calls.CUSTOM}:
-            return [*sums, *function(*point)]
-        # A custom rule gives the values too, and a second derivative is that of the rule.
-        moved = {i: point[i] for i in inputs}
-        return [*sums, *jax.linearize(functools.partial(_with_moved, function, point), moved)[0]]
-
-    forward, forward_operands = Epilogue.trace(with_products, products)
-    extraction.check_size(forward.extraction)
-    written = bind(products, forward, forward_operands, dtype)
-    point = [*(x.astype(jnp.float32) for x in written[:count]), *operands]
-    dots = [*_tangents_of(products, tangents, epilogue, dtype), *epilogue.split(tangents)[2]]
-    _, out = _jvp_along(function, point, {i: dots[i] for i in inputs})
-    return written[count:], rounded(out, dtype)
 
 
 def _of_flat_inputs(epilogue: Epilogue, *inputs: jax.Array) -> Arrays:
@@ -126,9 +86,11 @@ def _jvp_by_slopes(
 ) -> tuple[Arrays, Arrays]:
     """The kernel also writes the derivative of each result by each input, element for element.
 
-    Those slopes come from the float32 product, and are often all one array. A rounded product
-    would put some elements on the wrong side of a ReLU.
+    Those slopes come from the very values that the results do, and are often all one array. From a
+    stored product, XLA would compute other last bits, and some would cross a ReLU's threshold.
     """
+    if (plain := products.request.plain_dtype) is not None and plain != dtype:
+        raise Obstacle("its derivatives need the product's dtype, which is wider than the result's")
     inputs = _moving_inputs(tangents, epilogue)
     views = _single_views(epilogue, inputs, dtype)
     count = len(epilogue.jaxpr.out_avals)
@@ -138,10 +100,16 @@ def _jvp_by_slopes(
         point = [*sums, *operands]
 
         def along(i: int, x: jax.Array) -> Arrays:
-            return _with_moved(function, point, {i: x})
+            results = _with_moved(function, point, {i: x})
+            return [y if y.dtype in FLOATS else jnp.zeros_like(y, dtype) for y in results]
 
-        slopes = (slopes_of(functools.partial(along, i), point[i]) for i in inputs)
-        return [*function(*point), *(slope for each in slopes for slope in each)]
+        found = [slopes_of(functools.partial(along, i), point[i]) for i in inputs]
+        # A custom rule gives the values too, so they are those of a linearisation by every input.
+        moved = {i: point[i] for i in inputs}
+        has_rules = "custom_jvp_call" in epilogue.extraction.flow.inlined
+        restricted = functools.partial(_with_moved, function, point)
+        values = jax.linearize(restricted, moved)[0] if has_rules else restricted(moved)
+        return [*values, *(slope for each in found for slope in each)]
 
     every = Epilogue.trace(with_slopes, products)[0].extraction.expression
     saved: dict[int, int] = {}  # By node: the first result that it is.
@@ -171,10 +139,11 @@ def _jvp_by_slopes(
     point = [*map(ad.zeros_like_aval, epilogue.jaxpr.in_avals[: epilogue.products]), *operands]
     # That of a broadcast tangent, or its cotangent would be gathered before it is summed.
     sharding = explicit_sharding(jax.typeof(written[0]))
+    floats = [j for j in range(count) if written[j].dtype in FLOATS]
     totals: list[list[jax.Array]] = [[] for _ in range(count)]
     for turn, i in enumerate(inputs, 1):
         nodes = every.results[turn * count :][:count]
-        unsaved = [node not in saved for node in nodes]
+        unsaved = [node not in saved and j in floats for j, node in enumerate(nodes)]
         linear = iter(_tangents_alone(function, point, {i: dots[i]}, unsaved))
         for j, node in enumerate(nodes):
             if node in saved:
@@ -182,17 +151,21 @@ def _jvp_by_slopes(
                 totals[j].append(
                     times_tangent(written[saved[node]], dot.astype(dtype), every, node)
                 )
-            else:
+            elif j in floats:
                 totals[j].append(next(linear).astype(dtype))
-    return [written[j] for j in range(count)], [functools.reduce(jnp.add, x) for x in totals]
+    results = [written[j] for j in range(count)]
+    pairs = zip(results, totals, strict=True)
+    return results, [functools.reduce(jnp.add, terms) if terms else _zero(x) for x, terms in pairs]
+
+
+def _zero(result: jax.Array) -> Any:
+    return ad.Zero(jax.typeof(result).to_tangent_aval())
 
 
 def _single_views(epilogue: Epilogue, inputs: list[int], dtype: np.dtype) -> dict[int, Axes]:
     """How each of `inputs` is broadcast. Raises an `Obstacle` if slopes cannot do the job."""
     if dtype == jnp.float16:
         raise Obstacle("its derivatives could leave float16's range")
-    if any(x.dtype not in FLOATS for x in epilogue.jaxpr.out_avals):
-        raise Obstacle("it has a result with no derivative")
     if "custom_vjp_call" in epilogue.extraction.flow.inlined:
         raise Obstacle("a custom_vjp has no forward derivative for the kernel to compute")
     whole = tuple(range(epilogue.jaxpr.in_avals[0].ndim))
