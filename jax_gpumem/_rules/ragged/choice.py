@@ -88,7 +88,8 @@ def choose_ragged(site: Site) -> Choice:
         return _followed_by_sums(site)
     if len(terms_of(site.operands, site.params["indexed"])) > 1:
         return _choose_for_terms(site)
-    xla = functools.partial(xla_ragged_dot, **site.params)
+    is_a_rewrite = site.request.plain_dtype is not None
+    xla = functools.partial(xla_ragged_dot, is_a_rewrite=is_a_rewrite, **site.params)
     choose_kernel = functools.partial(_choose_kernel, site)
     return choose(
         site.request, site.target, xla, functools.partial(admit_with_tma, site), choose_kernel

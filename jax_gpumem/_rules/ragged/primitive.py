@@ -62,10 +62,13 @@ def xla_ragged_dot(
     form: Form,
     indexed: Side | None,
     segments: Any,
+    is_a_rewrite: bool = False,
     **params: Any,
 ) -> jax.Array:
+    """After `accelerate` it is the caller's own op, since cutting sharded sizes would move them."""
     lhs, rhs = with_rows_gathered((lhs, rhs), indexed, *indices)
-    sizes = within_rows(sizes, lhs.shape[0])
+    if not is_a_rewrite:
+        sizes = within_rows(sizes, lhs.shape[0])
     out = lax.ragged_dot_general(lhs, rhs, sizes, form.dimension_numbers, **params)
     if indexed is Side.OUT:
         return reference.segment_sum(out, *indices, indexing=BY_ROWS, size=segments)
