@@ -1,10 +1,12 @@
 """Runs the SentryWard PTX verifier on a kernel, with the very launch that the op would make."""
 
+import functools
 import json
 import math
 import os
 import re
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,17 +30,32 @@ def verify(gemm, launch, ptx, folder, check_product=True, routing=()):
     """
     launch_input = json.dumps(_launch_input(gemm, launch, routing))
     files = {"kernel.ptx": _without_ballots(_without_bfi(ptx)), "input.json": launch_input}
-    command = [os.environ["SENTRYWARD"], "kernel.ptx", "--input", "input.json"]
+    arguments = {"ptx": "kernel.ptx", "input": "input.json"}
     if check_product:
         files["reference.py"] = reference.source(gemm, routing)
         files["reference_binding.json"] = json.dumps(_binding(gemm, routing))
-        command += ["--reference", "reference.py"]
+        arguments["reference"] = "reference.py"
     for name, text in files.items():
         (folder / name).write_text(text)
-    # Its exit code says nothing of what it found.
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    assert done.stdout, done.stderr
-    return json.loads(done.stdout)
+    request = {name: str(folder / file) for name, file in arguments.items()}
+    try:
+        print(json.dumps(request), file=_server().stdin, flush=True)
+        return json.loads(_server().stdout.readline())
+    except BaseException:
+        # After a timeout, the next case must not be given this one's report.
+        _server().kill()
+        _server.cache_clear()
+        raise
+
+
+@functools.cache
+def _server():
+    """It ends when this process closes its input."""
+    command = [
+        Path(os.environ["SENTRYWARD"]).with_name("python"),
+        Path(__file__).with_name("server.py"),
+    ]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
 def _without_bfi(ptx):
