@@ -36,7 +36,8 @@ def disassembled(cubin, folder):
     path = folder / "kernel.cubin"
     path.write_bytes(cubin)
     usage = subprocess.check_output([cuda_tool("cuobjdump"), "-res-usage", path], text=True)
-    sass = subprocess.check_output([cuda_tool("nvdisasm"), "-c", path], text=True)
+    # Its analysis of data flow only annotates jumps, and takes a third of the time.
+    sass = subprocess.check_output([cuda_tool("nvdisasm"), "-c", "--no-dataflow", path], text=True)
     assert "STACK:0 " in usage
     assert not re.search(r"\b(STL|LDL)\b", sass)
     return Disassembly(sass, usage)

@@ -225,6 +225,7 @@ FURTHER = {
     "second order under checkpoint": lambda p: grad(grad(checkpoint(p))),
     "checkpoint in scan": lambda p: grad(scan(checkpoint(p))),
     "shard_map of the other inputs": lambda p: grad(shard_map(p, everything(p)[1:])),
+    "shard_map of all inputs": lambda p: grad(shard_map(p, everything(p))),
     "vmap of no input": vmap_of_none,
     "vmap of the whole numbers": lambda p: vmap(p, whole_numbers(p)),
     "vmap of all inputs but one": lambda p: together(

@@ -63,25 +63,6 @@ def test_any_axes_forward_and_backward(named, lhs, rhs, numbers):
     assert_same(found, on_cpu(functools.partial(step, lax.dot_general), *operands))
 
 
-X, W = signs((2, 3, 8), 1), signs((2, 8, 4), 2)
-TRANSFORMS = {
-    "jvp": lambda f: jax.jvp(f, (X[0], W[0]), (X[1], W[1])),
-    "vmap of the rows": lambda f: jax.vmap(f, (0, None))(X, W[0]),
-    "vmap of the weights": lambda f: jax.vmap(f, (None, 0))(X[0], W),
-    "second order, under remat": lambda f: jax.grad(
-        lambda w: 7 * jax.grad(lambda x: 7 * jax.checkpoint(f)(x, w).sum())(X[0]).sum()
-    )(W[0]),
-}
-
-
-@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
-def test_transformations(named, transform):
-    def through(dot):
-        return lambda: transform(lambda x, w: dot(x, w, PLAIN))
-
-    assert_same(jax.jit(through(gm.fp8_dot_general))(), on_cpu(through(lax.dot_general)))
-
-
 @pytest.mark.parametrize(
     "specs",
     [[("x", None), (None, None)], [("x", "y"), ("y", None)], [(None, None), (None, "y")]],
@@ -130,12 +111,13 @@ def test_a_step_is_nine_kernels_and_no_transposition():
 
 
 def test_bad_arguments_are_named():
+    x = signs((3, 8), 1)
     with pytest.raises(TypeError, match="takes and gives floats; lhs is int32"):
         gm.fp8_dot_general(np.ones((2, 2), np.int32), np.ones((2, 2), np.int32), PLAIN)
     with pytest.raises(TypeError, match="contracting dimensions to have the same shape"):
-        gm.fp8_dot_general(X[0], X[0], PLAIN)
+        gm.fp8_dot_general(x, x, PLAIN)
     with pytest.raises(TypeError, match="fp8_dot_general needs two pairs for dimension_numbers"):
-        gm.fp8_dot_general(X[0], W[0], None)
+        gm.fp8_dot_general(x, x.T, None)
 
 
 @pytest.mark.slow

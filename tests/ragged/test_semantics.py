@@ -1,4 +1,4 @@
-"""The ops mean what JAX's do, under every transformation."""
+"""The ops mean what JAX's do."""
 
 import functools
 
@@ -37,42 +37,6 @@ def test_any_order_of_axes(named, lhs, rhs, dimensions):
 
     expected = on_cpu(product(lax.ragged_dot_general), lhs, rhs, SIZES)
     assert_same(jax.jit(product(gm.ragged_dot_general))(lhs, rhs, SIZES), expected)
-
-
-def loss(product, x, w):
-    return (product(x, w, SIZES) * G).sum()
-
-
-def second_order(product):
-    def size_of_gradients(x, w):
-        return sum((g * g).sum() for g in jax.grad(functools.partial(loss, product), (0, 1))(x, w))
-
-    return jax.grad(size_of_gradients, (0, 1))(X, W)
-
-
-def sharded(product):
-    mesh = jax.make_mesh((1,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
-    each = jax.shard_map(
-        product, mesh=mesh, in_specs=(jax.P("x"), jax.P(), jax.P()), out_specs=jax.P("x")
-    )
-    return jax.grad(functools.partial(loss, each), (0, 1))(X, W)
-
-
-TRANSFORMS = {
-    "jvp": lambda f: jax.jvp(lambda x, w: f(x, w, SIZES), (X, W), (X[::-1], W[::-1])),
-    "remat": lambda f: jax.grad(functools.partial(loss, jax.checkpoint(f)), (0, 1))(X, W),
-    "second order": second_order,
-    "vmap of sizes": lambda f: jax.vmap(f, (None, None, 0))(X, W, np.stack([SIZES, SIZES[::-1]])),
-    "vmap of a gradient": lambda f: jax.vmap(jax.grad(functools.partial(loss, f), 1), (2, None))(
-        np.stack([X, -X], 2), W
-    ),
-    "shard_map": sharded,
-}
-
-
-@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
-def test_transformations(named, transform):
-    assert_same(jax.jit(lambda: transform(gm.ragged_dot))(), transform(reference.by_masks))
 
 
 @pytest.mark.parametrize(

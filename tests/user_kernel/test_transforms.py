@@ -1,7 +1,5 @@
 """A user's kernel under JAX's transformations: lowered everywhere, and run where there is a GPU."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +7,9 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_gpumem as gm
+from tests.contract import checks
+from tests.contract.ops import Op
+from tests.contract.transformations import TRANSFORMATIONS
 from tests.helpers import (
     F32,
     assert_same,
@@ -50,44 +51,30 @@ def add(x, amount):
     return kernel(x, amount)
 
 
-def gradient(f):
-    return jax.grad(lambda x, y: f(x, y).sum(), (0, 1))
-
-
-def sharded(f):
-    def run(x, y):
-        mesh = jax.sharding.Mesh(jax.devices()[:2], "d")
-        return jax.shard_map(f, mesh=mesh, in_specs=P("d"), out_specs=P("d"))(x, y)
-
-    return run
-
-
-TRANSFORMS = {
-    "jit": lambda f: f,
-    "grad": gradient,
-    "vmap": functools.partial(jax.vmap, in_axes=1, out_axes=1),
-    "vmap of one operand": lambda f: lambda x, y: jax.vmap(f, (0, None))(x, y[0]),
-    "nested vmap": lambda f: jax.vmap(jax.vmap(f)),
-    "vmap of grad": lambda f: jax.vmap(gradient(f)),
-    "grad of vmap": lambda f: gradient(jax.vmap(f)),
-    "scan": lambda f: lambda x, y: jax.lax.scan(lambda c, y: (f(c, y), c), x[0], y)[0],
-    "remat": lambda f: gradient(jax.checkpoint(f)),
-    "shard_map": sharded,
-    "grad of shard_map": lambda f: gradient(sharded(f)),
-}
 X, Y = (integers((4, 3, 37), F32, seed) for seed in range(2))
+MULTIPLY = Op(
+    "cuda_kernel",
+    (X, Y),
+    lambda x, y, implementation: multiply(x, y),
+    lambda x, y: 2 * x * y,
+    (
+        *("jit", "grad", "scan", "checkpoint", "shard_map of all inputs"),
+        *("vmap of each input", "vmap of all inputs", "nested vmap", "grad of vmap"),
+    ),
+)
+each_transformation = pytest.mark.parametrize("name", MULTIPLY.transformations)
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
+@each_transformation
 def test_it_lowers_to_launches(name):
-    assert launches_in(lower_for_hopper(TRANSFORMS[name](multiply), X, Y)) >= 1
+    program = checks.program_of(MULTIPLY, TRANSFORMATIONS[name], "cuda", jax.devices()[:2])
+    assert launches_in(lower_for_hopper(program.function, *program.inputs)) >= 1
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", TRANSFORMS)
+@each_transformation
 def test_values(name):
-    reference = TRANSFORMS[name](lambda x, y: 2 * x * y)
-    assert_same(jax.jit(TRANSFORMS[name](multiply))(X, Y), jax.jit(reference)(X, Y))
+    checks.check(MULTIPLY, TRANSFORMATIONS[name], "cuda")
 
 
 @pytest.mark.gpu
@@ -128,7 +115,7 @@ def test_export_and_explain():
 
 def test_no_derivative_and_no_gpu_are_errors_with_a_way_out():
     with pytest.raises(TypeError, match=r"add_in_place has no derivative; .* jax.custom_vjp"):
-        jax.eval_shape(gradient(add), X, 1.0)
+        jax.eval_shape(jax.grad(lambda *xs: add(*xs).sum(), (0, 1)), X, 1.0)
     with pytest.raises(gm.UnsupportedError, match="multiply cannot run: the platform is cpu"):
         on_cpu(multiply, X, Y)
 
