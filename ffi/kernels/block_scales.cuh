@@ -90,7 +90,6 @@ template <class Config>
 struct BlockScales {
   using A = ScaleTile<Config::kTileM, Config::kScaleStepA>;
   using B = ScaleTile<Config::kTileN, Config::kScaleStepB>;
-  static constexpr bool kOfBothOperands = A::kStep > 0 && B::kStep > 0;
 
   // The whole of a warp's work, beside the one that loads the operands. Its arrivals hold each
   // stage back, so it is never a lap behind the empty barrier that it waits for.

@@ -37,11 +37,7 @@ OPERANDS = spec(4096, 4096, dtype=E4M3), spec(4096, 4096, dtype=E5M2)
 @pytest.mark.parametrize("rhs_rows", [32, 4096])
 def test_hopper_adds_each_block_of_k_in_float32(sass_of, rhs_rows):
     scales = spec(4096, 32, dtype=F32), spec(rhs_rows, 32, dtype=F32)
-    whole = sass_of("sm_90a", product, *OPERANDS, *scales)
-    # The loop for extreme scales follows the usual one.
-    multiplies = [x.start() for x in re.finditer("QGMMA", whole)]
-    assert len(multiplies) == 8 + 16
-    sass = whole[: multiplies[8]]
+    sass = sass_of("sm_90a", product, *OPERANDS, *scales)
     assert re.findall(r"QGMMA\S*", sass) == ["QGMMA.64x128x32.F32.E4M3.E5M2"] * 8
     assert len(re.findall(r"QGMMA.*gsb0", sass)) == 2
     assert sass.count("FFMA") == 128

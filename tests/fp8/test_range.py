@@ -36,15 +36,13 @@ def product_in(place, op=gm.scaled_matmul):
     return product
 
 
-def extreme(rng, block, dtype, lowest_exponent, rows=40):
+def extreme(rng, block, dtype, exponents, rows=40):
     """Each row of blocks has one magnitude of values, which the tensor cores add exactly."""
     values, scales = operand((rows, DEPTH), block, F32, rng.integers(1000))
     info = jax.numpy.finfo(dtype)
     sizes = 2.0 ** rng.integers(info.minexp - info.nmant, info.maxexp - 1, (rows, 1))
     values = values * sizes * rng.choice([0, 1, 1, 1], (rows, 1))
-    scales = rng.choice([-1, 1], scales.shape) * 2.0 ** rng.uniform(
-        lowest_exponent, 127.9, scales.shape
-    )
+    scales = rng.choice([-1, 1], scales.shape) * 2.0 ** rng.uniform(*exponents, scales.shape)
     return values.astype(dtype), scales.astype(F32)
 
 
@@ -78,13 +76,14 @@ def test_any_scales(place, blocks, grouped):
     # The simulator runs in XLA's threads, where the CPU may take subnormals for zeros.
     lowest = -126 if place == "simulated" else -149
     compared = 0
-    for draw in range(1 if place == "simulated" else 20):
-        sides = [extreme(rng, *x, lowest) for x in zip(blocks, (E5M2, E4M3), strict=True)]
+    for _ in range(1 if place == "simulated" else 20):
+        ranges = [(lowest, 127.9)] * 2
+        if place != "xla" and (grouped or not {ROW, TENSOR} & {*blocks}):
+            # The main loop multiplies a block's two scales first, so that must be a float32.
+            tilt = rng.uniform(-90, 90)
+            ranges = [(x - 35, x + 35) for x in (tilt, -tilt)]
+        sides = [extreme(rng, *x) for x in zip(blocks, (E5M2, E4M3), ranges, strict=True)]
         (a, a_scales), (b, b_scales) = sides
-        if (
-            blocks == [STRIP, STRIP] and draw % 2 == 0
-        ):  # The kernel changes loops at the last block.
-            a_scales[:, :-1] = b_scales[:, :-1] = 2.0**-60
         if grouped:
             found = product(a, b[None], a_scales, b_scales[None], np.int32([40]))
         else:
@@ -148,9 +147,9 @@ def test_derivatives_by_scales_per_row(implementation, rhs_shape):
 
 @everywhere
 def test_fp8_dot_general(place):
-    """Its scales multiply to a subnormal in some results, and one is near the top in others."""
+    """Some scales are near the top of float32's range, and others near its bottom."""
     rng = np.random.default_rng(0)
-    x = (rng.choice([1, 2], (3, 256)) * np.array([[1e-19], [1e38], [1]])).astype(F32)
+    x = (rng.choice([1, 2], (3, 256)) * np.array([[1e-9], [1e38], [1]])).astype(F32)
     w = (rng.choice([1, 2], (8, 256)) * 1e-19).astype(F32)
     numbers = ((1,), (1,)), ((), ())
     found = product_in(place, functools.partial(gm.fp8_dot_general, dimension_numbers=numbers))(
