@@ -13,9 +13,10 @@ from jax import lax
 from jax_gpumem._accelerate.candidate import Candidate
 from jax_gpumem._accelerate.program import Step, Value
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._indexing import Indexing, clipped
+from jax_gpumem._indexing import Indexing
 from jax_gpumem._ops.indices import at_least_32_bits
 from jax_gpumem._rules import indexed
+from jax_gpumem._rules.indexed.one_hot import one_hot_p, within_mode
 
 _MIB = 2**20
 # By the size of a float: where the kernel makes up for its sort. XLA adds 16-bit floats slowly.
@@ -23,6 +24,7 @@ _LEAST_BYTES = {2: 16 * _MIB, 4: 256 * _MIB}
 _LEAST_ROW_BYTES = 256
 # The kernel passes over the whole table, which XLA updates in place.
 _MAX_TABLE_PER_ROW = 4
+_PROMISES = "indices_are_sorted", "unique_indices"
 _Mode = lax.GatherScatterMode
 
 
@@ -31,8 +33,7 @@ def scatter_add(candidate: Candidate) -> list[Step] | None:
     table, indices, rows = (x.aval for x in step.arguments)
     into_zeros, numbers = _is_zeros(step.arguments[0]), step.params["dimension_numbers"]
     if into_zeros and _is_one_in_each_row(candidate):
-        reason = "it fills one element of each row, so accelerate made it a select, which fuses"
-        return candidate.with_remark(reason, functools.partial(_one_hot, step.params))
+        return _as_one_hot(candidate)
     if not _are_rows(table, indices, rows, *numbers[:4]):
         return None
     _check(candidate, table, rows, into_zeros)
@@ -95,10 +96,12 @@ def _is_one_in_each_row(candidate: Candidate) -> bool:
     )
 
 
-def _one_hot(params: Any, zeros: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
-    ids, _ = _ids(indices, zeros.shape[-1], params)
-    is_hit = lax.broadcasted_iota(np.int32, zeros.shape, zeros.ndim - 1) == ids
-    return jnp.where(is_hit, updates, zeros)
+def _as_one_hot(candidate: Candidate) -> list[Step]:
+    """It has no kernel, so an implementation that is named does not apply."""
+    request = dataclasses.replace(candidate.request, implementation=None, interpret=False)
+    names = "dimension_numbers", "mode", *_PROMISES
+    params = {name: candidate.step.params[name] for name in names}
+    return candidate.steps_of(functools.partial(one_hot_p.bind, request=request, **params))
 
 
 def _check(candidate: Candidate, table: Any, rows: Any, into_zeros: bool) -> None:
@@ -129,10 +132,8 @@ def _check(candidate: Candidate, table: Any, rows: Any, into_zeros: bool) -> Non
 
 
 def _ids(indices: jax.Array, size: int, params: dict[str, Any]) -> tuple[Any, Indexing]:
-    ids = at_least_32_bits(indices[..., 0])
-    if params["mode"] == _Mode.CLIP:
-        ids = clipped(ids, size)
-    promises = {name: params[name] for name in ("indices_are_sorted", "unique_indices")}
+    ids = within_mode(at_least_32_bits(indices[..., 0]), size, params["mode"])
+    promises = {name: params[name] for name in _PROMISES}
     clamps = params["mode"] == _Mode.PROMISE_IN_BOUNDS
     return ids, Indexing(0, from_end=False, xla_widens=False, take_clamps=clamps, **promises)
 

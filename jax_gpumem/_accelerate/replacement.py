@@ -7,6 +7,7 @@ from jax_gpumem._accelerate import indexing, products
 from jax_gpumem._accelerate.candidate import Candidate
 from jax_gpumem._accelerate.kinds import Storage
 from jax_gpumem._accelerate.program import Program, Step
+from jax_gpumem._accelerate.shared_operands import products_tied_to_xla
 from jax_gpumem._errors import Obstacle, UnsupportedError
 from jax_gpumem._rules.request import Request
 
@@ -22,7 +23,7 @@ _RULES: dict[str, tuple[str, Callable[[Candidate], list[Step] | None]]] = {
 
 
 def replace_ops(program: Program, storage: Storage) -> None:
-    replacements = {}
+    replacements, tied = {}, products_tied_to_xla(program)
     for step in (step for step in program.steps if step.name in _RULES):
         (op, rule), result = _RULES[step.name], step.results[0].aval
         avals = [x.aval for x in (*step.arguments, *step.results)]
@@ -34,6 +35,8 @@ def replace_ops(program: Program, storage: Storage) -> None:
         if candidate.was_left_alone:
             continue
         try:
+            if step in tied and candidate.must_gain:
+                raise Obstacle("it shares an operand with a product whose shardings disagree")
             steps = rule(candidate)
             if steps and request.implementation == "xla":
                 raise Obstacle('the options name "xla"')

@@ -72,7 +72,7 @@ def test_other_scatters_are_not_ours():
 @by_name
 def test_the_gradient_of_one_element_in_each_row_is_a_select(mode):
     fn = gradient(lambda x, ids: jnp.take_along_axis(x, ids[:, None], 1, mode=mode))
-    assert compare(fn, X, IDS) == {"remark": 1}
+    assert compare(fn, X, IDS) == {"one_hot": 1}
     assert not runs_a_scatter(fn, X, IDS)
     (entry,) = gm.explain(gm.accelerate(fn), X, IDS)
     assert "accelerate made it a select" in entry.reason
@@ -83,7 +83,7 @@ def test_the_select_keeps_an_infinity_to_its_element():
     def fn(g, ids):
         return jax.vjp(lambda x: jnp.take_along_axis(x, ids[:, None], 1), X)[1](g)
 
-    assert compare(fn, np.full((8, 1), np.inf, np.float32), IDS) == {"remark": 1}
+    assert compare(fn, np.full((8, 1), np.inf, np.float32), IDS) == {"one_hot": 1}
 
 
 @by_name

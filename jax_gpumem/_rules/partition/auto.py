@@ -18,7 +18,6 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax_gpumem._rules import jax_private
 from jax_gpumem._rules.lowering import sharded_like
 from jax_gpumem._rules.partition.call import Call
-from jax_gpumem._rules.partition.factors import Factors
 from jax_gpumem._rules.partition.layout import Layout, partition_spec
 from jax_gpumem._rules.partition.moves import Spec
 
@@ -71,7 +70,7 @@ def lower(
     op.def_partition(
         functools.partial(_partition, call.with_xla_s_freedom(), mesh),
         decode_shardings=False,
-        sharding_rule=_sharding_rule(call.factors, has_beacon=bool(mesh.manual_axes)),
+        sharding_rule=_sharding_rule(call, has_beacon=bool(mesh.manual_axes)),
     )
     types = jax.make_jaxpr(arguments)(*ctx.avals_in).out_avals
     stored = mlir.lower_fun(arguments)(ctx.replace(), *values)
@@ -84,11 +83,12 @@ def lower(
     return typed(ctx.replace(avals_in=ctx.avals_out), *ours)
 
 
-def _sharding_rule(factors: Factors, has_beacon: bool) -> SdyShardingRule:
-    names: dict[Any, str] = {}
+def _sharding_rule(call: Call, has_beacon: bool) -> SdyShardingRule:
+    """Where XLA's op stands beside ours, it alone spreads shardings, as in the plain program."""
+    factors, names = call.factors, dict[Any, str]()
 
     def mapping(labels: Sequence[Any]) -> ArrayMapping:
-        own = (object() if label is None else label for label in labels)
+        own = (object() if x is None or call.may_yield_to_xla else x for x in labels)
         return ArrayMapping(*(names.setdefault(label, f"f{len(names)}") for label in own))
 
     operands = [x.labels for x in factors.operands]

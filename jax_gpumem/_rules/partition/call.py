@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -12,7 +11,6 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
-from jax_gpumem._gemm.arrangement import nominal
 from jax_gpumem._rules import lowering
 from jax_gpumem._rules.choice import Choice
 from jax_gpumem._rules.lowering import Site
@@ -22,7 +20,7 @@ from jax_gpumem._rules.partition.layout import Layout
 from jax_gpumem._rules.partition.moves import Spec
 from jax_gpumem._rules.partition.placement import Placement
 from jax_gpumem._rules.partition.shard import Rehearsal, Shard
-from jax_gpumem._rules.partition.traffic import Sharded
+from jax_gpumem._rules.partition.traffic import Sharded, nbytes_of
 from jax_gpumem._rules.request import Request
 
 
@@ -57,7 +55,7 @@ class Call:
         # Inside, the lowering may no longer be shown the devices.
         card = site.request.card if site.request.interpret else site.target.card
         arrays = *(site.operands[x.source] for x in stored), *site.results
-        nbytes = [math.prod(map(nominal, x.shape)) * x.dtype.itemsize for x in arrays]
+        nbytes = list(map(nbytes_of, arrays))
         return cls(dataclasses.replace(site.request, card=card), whole, orders, nbytes)
 
     @property

@@ -13,6 +13,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jax_gpumem._rules import lowering
 from jax_gpumem._rules.choice import Choice
+from jax_gpumem._rules.indexed.one_hot import one_hot_p
 from jax_gpumem._rules.lowering import Decision, Site
 from jax_gpumem._rules.partition import auto, explicit
 from jax_gpumem._rules.partition.call import Call
@@ -29,7 +30,7 @@ def partitioned(primitive: Primitive, site: Site, ctx: mlir.LoweringRuleContext)
         return _unsplit(primitive, site, "an array is empty")
     if any(x.sharding.spec.unreduced for x in arrays):
         return _unsplit(primitive, site, "an array is unreduced")
-    if (types := explicit.mesh_of(site)) is not None:
+    if (types := explicit.mesh_of((*site.results, *site.operands))) is not None:
         return _explicit(primitive, site, types)
     if site.request.interpret:
         return _unsplit(primitive, site, "the interpreter cannot follow Auto mesh axes")
@@ -49,7 +50,7 @@ def _explicit(primitive: Primitive, site: Site, mesh: AbstractMesh) -> Decision:
         return _unsplit(primitive, site, cause)
     local_site, choice = call.rehearse(site, layout)
     choice = _with_remark(choice, "the shapes are one device's")
-    if choice.implementation == "xla":
+    if _is_xla_s_own(primitive, choice):
         return Decision(local_site, choice, _in_xla(primitive, site).rule)
     function = functools.partial(explicit.in_shard_map, call, layout, mesh, site.results)
     operands = list(map(_without_manual_types, site.operands))
@@ -67,7 +68,7 @@ def _auto(primitive: Primitive, site: Site, mesh: Mesh) -> Decision:
     refusals = []
     for layout in _guesses(call.whole, devices):
         local_site, choice = call.rehearse(site, layout)
-        if choice.implementation != "xla":
+        if not _is_xla_s_own(primitive, choice):
             guess = f"the shards {local_site}" if layout.split else "the whole arrays"
             remark = f"that is for {guess}, and is decided again for the shards that XLA picks"
             remark += ", which keeps the op if it may send less" * call.may_yield_to_xla
@@ -90,13 +91,18 @@ def _guesses(whole: Layout, devices: int) -> Iterator[Layout]:
 def _unsplit(primitive: Primitive, site: Site, cause: str) -> Decision:
     """XLA can split its own op. A kernel that was named takes whole arrays."""
     whole = lowering.decide(primitive, site)
-    if whole.choice.implementation == "xla":
+    if _is_xla_s_own(primitive, whole.choice):
         return whole
     if site.request.implementation is None:
         in_xla = _in_xla(primitive, site)
         return Decision(site, dataclasses.replace(in_xla.choice, reason=cause), in_xla.rule)
     remark = f"every device gathers the operands, because {cause}"
     return whole._replace(choice=_with_remark(whole.choice, remark))
+
+
+def _is_xla_s_own(primitive: Primitive, choice: Choice) -> bool:
+    """The select is made of XLA's ops too, but XLA would split those unlike the scatter."""
+    return choice.implementation == "xla" and primitive is not one_hot_p
 
 
 def _in_xla(primitive: Primitive, site: Site) -> Decision:

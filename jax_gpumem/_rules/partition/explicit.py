@@ -2,21 +2,26 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax.core import ShapedArray
+from jax.extend.core import Primitive
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jax_gpumem._rules.dot import partitions
 from jax_gpumem._rules.lowering import Site, sharded_like
 from jax_gpumem._rules.partition.call import Call
+from jax_gpumem._rules.partition.factors import describers
 from jax_gpumem._rules.partition.layout import Layout
 from jax_gpumem._rules.partition.moves import Spec
+from jax_gpumem._rules.partition.placement import Placement
+from jax_gpumem._rules.partition.traffic import Sharded, nbytes_of
 
 
-def mesh_of(site: Site) -> AbstractMesh | None:
+def mesh_of(arrays: Sequence[ShapedArray]) -> AbstractMesh | None:
     """None unless the types tell all that there is to know."""
-    meshes = (x.sharding.mesh for x in (*site.results, *site.operands))
+    meshes = (x.sharding.mesh for x in arrays)
     mesh = next((x for x in meshes if x.explicit_axes), None)
     if mesh is None or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
         return None
@@ -25,15 +30,31 @@ def mesh_of(site: Site) -> AbstractMesh | None:
 
 def specs_of(call: Call, site: Site, mesh: AbstractMesh) -> list[Spec]:
     """Those of the call's operands, and then of its results."""
-
-    def spec(array: ShapedArray, order: Sequence[int]) -> Spec:
-        entries = partitions(array.sharding, array.ndim)
-        names = (x if isinstance(x, tuple) else (x,) for x in map(entries.__getitem__, order))
-        return [tuple(x for x in axes if mesh.shape.get(x, 1) > 1) for axes in names]
-
     pairs = zip(call.factors.operands, call.orders, strict=True)
-    given = ([*spec(site.operands[x.source], order), *[()] * x.is_indices] for x, order in pairs)
-    return [*given, *(spec(x, range(x.ndim)) for x in site.results)]
+    given = (
+        [*_spec(site.operands[x.source], order, mesh), *[()] * x.is_indices] for x, order in pairs
+    )
+    return [*given, *(_spec(x, range(x.ndim), mesh) for x in site.results)]
+
+
+def operands_moved(
+    primitive: Primitive, operands: Sequence[ShapedArray], result: ShapedArray, /, **params: Any
+) -> set[int] | None:
+    """The places of those that `in_shard_map` would move, or None if the shardings disagree."""
+    arrays = *operands, result
+    if (mesh := mesh_of(arrays)) is None or any(0 in x.shape for x in arrays):
+        return set()
+    factors = describers[primitive](*operands, **params)
+    whole = Layout(factors, factors.sizes(operands, [result]), dict(mesh.shape), split={})
+    labels = *(x.labels for x in factors.operands), *factors.results
+    *given, wanted = (
+        Sharded(own, _spec(x, range(x.ndim), mesh), nbytes_of(x))
+        for own, x in zip(labels, arrays, strict=True)
+    )
+    placement = Placement(whole, given, [wanted], may_pad=False)
+    if not placement.is_settled(layout := placement.best_layout()):
+        return None
+    return {i for i, x in enumerate(given) if x.spec != layout.spec(x.labels)}
 
 
 def in_shard_map(
@@ -53,3 +74,9 @@ def in_shard_map(
             check_vma=False,
         )(*jax.sharding.reshard(call.stored(*operands), shardings))
         return list(map(sharded_like, shards, results))
+
+
+def _spec(array: ShapedArray, order: Sequence[int], mesh: AbstractMesh) -> Spec:
+    entries = partitions(array.sharding, array.ndim)
+    names = (x if isinstance(x, tuple) else (x,) for x in map(entries.__getitem__, order))
+    return [tuple(x for x in axes if mesh.shape.get(x, 1) > 1) for axes in names]

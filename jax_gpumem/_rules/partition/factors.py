@@ -44,6 +44,8 @@ class Factors:
     """Whether a split that two arrays share stays, even if another layout would send less."""
     has_a_match_in_xla: bool = False
     """Whether XLA's op is nearly as fast as the kernel, and so better wherever it may send less."""
+    is_worth_a_move: bool = True
+    """If not, and it may yield to XLA, it runs only where the devices send nothing."""
     whole_in_xla: Sequence[Label] = ()
     """XLA's own op cannot split these, and gathers them."""
 

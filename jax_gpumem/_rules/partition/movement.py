@@ -13,8 +13,9 @@ from jax.core import ShapedArray
 from jax_gpumem._indexing import Indexing, ReduceOp
 from jax_gpumem._rules.fp8.quantize import quantize_p
 from jax_gpumem._rules.indexed import scatter, segment_sum, take
+from jax_gpumem._rules.indexed.one_hot import one_hot_p, within_mode
 from jax_gpumem._rules.partition.blocks import labels_of_scales
-from jax_gpumem._rules.partition.factors import Factors, Label, Labels, describes, in_order
+from jax_gpumem._rules.partition.factors import Factors, Label, Labels, Operand, describes, in_order
 from jax_gpumem._rules.partition.shard import Shard
 from jax_gpumem._rules.permute import permute_p
 from jax_gpumem._rules.request import Request
@@ -108,6 +109,20 @@ def _scatter(
         return shard.total(scatter.primitive.bind(table, own, rows, **params))
 
     return _indexed(Factors(in_order(*labels), labels[:1], local))
+
+
+@describes(one_hot_p)
+def _one_hot(zeros: ShapedArray, *_: ShapedArray, mode: Any, **params: Any) -> Factors:
+    rows = range(zeros.ndim - 1)
+
+    def local(shard: Shard, request: Request, indices: jax.Array, updates: jax.Array) -> jax.Array:
+        own = within_mode(indices, zeros.shape[-1], mode) - shard.start(_SIZE)
+        part = jnp.zeros((*updates.shape[:-1], shard.size(_SIZE)), zeros.dtype)
+        drop = lax.GatherScatterMode.FILL_OR_DROP
+        return one_hot_p.bind(part, own, updates, mode=drop, request=request, **params)
+
+    operands = Operand(1, [*rows, None, None]), Operand(2, [*rows, None])
+    return Factors(operands, [[*rows, _SIZE]], local, is_worth_a_move=False)
 
 
 def _labels(

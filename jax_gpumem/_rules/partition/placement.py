@@ -66,9 +66,11 @@ class Placement:
         # XLA too gathers a ragged product's group sizes.
         if not (factors.whole_in_xla or self.can_follow()) or self._has_twins_that_differ:
             return False
+        if not factors.is_worth_a_move:
+            return not self._bytes_sent(layout)
         others = [x for x in self._moves(layout) if not x.is_a_gather_or_a_slice]
         if not factors.keeps_shared_splits:
-            return all(x.exchange for x in others)
+            return all(x.exchange for x in others) and self._indices_follow_their_rows
         # The result counts too, so that a product and its gradients are all ours or all XLA's.
         used = {axes[-1] for label, axes in self._votes if label not in factors.whole_in_xla}
         return not others and (used <= {*self._shared_axes(layout)} or not self._bytes_sent(layout))
@@ -82,6 +84,17 @@ class Placement:
         """Twins have the same labels, as a gate's two weights do."""
         specs = {(tuple(x.labels), tuple(x.spec)) for x in (*self._inputs, *self.results)}
         return len(specs) > len(dict(specs))
+
+    @property
+    def _indices_follow_their_rows(self) -> bool:
+        """Otherwise XLA's own gather moves them in steps that our op cannot share."""
+        pairs = zip(self.whole.factors.operands, self.operands, strict=True)
+        (indices,) = (array for x, array in pairs if x.is_indices)
+        return all(
+            dict(zip(array.labels, array.spec, strict=True)).get(label, axes)[: len(axes)] == axes
+            for array in (*self.operands, *self.results)
+            for label, axes in zip(indices.labels, indices.spec, strict=True)
+        )
 
     @functools.cached_property
     def _votes(self) -> collections.Counter[tuple[Label, MeshAxes]]:

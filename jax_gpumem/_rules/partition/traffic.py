@@ -3,6 +3,9 @@
 import math
 from typing import NamedTuple
 
+from jax.core import ShapedArray
+
+from jax_gpumem._gemm.arrangement import nominal
 from jax_gpumem._rules.partition.factors import Labels
 from jax_gpumem._rules.partition.layout import Layout
 from jax_gpumem._rules.partition.moves import Spec
@@ -15,6 +18,10 @@ class Sharded(NamedTuple):
     spec: Spec
     nbytes: int
     follows_sum: bool = False
+
+
+def nbytes_of(array: ShapedArray) -> int:
+    return math.prod(map(nominal, array.shape)) * array.dtype.itemsize
 
 
 def to_fetch(layout: Layout, operand: Sharded) -> float:
