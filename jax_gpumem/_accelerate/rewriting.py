@@ -12,6 +12,7 @@ from jax.extend import core, linear_util
 
 from jax_gpumem import _calls, _checkpoint
 from jax_gpumem._accelerate import kinds
+from jax_gpumem._accelerate.constraints import carry_constraints
 from jax_gpumem._accelerate.folding import fold_epilogues
 from jax_gpumem._accelerate.fp8_values import fp8_values
 from jax_gpumem._accelerate.program import Program, Step
@@ -73,6 +74,7 @@ class Rewriter:
             replace_ops(program, storage)
             if self.folds:
                 fold_epilogues(program, kinds.Storage(program, unstored, fp8))
+        carry_constraints(program)
         return program(*arrays)
 
     def _with_bodies_rewritten(self, step: Step, storage: kinds.Storage) -> Any:

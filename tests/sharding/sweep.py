@@ -145,6 +145,8 @@ class Program(NamedTuple):
     explicit: bool = False
     size: int = 0
     """Its place among the op's sizes."""
+    constrained: bool = False
+    """Whether `with_sharding_constraint` follows the op, on Auto axes."""
 
 
 class Traffic(NamedTuple):
@@ -169,7 +171,8 @@ def measure(program: Program, transform: Callable[..., Any] = lambda step: step)
 
     def step(floats, integers, cotangent):
         def forward(*floats):
-            return op.function(typed(program.specs[-1]), *floats, *integers)
+            out = op.function(typed(program.specs[-1]), *floats, *integers)
+            return lax.with_sharding_constraint(out, result.sharding) if program.constrained else out
 
         out, pull_back = jax.vjp(forward, *floats)
         return [out, *(pull_back(cotangent) if program.gradient else ())]
@@ -220,8 +223,8 @@ def random_programs(name: str, count: int, seed: int) -> Iterator[Program]:
             P(*(tuple(axis for axis, split in order if split[i] == x) or None for x in own))
             for i, own in enumerate(arrays)
         )
-        gradient, explicit = rng.random() < 0.7, rng.random() < 0.3
-        yield Program(name, specs, gradient, mesh, explicit, rng.randrange(len(op.sizes)))
+        gradient, style, size = rng.random() < 0.7, rng.random(), rng.randrange(len(op.sizes))
+        yield Program(name, specs, gradient, mesh, style < 0.3, size, constrained=style > 0.7)
 
 
 def _arrays_of(op: Op) -> list[str]:

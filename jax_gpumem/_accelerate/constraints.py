@@ -1,0 +1,28 @@
+"""Has a sharding constraint bind a rewritten op as it bound the caller's own."""
+
+import functools
+from typing import Any
+
+from jax_gpumem._accelerate.program import Program, Step, Value
+from jax_gpumem._rules.partition.constraint import carry_constraint_p
+from jax_gpumem._rules.partition.factors import describers
+
+
+def carry_constraints(program: Program) -> None:
+    """One that comes before an op will follow its gradient, so those count too."""
+    ours = (step for step in program.steps if step.equation.primitive in describers)
+    touched = {x for step in ours for x in (*step.arguments, *step.results) if _may_be_auto(x)}
+    for step in (x for x in program.steps if x.name in ("reshard", "sharding_constraint")):
+        values = *step.arguments, *step.results
+        is_unreduced = any(x.aval.sharding.spec.unreduced for x in values)
+        if touched.intersection(values) and not is_unreduced:
+            step.function = functools.partial(_carried, step)
+
+
+def _may_be_auto(value: Value) -> bool:
+    mesh = value.aval.sharding.mesh
+    return bool(mesh.auto_axes or not mesh.explicit_axes)
+
+
+def _carried(constraint: Step, array: Any) -> list[Any]:
+    return [carry_constraint_p.bind(*constraint.bind(carry_constraint_p.bind(array)))]

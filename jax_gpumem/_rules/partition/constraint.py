@@ -1,0 +1,37 @@
+"""An identity that carries the sharding constraint before it to both ways of lowering an op.
+
+XLA fixes the sharding of only the op that a constraint follows, which in `auto.lower` is a select.
+Its own op could then be split further than in the plain program, and be gathered afterwards.
+"""
+
+from typing import Any
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy, stablehlo
+from jax.interpreters import mlir
+
+from jax_gpumem._rules.identity import identity_primitive
+
+carry_constraint_p = identity_primitive("gpumem_carry_constraint", marks_derivatives=True)
+
+
+def _lower(_: Any, value: Any) -> list[Any]:
+    constraint = _producer(value, "sdy.sharding_constraint")
+    select = constraint and _producer(constraint.operands[0], "stablehlo.select")
+    if not (select and _producer(select.operands[0], "stablehlo.custom_call")):
+        return [value]
+
+    def constrained(array: Any) -> Any:
+        return sdy.sharding_constraint(array, constraint.attributes["sharding"])
+
+    is_ours, *ways = select.operands
+    return [constrained(stablehlo.select(is_ours, *map(constrained, ways)))]
+
+
+def _producer(value: Any, name: str) -> Any:
+    """None unless it is an op of that name."""
+    is_named = not isinstance(value.owner, ir.Block) and value.owner.operation.name == name
+    return value.owner.operation if is_named else None
+
+
+mlir.register_lowering(carry_constraint_p, _lower, cacheable=False)
