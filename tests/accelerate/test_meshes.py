@@ -79,6 +79,30 @@ def test_the_callback_selects_the_kernel_or_xla_s_op(monkeypatch, table, rows, s
     assert launched == shards
 
 
+@pytest.mark.parametrize("mode", ["clip", "fill"])
+@pytest.mark.parametrize("labels", [P("x"), P(BOTH)], ids=["select", "scatter"])
+def test_the_gradient_of_one_element_in_each_row_of_sharded_logits(monkeypatch, labels, mode):
+    def pulled_back(logits, ids):
+        out, pull_back = jax.vjp(lambda x: jnp.take_along_axis(x, ids, 1, mode=mode), logits)
+        return pull_back(out)[0]
+
+    stand_in_for_kernels(monkeypatch)
+    arrays = normal(8, 16), np.array([[3], [8], [15], [16], [-1], [-17], [7], [0]], np.int32)
+    case = Case(pulled_back, arrays, (P("x", "y"), labels), P("x", "y"))
+    found, expected = (on_cpu_devices(x, AUTO, None)[0] for x in (accelerated(case), case))
+    assert_close(found, expected, tolerance=0)
+
+
+def test_a_constraint_keeps_the_values_and_gradients(takes_all):
+    def fn(x, w):
+        x = lax.with_sharding_constraint(x, P("x"))
+        return lax.with_sharding_constraint(x @ w, P("x", "y"))
+
+    case = Case(fn, (X, normal(16, 64)), (P("x"), P(None, "y")), P("x", "y"), 2)
+    found, expected = (on_cpu_devices(x, AUTO, None)[0] for x in (accelerated(case), case))
+    assert_close(found, expected)
+
+
 def test_a_tangent_clamps_to_the_whole_table_and_not_to_a_shard(takes_all):
     def tangent(transform, table, ids):
         return jax.jvp(transform(lambda x: x[ids]), (table,), (table,))[1]

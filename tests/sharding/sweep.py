@@ -172,7 +172,9 @@ def measure(program: Program, transform: Callable[..., Any] = lambda step: step)
     def step(floats, integers, cotangent):
         def forward(*floats):
             out = op.function(typed(program.specs[-1]), *floats, *integers)
-            return lax.with_sharding_constraint(out, result.sharding) if program.constrained else out
+            return (
+                lax.with_sharding_constraint(out, result.sharding) if program.constrained else out
+            )
 
         out, pull_back = jax.vjp(forward, *floats)
         return [out, *(pull_back(cotangent) if program.gradient else ())]

@@ -34,6 +34,19 @@ LEFT_TO_XLA = {
     "a sharded image": Program("convolution", (P("x", "y"), P(), P("x", "y"))),
     "no two arrays agree": Program("matmul", (P("x"), P("y"), P("x")), gradient=False),
     "no two agree, Explicit": Program("matmul", (P("x"), P("y"), P("x")), explicit=True),
+    "a constraint follows": Program(
+        "matmul", (ROWS, P(None, "y"), P(None, "y")), size=1, constrained=True
+    ),
+    "a gradient of XLA's product": Program(
+        "batched", (P(), P("y", "x"), P("y", None, "x")), size=2
+    ),
+    # XLA would abort if one of the two products were ours.
+    "a gate's weights disagree": Program(
+        "gate", (ROWS, P(None, "x"), P(None, "y"), P("x", "y")), gradient=False, explicit=True
+    ),
+    "sharded group sizes": Program("ragged", (P("x"), ROWS, P("x"), P()), explicit=True, size=1),
+    "indices unlike their rows": Program("segment_sum", (P(None, "x"), P("x"), P("y", "x"))),
+    "labels finer than logits": Program("pick", (P(), ROWS, ROWS), explicit=True),
 }
 
 
@@ -50,6 +63,21 @@ def test_the_usual_layouts_run_kernels_and_send_no_more(name):
 def test_xla_keeps_an_op_where_it_may_send_less(name):
     plain, ours = (measure(LEFT_TO_XLA[name], *x) for x in ((), [gm.accelerate]))
     assert (ours.kernels, ours.sent) == (0, plain.sent)
+
+
+def test_a_ragged_gradient_is_made_as_it_is_wanted():
+    program = Program("ragged", (P(), ROWS, ROWS, ROWS), explicit=True, size=1)
+    ours = measure(program, gm.accelerate)
+    assert ours.kernels == 3
+    assert ours.sent.total() <= measure(program).sent.total()
+
+
+def test_a_cross_entropy_s_gradient_is_a_select_on_sharded_logits():
+    program = Program("pick", (P("x", "y"), P("x"), P("x")))
+    plain, ours = measure(program), measure(program, gm.accelerate)
+    assert " scatter(" in plain.text
+    assert " scatter(" not in ours.text
+    assert ours.sent.total() <= plain.sent.total()
 
 
 @pytest.mark.slow

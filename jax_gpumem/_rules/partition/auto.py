@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,18 @@ from jax_gpumem._rules.lowering import sharded_like
 from jax_gpumem._rules.partition.call import Call
 from jax_gpumem._rules.partition.layout import Layout, partition_spec
 from jax_gpumem._rules.partition.moves import Spec
+from jax_gpumem._rules.partition.neighbours import callbacks_that_read
+
+
+class _Verdict(NamedTuple):
+    """The callback's last results, which are constants."""
+
+    stands_alone: bool
+    """If not, it yields with any earlier op that reads one of its operands.
+
+    XLA shares a gather between its own products, but not always between one of those and ours.
+    """
+    is_ours: bool
 
 
 def mesh_of(ctx: mlir.LoweringRuleContext) -> Mesh | None:
@@ -56,7 +68,9 @@ def lower(
     The callback comes too late to hand an op back to XLA. So an op that may yield is lowered both
     ways, the callback returns a constant that selects one, and XLA deletes the other.
     """
-    results = [*(ShapedArray(x.shape, x.dtype) for x in ctx.avals_out), ShapedArray((), bool)]
+    verdict = [ShapedArray((), bool)] * len(_Verdict._fields)
+    results = [*(ShapedArray(x.shape, x.dtype) for x in ctx.avals_out), *verdict]
+    earlier = [x.results[-1] for value in values for x in callbacks_that_read(value)]
 
     def arguments(*operands: jax.Array) -> list[jax.Array]:
         beacons = [_beacon(ctx.module_context.axis_context)] if mesh.manual_axes else []
@@ -75,8 +89,11 @@ def lower(
     types = jax.make_jaxpr(arguments)(*ctx.avals_in).out_avals
     stored = mlir.lower_fun(arguments)(ctx.replace(), *values)
     inner = ctx.replace(avals_in=types, avals_out=results)
-    *ours, is_ours = jax_private.lower_custom_partitioning(inner, op, key, stored)
+    *ours, stands_alone, is_ours = jax_private.lower_custom_partitioning(inner, op, key, stored)
     if call.may_yield_to_xla:
+        if earlier:
+            all_are_ours = functools.reduce(stablehlo.and_, earlier)
+            is_ours = stablehlo.and_(is_ours, stablehlo.or_(stands_alone, all_are_ours))
         pairs = zip(ours, in_xla(ctx.replace(), *values), strict=True)
         ours = [stablehlo.select(is_ours, *pair) for pair in pairs]
     typed = mlir.lower_fun(lambda *xs: list(map(sharded_like, xs, ctx.avals_out)))
@@ -92,7 +109,7 @@ def _sharding_rule(call: Call, has_beacon: bool) -> SdyShardingRule:
         return ArrayMapping(*(names.setdefault(label, f"f{len(names)}") for label in own))
 
     operands = [x.labels for x in factors.operands]
-    arrays = operands + [[None]] * has_beacon, [*factors.results, []]
+    arrays = operands + [[None]] * has_beacon, [*factors.results, *[[]] * len(_Verdict._fields)]
     mappings = [(*map(mapping, x),) for x in arrays]
     labels = {label for own in operands for label in own}
     summed = tuple(name for x, name in names.items() if x in labels and factors.is_summed(x))
@@ -103,14 +120,16 @@ def _partition(call: Call, mesh: Mesh, _: Any, arguments: Any, results: Any) -> 
     count = len(call.factors.operands)
     operands, beacons = arguments[:count], arguments[count:]
     group = _group_of(beacons[0], mesh) if beacons else mesh
-    layout = _layout(call, mesh, group, (*operands, *results[:-1]))
+    arrays = *operands, *results[: len(call.factors.results)]
+    layout, stands_alone = _layout(call, mesh, group, arrays)
+    verdict = _Verdict(stands_alone, is_ours=layout is not None)
     manual = mesh.abstract_mesh.update(axis_types=(AxisType.Manual,) * len(mesh.axis_names))
 
     def run(*shards: jax.Array) -> tuple[jax.Array, ...]:
         with jax.sharding.use_abstract_mesh(manual), jax_private.without_tracebacks():
             if layout is None:
                 return tuple(jnp.zeros(x.shape, x.dtype) for x in results)
-            return *call.run(layout, *shards[:count]), jnp.array(True)
+            return *call.run(layout, *shards[:count]), *map(jnp.array, verdict)
 
     def shardings(specs: Sequence[jax.P]) -> tuple[NamedSharding, ...]:
         return tuple(NamedSharding(group or _submesh(mesh, mesh.auto_axes), x) for x in specs)
@@ -118,17 +137,20 @@ def _partition(call: Call, mesh: Mesh, _: Any, arguments: Any, results: Any) -> 
     if layout is None:
         return mesh, run, shardings([jax.P()] * len(results)), tuple(x.sharding for x in arguments)
     taken = *shardings(layout.operand_specs), *(x.sharding for x in beacons)
-    return mesh, run, shardings((*layout.result_specs, jax.P())), taken
+    return mesh, run, shardings((*layout.result_specs, *(jax.P() for _ in verdict))), taken
 
 
-def _layout(call: Call, mesh: Mesh, group: Mesh | None, arrays: Sequence[Any]) -> Layout | None:
-    """None if the op is left to XLA."""
+def _layout(
+    call: Call, mesh: Mesh, group: Mesh | None, arrays: Sequence[Any]
+) -> tuple[Layout | None, bool]:
+    """None if the op is left to XLA, and then whether it stands alone."""
     if group is None:
-        return None if call.may_yield_to_xla else call.on(mesh.shape)
+        return None if call.may_yield_to_xla else call.on(mesh.shape), True
     specs = [_spec(x, group) for x in arrays]
     if call.may_yield_to_xla and not all(map(functools.partial(_is_exact, group), specs, arrays)):
-        return None
-    return call.layout_for(call.placed(mesh.shape, specs, may_pad=True))
+        return None, True
+    layout = call.layout_for(placement := call.placed(mesh.shape, specs, may_pad=True))
+    return layout, not (layout and call.factors.has_a_match_in_xla and placement.fetches(layout))
 
 
 def _is_exact(mesh: Mesh, spec: Spec, array: jax.ShapeDtypeStruct) -> bool:

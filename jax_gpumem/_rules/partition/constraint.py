@@ -6,19 +6,20 @@ Its own op could then be split further than in the plain program, and be gathere
 
 from typing import Any
 
-from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir
 
 from jax_gpumem._rules.identity import identity_primitive
+from jax_gpumem._rules.partition.neighbours import calls_back, producer
 
 carry_constraint_p = identity_primitive("gpumem_carry_constraint", marks_derivatives=True)
 
 
 def _lower(_: Any, value: Any) -> list[Any]:
-    constraint = _producer(value, "sdy.sharding_constraint")
-    select = constraint and _producer(constraint.operands[0], "stablehlo.select")
-    if not (select and _producer(select.operands[0], "stablehlo.custom_call")):
+    constraint = producer(value, "sdy.sharding_constraint")
+    select = constraint and producer(constraint.operands[0], "stablehlo.select")
+    ours = select and producer(select.operands[1], "stablehlo.custom_call")
+    if not (ours and calls_back(ours)):
         return [value]
 
     def constrained(array: Any) -> Any:
@@ -26,12 +27,6 @@ def _lower(_: Any, value: Any) -> list[Any]:
 
     is_ours, *ways = select.operands
     return [constrained(stablehlo.select(is_ours, *map(constrained, ways)))]
-
-
-def _producer(value: Any, name: str) -> Any:
-    """None unless it is an op of that name."""
-    is_named = not isinstance(value.owner, ir.Block) and value.owner.operation.name == name
-    return value.owner.operation if is_named else None
 
 
 mlir.register_lowering(carry_constraint_p, _lower, cacheable=False)

@@ -75,6 +75,10 @@ class Placement:
         used = {axes[-1] for label, axes in self._votes if label not in factors.whole_in_xla}
         return not others and (used <= {*self._shared_axes(layout)} or not self._bytes_sent(layout))
 
+    def fetches(self, layout: Layout) -> bool:
+        """Whether a device needs a part of an operand that it lacks."""
+        return any(to_fetch(layout, x) for x in self.operands)
+
     @property
     def _inputs(self) -> list[Sharded]:
         return [x for x in self.operands if not x.follows_sum]
