@@ -106,7 +106,7 @@ class RegionFinder:
         """Its steps, and those that the kernel repeats so as to read less."""
         first, place = products[0], self._place[products[0]]
         like, inside = first.results[0], {step.results[0] for step in products}
-        cone, recomputed, matrices = [], set[Step](), set[Value]()
+        cone, recomputed, matrices = list[Step](), set[Step](), set[Value]()
         pending = {user for value in inside for user in self._storage.users[value]}
         while pending and len(cone) < _MAX_CONE:
             pending.remove(step := min(pending, key=self._place.__getitem__))

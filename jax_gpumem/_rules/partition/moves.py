@@ -27,8 +27,12 @@ class Move(NamedTuple):
     needed: Spec
 
     @property
+    def is_a_gather(self) -> bool:
+        return _is_finer(self.held, self.needed) and not _is_finer(self.needed, self.held)
+
+    @property
     def is_a_gather_or_a_slice(self) -> bool:
-        return _is_finer(self.held, self.needed) or _is_finer(self.needed, self.held)
+        return self.is_a_gather or _is_finer(self.needed, self.held)
 
     @property
     def exchange(self) -> Exchange | None:

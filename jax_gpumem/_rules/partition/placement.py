@@ -68,9 +68,12 @@ class Placement:
             return False
         if not factors.is_worth_a_move:
             return not self._bytes_sent(layout)
-        others = [x for x in self._moves(layout) if not x.is_a_gather_or_a_slice]
+        moves = self._moves(layout)
+        others = [x for x in moves if not x.is_a_gather_or_a_slice]
         if not factors.keeps_shared_splits:
-            return all(x.exchange for x in others) and self._indices_follow_their_rows
+            # XLA may gather the rows instead of the result.
+            is_predictable = self._indices_follow_their_rows and not moves[-1].is_a_gather
+            return is_predictable and all(x.exchange for x in others)
         # The result counts too, so that a product and its gradients are all ours or all XLA's.
         used = {axes[-1] for label, axes in self._votes if label not in factors.whole_in_xla}
         return not others and (used <= {*self._shared_axes(layout)} or not self._bytes_sent(layout))
