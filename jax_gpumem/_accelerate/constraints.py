@@ -10,13 +10,18 @@ from jax_gpumem._rules.partition.factors import describers
 
 def carry_constraints(program: Program) -> None:
     """One that comes before an op will follow its gradient, so those count too."""
-    ours = (step for step in program.steps if step.equation.primitive in describers)
+    ours = filter(_is_ours, program.steps)
     touched = {x for step in ours for x in (*step.arguments, *step.results) if _may_be_auto(x)}
     for step in (x for x in program.steps if x.name in ("reshard", "sharding_constraint")):
         values = *step.arguments, *step.results
         is_unreduced = any(x.aval.sharding.spec.unreduced for x in values)
         if touched.intersection(values) and not is_unreduced:
             step.function = functools.partial(_carried, step)
+
+
+def _is_ours(step: Step) -> bool:
+    """A gather that was rewritten has our op for its gradient."""
+    return step.equation.primitive in describers or (step.name == "gather" and bool(step.function))
 
 
 def _may_be_auto(value: Value) -> bool:

@@ -73,7 +73,11 @@ def test_the_callback_selects_the_kernel_or_xla_s_op(monkeypatch, table, rows, s
     launched = stand_in_for_kernels(monkeypatch)
     monkeypatch.setitem(indexing._LEAST_BYTES, 4, 0)
     arrays = normal(256, 64), np.array([3, 3, 100, 255, 64, 0, 7, 200], np.int32)
-    case = Case(lambda table, ids: table[ids], arrays, (table, P(rows[0])), rows, 1)
+
+    def embed(embeddings, ids):
+        return lax.with_sharding_constraint(embeddings, table)[ids]
+
+    case = Case(embed, arrays, (table, P(rows[0])), rows, 1)
     found, expected = (on_cpu_devices(x, AUTO, None)[0] for x in (accelerated(case), case))
     assert_close(found, expected)
     assert launched == shards
@@ -91,16 +95,6 @@ def test_the_gradient_of_one_element_in_each_row_of_sharded_logits(monkeypatch, 
     case = Case(pulled_back, arrays, (P("x", "y"), labels), P("x", "y"))
     found, expected = (on_cpu_devices(x, AUTO, None)[0] for x in (accelerated(case), case))
     assert_close(found, expected, tolerance=0)
-
-
-def test_a_constraint_keeps_the_values_and_gradients(takes_all):
-    def fn(x, w):
-        x = lax.with_sharding_constraint(x, P("x"))
-        return lax.with_sharding_constraint(x @ w, P("x", "y"))
-
-    case = Case(fn, (X, normal(16, 64)), (P("x"), P(None, "y")), P("x", "y"), 2)
-    found, expected = (on_cpu_devices(x, AUTO, None)[0] for x in (accelerated(case), case))
-    assert_close(found, expected)
 
 
 def test_a_tangent_clamps_to_the_whole_table_and_not_to_a_shard(takes_all):

@@ -40,6 +40,9 @@ LEFT_TO_XLA = {
     "a gradient of XLA's product": Program(
         "batched", (P(), P("y", "x"), P("y", None, "x")), size=2
     ),
+    "a gradient of a product that yielded": Program(
+        "gate", (P("x", "y"), ROWS, P("x", "y"), P(None, "y")), size=2
+    ),
     # XLA would abort if one of the two products were ours.
     "a gate's weights disagree": Program(
         "gate", (ROWS, P(None, "x"), P(None, "y"), P("x", "y")), gradient=False, explicit=True

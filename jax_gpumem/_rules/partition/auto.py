@@ -20,7 +20,7 @@ from jax_gpumem._rules.lowering import sharded_like
 from jax_gpumem._rules.partition.call import Call
 from jax_gpumem._rules.partition.layout import Layout, partition_spec
 from jax_gpumem._rules.partition.moves import Spec
-from jax_gpumem._rules.partition.neighbours import callbacks_that_read
+from jax_gpumem._rules.partition.selects import select, verdicts_of_readers
 
 
 class _Verdict(NamedTuple):
@@ -70,7 +70,6 @@ def lower(
     """
     verdict = [ShapedArray((), bool)] * len(_Verdict._fields)
     results = [*(ShapedArray(x.shape, x.dtype) for x in ctx.avals_out), *verdict]
-    earlier = [x.results[-1] for value in values for x in callbacks_that_read(value)]
 
     def arguments(*operands: jax.Array) -> list[jax.Array]:
         beacons = [_beacon(ctx.module_context.axis_context)] if mesh.manual_axes else []
@@ -91,11 +90,11 @@ def lower(
     inner = ctx.replace(avals_in=types, avals_out=results)
     *ours, stands_alone, is_ours = jax_private.lower_custom_partitioning(inner, op, key, stored)
     if call.may_yield_to_xla:
-        if earlier:
+        if earlier := [x for value in values for x in verdicts_of_readers(value)]:
             all_are_ours = functools.reduce(stablehlo.and_, earlier)
             is_ours = stablehlo.and_(is_ours, stablehlo.or_(stands_alone, all_are_ours))
         pairs = zip(ours, in_xla(ctx.replace(), *values), strict=True)
-        ours = [stablehlo.select(is_ours, *pair) for pair in pairs]
+        ours = [select(is_ours, *pair) for pair in pairs]
     typed = mlir.lower_fun(lambda *xs: list(map(sharded_like, xs, ctx.avals_out)))
     return typed(ctx.replace(avals_in=ctx.avals_out), *ours)
 

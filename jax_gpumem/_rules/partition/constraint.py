@@ -10,16 +10,14 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir
 
 from jax_gpumem._rules.identity import identity_primitive
-from jax_gpumem._rules.partition.neighbours import calls_back, producer
+from jax_gpumem._rules.partition.selects import producer, select_behind
 
 carry_constraint_p = identity_primitive("gpumem_carry_constraint", marks_derivatives=True)
 
 
 def _lower(_: Any, value: Any) -> list[Any]:
     constraint = producer(value, "sdy.sharding_constraint")
-    select = constraint and producer(constraint.operands[0], "stablehlo.select")
-    ours = select and producer(select.operands[1], "stablehlo.custom_call")
-    if not (ours and calls_back(ours)):
+    if not (select := constraint and select_behind(constraint.operands[0])):
         return [value]
 
     def constrained(array: Any) -> Any:

@@ -1,0 +1,46 @@
+"""The selects between our op and XLA's: how they are made, and found again in the module."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+_MARK = "jax_gpumem.select"
+_VIEWS = "stablehlo.convert", "stablehlo.transpose"
+
+
+def select(is_ours: Any, ours: Any, in_xla: Any) -> Any:
+    result = stablehlo.select(is_ours, ours, in_xla)
+    result.owner.attributes[_MARK] = ir.UnitAttr.get()
+    return result
+
+
+def select_behind(value: Any) -> Any:
+    """The op of `select` that made the value, or None."""
+    op = producer(value, "stablehlo.select")
+    return op if op and _MARK in op.attributes else None
+
+
+def producer(value: Any, *names: str) -> Any:
+    """None unless it is an op with one of those names."""
+    is_named = not isinstance(value.owner, ir.Block) and value.owner.operation.name in names
+    return value.owner.operation if is_named else None
+
+
+def verdicts_of_readers(value: Any) -> Iterator[Any]:
+    """`is_ours`, for each op so far in the current block that reads a view of the same array."""
+    while view := producer(value, *_VIEWS):
+        value = view.operands[0]
+    pending, block = [value], ir.InsertionPoint.current.block
+    while pending:
+        for user in _users(pending.pop()):
+            if user.name in _VIEWS:
+                pending.append(user.result)
+            elif user.name == "stablehlo.custom_call" and user.block == block:
+                after = (x for result in user.results for x in _users(result))
+                yield from (x.operands[0] for x in after if _MARK in x.attributes)
+
+
+def _users(value: Any) -> list[Any]:
+    return [use.owner.operation for use in value.uses]
