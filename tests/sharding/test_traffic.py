@@ -49,6 +49,7 @@ LEFT_TO_XLA = {
     ),
     "sharded group sizes": Program("ragged", (P("x"), ROWS, P("x"), P()), explicit=True, size=1),
     "indices unlike their rows": Program("segment_sum", (P(None, "x"), P("x"), P("y", "x"))),
+    "rows that stay partly split": Program("take", (P("y", "x"), P("y"), P("y", None, "x"))),
     "rows finer than the table": Program("add", (P(), COLUMNS, P(), P()), explicit=True),
     "labels finer than logits": Program("pick", (P(), ROWS, ROWS), explicit=True),
 }

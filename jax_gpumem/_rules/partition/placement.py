@@ -68,12 +68,9 @@ class Placement:
             return False
         if not factors.is_worth_a_move:
             return not self._bytes_sent(layout)
-        moves = self._moves(layout)
-        others = [x for x in moves if not x.is_a_gather_or_a_slice]
+        others = [x for x in self._moves(layout) if not x.is_a_gather_or_a_slice]
         if not factors.keeps_shared_splits:
-            # XLA may gather the rows instead of the result.
-            is_predictable = self._indices_follow_their_rows and not moves[-1].is_a_gather
-            return is_predictable and all(x.exchange for x in others)
+            return all(x.exchange for x in others) and self._indexes_as_xla_does(layout)
         # The result counts too, so that a product and its gradients are all ours or all XLA's.
         used = {axes[-1] for label, axes in self._votes if label not in factors.whole_in_xla}
         return not others and (used <= {*self._shared_axes(layout)} or not self._bytes_sent(layout))
@@ -92,16 +89,21 @@ class Placement:
         specs = {(tuple(x.labels), tuple(x.spec)) for x in (*self._inputs, *self.results)}
         return len(specs) > len(dict(specs))
 
-    @property
-    def _indices_follow_their_rows(self) -> bool:
-        """Otherwise XLA's own gather moves them in steps that our op cannot share."""
-        pairs = zip(self.whole.factors.operands, self.operands, strict=True)
-        (indices,) = (array for x, array in pairs if x.is_indices)
-        return all(
+    def _indexes_as_xla_does(self, layout: Layout) -> bool:
+        """XLA may gather the rows instead of the result.
+
+        It also moves the indices in steps that we cannot share, if they are split unlike their rows
+        or the rows stay partly split.
+        """
+        place = next(i for i, x in enumerate(self.whole.factors.operands) if x.is_indices)
+        indices, moves = self.operands[place], self._moves(layout)
+        follow_their_rows = all(
             dict(zip(array.labels, array.spec, strict=True)).get(label, axes)[: len(axes)] == axes
             for array in (*self.operands, *self.results)
             for label, axes in zip(indices.labels, indices.spec, strict=True)
         )
+        in_part = moves[place].is_a_gather and any(x.is_a_gather and any(x.needed) for x in moves)
+        return follow_their_rows and not in_part and not moves[-1].is_a_gather
 
     @functools.cached_property
     def _votes(self) -> collections.Counter[tuple[Label, MeshAxes]]:
