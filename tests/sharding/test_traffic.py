@@ -27,6 +27,7 @@ KEEP_THEIR_KERNELS = {
     "embedding by columns": Program("embedding", (COLUMNS, ROWS, ROWS)),
     "embedding by rows": Program("embedding", (ROWS, ROWS, ROWS)),
     "embedding by both": Program("embedding", (P("y", "x"), P("x"), P("x"))),
+    "embedding, sequence parallel": Program("embedding", (P("y"), P(*BOTH), P(*BOTH)), size=1),
     "experts": Program("ragged", (P(), ROWS, P(), P())),
     "convolution by batch": Program("convolution", (ROWS, P(), ROWS)),
 }

@@ -93,7 +93,7 @@ class Placement:
         """XLA may gather the rows instead of the result.
 
         It also moves the indices in steps that we cannot share, if they are split unlike their rows
-        or the rows stay partly split.
+        or the rows are gathered but stay split by columns.
         """
         place = next(i for i, x in enumerate(self.whole.factors.operands) if x.is_indices)
         indices, moves = self.operands[place], self._moves(layout)
@@ -102,8 +102,13 @@ class Placement:
             for array in (*self.operands, *self.results)
             for label, axes in zip(indices.labels, indices.spec, strict=True)
         )
-        in_part = moves[place].is_a_gather and any(x.is_a_gather and any(x.needed) for x in moves)
-        return follow_their_rows and not in_part and not moves[-1].is_a_gather
+        keeps_columns_split = any(
+            move.is_a_gather and axes and label not in indices.labels
+            for array, move in zip(self.operands, moves, strict=False)
+            for label, axes in zip(array.labels, move.needed, strict=True)
+        )
+        gathers_twice = moves[place].is_a_gather and keeps_columns_split
+        return follow_their_rows and not gathers_twice and not moves[-1].is_a_gather
 
     @functools.cached_property
     def _votes(self) -> collections.Counter[tuple[Label, MeshAxes]]:
