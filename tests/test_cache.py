@@ -21,7 +21,6 @@ OTHER = SOURCE.replace("1", "2")
 
 def forget():
     compiler._load_or_compile.cache_clear()
-    compiler._headers_digest.cache_clear()
 
 
 def cubin_as_a_new_process(source=SOURCE, arch="sm_90a"):
@@ -61,6 +60,7 @@ def test_every_input_is_part_of_the_key(folder, compilations, monkeypatch, tmp_p
     include, kernels = resources.source_dirs()
     moved = shutil.copytree(include, tmp_path / "moved headers")
     monkeypatch.setattr(resources, "source_dirs", lambda: (moved, kernels))
+    (moved / "gpumem/wgmma.cuh").write_text("// This kernel does not include it.\n")
     cubin_as_a_new_process()
     assert len(compilations) == 1
 
@@ -74,6 +74,14 @@ def test_every_input_is_part_of_the_key(folder, compilations, monkeypatch, tmp_p
     monkeypatch.setattr(nvrtc, "version", lambda: (13, 99))
     cubin_as_a_new_process()
     assert len(compilations) == len(list(folder.iterdir())) == 6
+
+
+def test_a_header_that_another_includes_is_part_of_the_key(folder, compilations, edit_header):
+    source = SOURCE.replace("gpumem/common.cuh", "movement/row_pairing.cuh")
+    cubin_as_a_new_process(source)
+    edit_header("vector.cuh", "#pragma once", "#pragma once  // edited")
+    cubin_as_a_new_process(source)
+    assert len(compilations) == 2
 
 
 @pytest.mark.parametrize(

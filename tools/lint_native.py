@@ -1,5 +1,6 @@
 """Runs clang-format and clang-tidy on the C++ and CUDA sources."""
 
+import re
 import subprocess
 import sys
 import tempfile
@@ -88,10 +89,11 @@ def kernel_source(arch: str) -> str:
         fp8 = arrange(batched, dict.fromkeys(range(4), 256), jnp.dtype(jnp.float8_e4m3fn), dtype)
         scales = Scales((256, 256, 2), 1), Scales((256, 2, 2), 128)
         gemms.append(scaled.plan(fp8, scales, GemmConfig(), card))
-    source = "".join(gemm.source().replace("Config", f"Config{i}") for i, gemm in enumerate(gemms))
-    headers = sorted((ROOT / "ffi/include/gpumem").glob("*.cuh"))
-    includes = "".join(f'#include "gpumem/{header.name}"\n' for header in headers)
-    includes += "".join(f'#include "{path.name}"\n' for path in (ROOT / "ffi/kernels").iterdir())
+    source = "".join(
+        re.sub(r"\b(Config|Kernel)\b", rf"\g<1>{i}", gemm.source()) for i, gemm in enumerate(gemms)
+    )
+    headers = (*ROOT.glob("ffi/include/gpumem/*.cuh"), *ROOT.glob("ffi/kernels/**/*.cuh"))
+    includes = "".join(f'#include "{header}"\n' for header in sorted(headers))
     return f"// NOLINTBEGIN\n{includes}{source}{INSTANCES}// NOLINTEND\n"
 
 

@@ -3,9 +3,13 @@
 import functools
 import hashlib
 import os
+import re
 from pathlib import Path
 
 from jax_gpumem._cuda import cache, nvrtc, resources
+
+# Our headers name each other by their paths from ffi/include/ or ffi/kernels/.
+_INCLUDE = re.compile(r'#include "(.+)"')
 
 
 def cubin_for(name: str, source: str, arch: str) -> bytes:
@@ -61,7 +65,7 @@ def _compile(name: str, source: str, flags: tuple[str, ...]) -> nvrtc.Compiled:
 @functools.lru_cache(maxsize=512)
 def _load_or_compile(name: str, source: str, flags: tuple[str, ...]) -> bytes:
     # The headers' contents, not their place: two environments can share a cache.
-    key = cache_key(name, source, flags, _headers_digest())
+    key = cache_key(name, source, flags, _headers_digest(source))
     if stored := load(key):
         return stored[0]
     compiled = _compile(name, source, flags)
@@ -69,13 +73,16 @@ def _load_or_compile(name: str, source: str, flags: tuple[str, ...]) -> bytes:
     return compiled.cubin
 
 
-@functools.cache
-def _headers_digest() -> str:
-    digest = hashlib.sha256()
-    for folder in resources.source_dirs():
-        for path in sorted(folder.rglob("*.cuh")):
-            digest.update(path.name.encode() + path.read_bytes())
-    return digest.hexdigest()
+def _headers_digest(source: str) -> str:
+    """Covers the headers of ours that `source` includes, directly or through others."""
+    texts: dict[str, str] = {}
+    pending = [source]
+    while pending:
+        for name in set(_INCLUDE.findall(pending.pop())) - texts.keys():
+            paths = (folder / name for folder in resources.source_dirs())
+            texts[name] = "".join(path.read_text("utf-8") for path in paths if path.is_file())
+            pending.append(texts[name])
+    return hashlib.sha256(repr(sorted(texts.items())).encode()).hexdigest()
 
 
 def dump(name: str, source: str, cubin: bytes) -> None:

@@ -1,4 +1,4 @@
-"""The kernels of ffi/kernels/quantize.cuh."""
+"""The kernels of ffi/kernels/fp8/quantize.cuh."""
 
 import functools
 import math
@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_gpumem._cuda.movement.launch import Kernel, ceil_div, divisor
+from jax_gpumem._cuda.buffer_kernel import Kernel, ceil_div, divisor
 from jax_gpumem._cuda.type_names import OWN_TYPE_NAMES
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm.support import DTYPES, SIZE_LIMIT
 from jax_gpumem._scaling import BLOCK, FP8, Block, largest_magnitudes
 
-_HEADER = "quantize.cuh"
+_HEADER = "fp8/quantize.cuh"
 _PIECE = 8
 _TILE_THREADS = (BLOCK // _PIECE) ** 2
 # With fewer on an SM, too few loads are in flight while the others compute.

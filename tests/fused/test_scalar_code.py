@@ -45,7 +45,7 @@ INTEGERS = tuple(x for x in DTYPES if x.kind in "iu")
 NUMBERS = (*FLOATS, *INTEGERS)
 TINY = np.finfo(F32).tiny
 ELEMENTS = 4096
-HEADER = '#include "scalar_math.cuh"\nusing namespace gpumem;\n'
+HEADER = '#include "gemm/scalar_math.cuh"\nusing namespace gpumem;\n'
 
 APPROXIMATE = (
     "acos acosh asin asinh atan atanh cbrt cos cosh erf erf_inv erfc exp exp2 expm1 lgamma log "

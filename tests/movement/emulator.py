@@ -64,8 +64,9 @@ class Emulator:
 
     def build(self, kernel, buffers):
         arguments = "".join(f"a[{i}], " for i in range(buffers))
+        entry_point = kernel.entry_point(range(buffers)).source()
         source = (
-            f'#include "emulator.h"\n{kernel.source(buffers)}int main() {{'
+            f'#include "emulator.h"\n{entry_point}int main() {{'
             f" return emulator::run([](void** a) {{"
             f" {kernel.name}({arguments}*static_cast<Kernel::Shape*>(a[{buffers}])); }}); }}"
         )

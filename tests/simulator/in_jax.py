@@ -12,8 +12,8 @@ import pytest
 
 from jax_gpumem._card import HOPPER, Card
 from jax_gpumem._cuda import compiler, launcher
+from jax_gpumem._cuda.buffer_kernel import Kernel
 from jax_gpumem._cuda.launch import Launch
-from jax_gpumem._cuda.movement.launch import Kernel
 from jax_gpumem._rules import lowering
 from jax_gpumem._rules.target import Target, target_of
 from tests.movement.emulator import emulator

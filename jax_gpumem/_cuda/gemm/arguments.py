@@ -1,32 +1,23 @@
-"""The arguments of a GEMM's `run`. Its source and its launch are both made from these."""
+"""The arguments that describe a stack of matrices to a GEMM kernel."""
 
 import math
-import struct
-from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jax_gpumem._cuda.launch import Bytes, Parameter, Pointer, TiledTensorMap, uint32
+from jax_gpumem._cuda.entry_point import (
+    Argument,
+    braced,
+    grid_constant,
+    pointer,
+    u64,
+)
+from jax_gpumem._cuda.launch import TiledTensorMap
 from jax_gpumem._gemm.arrangement import MAX_BATCH_RANK, Arrangement, Stack, nominal
 from jax_gpumem._gemm.budget import CHUNK_ROWS, ROW_BYTES
 
 
-class Argument(NamedTuple):
-    expression: str
-    parameters: dict[str, Parameter]
-    """The entry point's parameters that it is made of, by their declarations."""
-
-
-def braced(*parts: Argument) -> Argument:
-    parameters = {key: value for part in parts for key, value in part.parameters.items()}
-    return Argument("{" + ", ".join(part.expression for part in parts) + "}", parameters)
-
-
-def uint64(name: str, value: int) -> Argument:
-    return Argument(name, {f"u64 {name}": Bytes(struct.pack("Q", value))})
-
-
 def batch_axes(problem: Arrangement, stack: Stack) -> int:
+    """A bit for each of the batch axes that the stack has."""
     return sum(1 << i for i, run in enumerate(problem.batch) if run in stack.runs)
 
 
@@ -40,9 +31,9 @@ def strided_matrices(name: str, buffer: int, problem: Arrangement, stack: Stack)
     batch = [strides.get(run, 0) for run in problem.batch]
     batch += [0] * (MAX_BATCH_RANK - len(batch))
     return braced(
-        Argument(name, {f"void* {name}": Pointer(buffer)}),
-        uint64(f"{name}_rows", rows),
-        braced(*(uint64(f"{name}_batch{i}", x) for i, x in enumerate(batch))),
+        pointer("void", name, buffer),
+        u64(f"{name}_rows", rows),
+        braced(*(u64(f"{name}_batch{i}", x) for i, x in enumerate(batch))),
     )
 
 
@@ -60,13 +51,13 @@ def tensor_map(
         # The tensor cores would truncate, which doubles the error and biases it.
         round_to_tf32=multiplied and stack.dtype == jnp.float32,
     )
-    return Argument(name, {f"const __grid_constant__ TensorMap {name}": recipe})
+    return grid_constant("TensorMap", name, recipe)
 
 
 def global_array(
     name: str, buffer: int, problem: Arrangement, stack: Stack, by_tma: bool, by_threads: bool
 ) -> Argument:
-    """Of ffi/kernels/global_array.cuh. What TMA does not move, threads do."""
+    """A `GlobalArray`: a tensor map for TMA, strides for threads, or both."""
     where = buffer, problem, stack
     if not by_tma:
         return braced(Argument("nullptr", {}), strided_matrices(name, *where))
@@ -74,11 +65,7 @@ def global_array(
     return braced(mapped, strided_matrices(f"{name}_data", *where) if by_threads else braced())
 
 
-def number(name: str, value: int) -> Argument:
-    return Argument(name, {f"u32 {name}": uint32(value)})
-
-
 def _l2_promotion_bytes(problem: Arrangement, stack: Stack) -> int:
-    """With 256, a miss also brings the next block of K. Anywhere else that measures slower."""
+    """256 prefetches the next block of K. For other arrays, it measures slower than 128."""
     row_bytes = nominal(stack.shape[-1]) * stack.dtype.itemsize
     return 256 if problem.is_k_major(stack) and row_bytes % ROW_BYTES == 0 else 128

@@ -1,18 +1,23 @@
-"""Hopper's persistent kernel, with the operands of ffi/kernels/conv_operands.cuh."""
+"""Hopper's persistent kernel, with the operands of ffi/kernels/conv/conv_operands.cuh."""
 
 import dataclasses
-import struct
 from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 
+from jax_gpumem._cuda.entry_point import (
+    Argument,
+    braced,
+    grid_constant,
+    i32,
+    u32,
+)
 from jax_gpumem._cuda.gemm import arguments
-from jax_gpumem._cuda.gemm.arguments import Argument, braced, number
-from jax_gpumem._cuda.gemm.kernel import A, B, C, Constants
+from jax_gpumem._cuda.gemm.kernel import A, B, C, Constants, Part
+from jax_gpumem._cuda.gemm.sum_parts import sum_parts
 from jax_gpumem._cuda.gemm.with_tma import HopperGemm
-from jax_gpumem._cuda.launch import Bytes, Im2colTensorMap
-from jax_gpumem._cuda.movement.sum_parts import sum_parts
+from jax_gpumem._cuda.launch import Im2colTensorMap
 from jax_gpumem._gemm import budget
 from jax_gpumem._gemm.arrangement import Run, Stack
 from jax_gpumem._gemm.conv_arrangement import ConvArrangement
@@ -27,9 +32,7 @@ class HopperConv(HopperGemm):
 
     problem: ConvArrangement
     parts: int = 1
-    """Of K, in a weight gradient."""
-
-    header, template = "conv_operands.cuh", "HopperConv"
+    """Into how many parts a weight gradient cuts K."""
 
     def __call__(self, a: jax.Array, b: jax.Array) -> jax.Array:
         (result,), c = self.run(a, b), self.problem.c
@@ -72,8 +75,12 @@ class HopperConv(HopperGemm):
         hinted = self.config.eviction_hint and buffer == C
         return f"CacheEviction::EVICT_{'FIRST' if hinted else 'NORMAL'}"
 
-    def _own_constants(self) -> Constants:
-        return super()._own_constants() | {
+    def _parts(self) -> dict[str, Part]:
+        operands = Part("conv/conv_operands.cuh", "ConvOperands<Config>")
+        return super()._parts() | {"Operands": operands}
+
+    def _constants(self) -> Constants:
+        return super()._constants() | {
             "kSpatialRank": len(self.problem.sweeps),
             "kBoxPixels": self._box_pixels,
             # The result has an axis for the parts of K, or the filter has one for its taps.
@@ -83,14 +90,14 @@ class HopperConv(HopperGemm):
 
     def _arguments(self) -> list[Argument]:
         problem = self.problem
-        extents = map(number, "mnk", (problem.m.size, problem.c.shape[-1], problem.depth))
-        batch = braced(number("parts", self.parts), Argument("1, 1", {}))
+        extents = map(u32, "mnk", (problem.m.size, problem.c.shape[-1], problem.depth))
+        batch = braced(u32("parts", self.parts), Argument("1, 1", {}))
         return [
             self._image(),
             self._source(self._operands[B]) if problem.sums_positions else self._filter(),
             self._sums() if problem.sums_positions else self._destination(by_tma=True),
             braced(*extents, batch),
-            number("band", self.config.band),
+            u32("band", self.config.band),
         ]
 
     def _image(self) -> Argument:
@@ -109,14 +116,14 @@ class HopperConv(HopperGemm):
         )
 
         def per_axis(field: str) -> Iterable[Argument]:
-            return (number(f"{field}{i}", getattr(x, field)) for i, x in enumerate(sweeps))
+            return (u32(f"{field}{i}", getattr(x, field)) for i, x in enumerate(sweeps))
 
         return braced(
-            Argument("image", {"const __grid_constant__ TensorMap image": recipe}),
-            number("channel_blocks", problem.channel_blocks),
-            number("taps", problem.taps.size),
+            grid_constant("TensorMap", "image", recipe),
+            u32("channel_blocks", problem.channel_blocks),
+            u32("taps", problem.taps.size),
             *(braced(*per_axis(x)) for x in ("positions", "window", "stride", "dilation")),
-            braced(*(_signed(f"corner{i}", x.lower_corner) for i, x in enumerate(sweeps))),
+            braced(*(i32(f"corner{i}", x.lower_corner) for i, x in enumerate(sweeps))),
         )
 
     def _filter(self) -> Argument:
@@ -125,8 +132,8 @@ class HopperConv(HopperGemm):
         first, step = (problem.taps.size - 1, -1) if problem.result is Side.LHS else (0, 1)
         return braced(
             arguments.tensor_map("filter", B, by_tap, problem.b, rows, multiplied=True),
-            number("first_tap", first),
-            _signed("tap_step", step),
+            u32("first_tap", first),
+            i32("tap_step", step),
         )
 
     def _sums(self) -> Argument:
@@ -135,7 +142,3 @@ class HopperConv(HopperGemm):
         sums = Stack((parts, problem.m, problem.n), self.result.dtype, False, zeros)
         by_part = dataclasses.replace(problem, batch=(parts,))
         return arguments.tensor_map("c", C, by_part, sums, budget.CHUNK_ROWS, multiplied=False)
-
-
-def _signed(name: str, value: int) -> Argument:
-    return Argument(name, {f"i32 {name}": Bytes(struct.pack("i", value))})

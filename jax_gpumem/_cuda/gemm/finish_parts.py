@@ -6,10 +6,13 @@ import math
 import jax
 import jax.numpy as jnp
 
+from jax_gpumem._cuda.entry_point import (
+    Argument,
+    u32,
+    u64,
+)
 from jax_gpumem._cuda.gemm import arguments
-from jax_gpumem._cuda.gemm.arguments import Argument
-from jax_gpumem._cuda.gemm.kernel import A, B, Constants, Gemm, Operand
-from jax_gpumem._cuda.launch import uint32
+from jax_gpumem._cuda.gemm.kernel import A, B, Gemm, Operand
 from jax_gpumem._gemm.config import GemmConfig
 
 _ROWS, _WARP_THREADS, _MAX_WIDTH = 4, 32, 4
@@ -22,7 +25,7 @@ class FinishParts(Gemm):
 
     parts: int = 1
 
-    header, template = "finish_parts.cuh", "FinishParts"
+    header, template = "gemm/finish_parts.cuh", "FinishParts"
 
     @classmethod
     def after(cls, gemm: Gemm) -> "FinishParts":
@@ -35,7 +38,7 @@ class FinishParts(Gemm):
         return "gpumem_finish_parts"
 
     @property
-    def _matrices(self) -> int:
+    def _input_count(self) -> int:
         return _WORKSPACE + 1
 
     @property
@@ -51,21 +54,18 @@ class FinishParts(Gemm):
         problem, config = self.problem, self.config
         return Operand(A, problem.m, config.tile_m, 1), Operand(B, problem.n, config.tile_n, 1)
 
-    def _own_constants(self) -> Constants:
-        return {}
-
     def _arguments(self) -> list[Argument]:
         part = dataclasses.replace(self.problem.c, dtype=jnp.dtype(jnp.float32))
         return [
             arguments.strided_matrices("workspace", _WORKSPACE, self.problem, part),
             self._destination(by_tma=False),
             *self._shape_and_band(),
-            arguments.uint64("elements", math.prod(part.shape)),
-            Argument("parts", {"u32 parts": uint32(self.parts)}),
+            u64("elements", math.prod(part.shape)),
+            u32("parts", self.parts),
         ]
 
 
 def run_split(gemm: Gemm, a: jax.Array, b: jax.Array, *operands: jax.Array) -> list[jax.Array]:
-    """For a fused GEMM with `split_k`."""
+    """Runs a fused GEMM that has `split_k`: the plain kernel first, and then the epilogue."""
     (workspace,) = dataclasses.replace(gemm, fusion=None).run(a, b)
     return FinishParts.after(gemm).run(a, b, workspace, *operands)

@@ -1,15 +1,18 @@
-"""The host's side of ffi/kernels/fused_arrays.cuh."""
+"""The host's side of ffi/kernels/gemm/fused_arrays.cuh."""
 
 import dataclasses
 
+from jax_gpumem._cuda.entry_point import (
+    Argument,
+    braced,
+)
 from jax_gpumem._cuda.gemm import arguments
-from jax_gpumem._cuda.gemm.arguments import Argument, braced
 from jax_gpumem._cuda.gemm.scalar_code import function_source
 from jax_gpumem._epilogue.expression import OPERAND
 from jax_gpumem._gemm.arrangement import Arrangement, Stack
 from jax_gpumem._gemm.fusion import Fusion, tma_operands
 
-INCLUDES = '#include "scalar_math.cuh"\n'
+HEADER = "gemm/scalar_math.cuh"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +20,7 @@ class FusedArrays:
     problem: Arrangement
     fusion: Fusion
     first_buffer: int
-    """The first operand's. The results follow the last."""
+    """The number of the first operand's buffer. The results follow the last operand."""
     tma_count: int
     """How many of the operands that TMA could load have buffers."""
 
@@ -28,7 +31,7 @@ class FusedArrays:
         return by_tma + [i for i in range(len(self.fusion.operands)) if i not in by_tma]
 
     def members(self) -> str:
-        """Of the kernel's `Config`."""
+        """What the epilogue adds to the kernel's `Config`."""
         expression, order = self.fusion.expression, self._order
         nodes = tuple(
             x._replace(numbers=(order.index(*x.numbers),)) if x.op == OPERAND else x
@@ -37,9 +40,10 @@ class FusedArrays:
         forms = [*(self._form(self.fusion.operands[i]) for i in order), "{}"]
         return (
             f"static constexpr u32 kOperands = {len(order)};\n"
+            f"static constexpr u32 kTmaOperands = {self.tma_count};\n"
             f"static constexpr u32 kOperations = {expression.work};\n"
             f"static constexpr u32 kResults = {len(expression.results)};\n"
-            f"static constexpr kernels::OperandForm kForms[] = {{{', '.join(forms)}}};\n"
+            f"static constexpr OperandForm kForms[] = {{{', '.join(forms)}}};\n"
             + function_source(dataclasses.replace(expression, nodes=nodes), self.problem.c.dtype)
         )
 

@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 import math
-import string
 import textwrap
 from typing import ClassVar, NamedTuple
 
@@ -12,11 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_gpumem._card import Card
-from jax_gpumem._cuda import compiler
+from jax_gpumem._cuda.entry_point import (
+    Argument,
+    EntryPoint,
+    braced,
+    parameter,
+    u32,
+    u64,
+)
 from jax_gpumem._cuda.gemm import arguments, fused
-from jax_gpumem._cuda.gemm.arguments import Argument
-from jax_gpumem._cuda.launch import Dimension, Launch, Parameter, uint32
-from jax_gpumem._cuda.movement.sum_parts import sum_parts
+from jax_gpumem._cuda.gemm.sum_parts import sum_parts
+from jax_gpumem._cuda.launch import Dimension, Launch
 from jax_gpumem._gemm import budget
 from jax_gpumem._gemm.arrangement import MAX_BATCH_RANK, TMA_GRANULE, Arrangement, Run, Stack
 from jax_gpumem._gemm.config import GemmConfig
@@ -32,21 +37,13 @@ _DTYPES = {
     np.dtype(jnp.float8_e4m3fn): "E4M3",
     np.dtype(jnp.float8_e5m2): "E5M2",
 }
-_SOURCE = string.Template("""\
-#include "$header"
-$includes
-using namespace gpumem;
 
-struct Config {
-$constants
-$members};
 
-extern "C" __global__ void __launch_bounds__(Config::kThreads, 1) $name(
-    $parameters) {
-  kernels::$type<Config>::run(
-      $arguments);
-}
-""")
+class Part(NamedTuple):
+    """A C++ type that plugs into the kernel through its `Config`."""
+
+    header: str
+    type: str
 
 
 class Operand(NamedTuple):
@@ -55,7 +52,7 @@ class Operand(NamedTuple):
     """The axis that the result keeps."""
     tile: int
     cluster: int
-    """CTAs of a cluster along that axis."""
+    """How many CTAs a cluster has along that axis."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,9 +69,6 @@ class Gemm(abc.ABC):
     header: ClassVar[str]
     template: ClassVar[str]
     """The class that `header` defines."""
-
-    @abc.abstractmethod
-    def _own_constants(self) -> Constants: ...
 
     @abc.abstractmethod
     def _arguments(self) -> list[Argument]: ...
@@ -113,38 +107,44 @@ class Gemm(abc.ABC):
         ).lower()
 
     def source(self) -> str:
-        """Depends on no size, but for the result's alignment, so one cubin serves many shapes."""
-        given = self._arguments()
-        members = self._fused_arrays.members() if self._fused_arrays else ""
-        return _SOURCE.substitute(
-            header=self.header,
-            includes=fused.INCLUDES * bool(members),
-            members=textwrap.indent(members, "  "),
-            type=self.template,
-            name=self.name,
-            constants="\n".join(
-                f"  static constexpr auto {key} = {_literal(value)};"
-                for key, value in (self._shared_constants() | self._own_constants()).items()
-            ),
-            parameters=",\n    ".join(", ".join(argument.parameters) for argument in given),
-            arguments=", ".join(argument.expression for argument in given),
-        )
+        """The source has no size in it but the result's alignment, so it serves many shapes."""
+        return self._entry_point().source()
 
     def launch(self) -> Launch:
         cluster_size = budget.cluster_size(self.config)
-        return Launch(
-            cubin=compiler.cubin_for(self.name, self.source(), self.card.arch),
-            kernel=self.name,
-            parameters=tuple(x for arg in self._arguments() for x in arg.parameters.values()),
+        return self._entry_point().launch(
+            self.card.arch,
             grid=(self._clusters * cluster_size, self.config.split_k, 1),
-            block=(self._threads, 1, 1),
             cluster=(cluster_size, 1, 1),
             shared_bytes=self._shared_bytes,
             persistent=self._is_persistent,
         )
 
+    def _entry_point(self) -> EntryPoint:
+        constants, parts = self._constants().items(), self._parts()
+        headers = [self.header, *(part.header for part in parts.values())]
+        members = [f"static constexpr auto {key} = {_literal(value)};" for key, value in constants]
+        if self._fused_arrays:
+            headers.append(fused.HEADER)
+            members.append(self._fused_arrays.members())
+        members += [f"using {name} = {part.type};" for name, part in parts.items()]
+        body = textwrap.indent("\n".join(members), "  ")
+        return EntryPoint(
+            name=self.name,
+            headers=headers,
+            definitions=f"struct Config {{\n{body}\n}};\nusing Kernel = {self.template}<Config>;\n",
+            arguments=self._arguments(),
+            threads=self._threads,
+            min_blocks=1,
+        )
+
+    def _parts(self) -> dict[str, Part]:
+        """The types that `Config` names. ffi/kernels/gemm/parts.cuh says what each must do."""
+        return {}
+
     @property
     def _is_persistent(self) -> bool:
+        """Whether the launcher may cut the grid to what the card holds at once."""
         return False
 
     @property
@@ -156,15 +156,15 @@ class Gemm(abc.ABC):
         return self.fusion.expression.products if self.fusion else 1
 
     @property
-    def _matrices(self) -> int:
-        """The buffers before the epilogue's operands, or the result."""
+    def _input_count(self) -> int:
+        """How many buffers come before the epilogue's operands, or else before the result."""
         return 1 + self._products
 
     @property
     def _fused_arrays(self) -> fused.FusedArrays | None:
         if self.fusion is None:
             return None
-        return fused.FusedArrays(self.problem, self.fusion, self._matrices, self.tma_operands)
+        return fused.FusedArrays(self.problem, self.fusion, self._input_count, self.tma_operands)
 
     @property
     def _threads(self) -> int:
@@ -178,7 +178,7 @@ class Gemm(abc.ABC):
 
     @property
     def _operands(self) -> tuple[Operand, Operand]:
-        """As the tensor cores take them."""
+        """The operands in the order in which the tensor cores take them."""
         a = Operand(A, self.problem.m, self.config.tile_m, self.config.cluster_m)
         b = Operand(B, self.problem.n, self.config.tile_n, self.config.cluster_n)
         return (b, a) if budget.swaps_operands(self.config) else (a, b)
@@ -200,7 +200,7 @@ class Gemm(abc.ABC):
         hinted = self.config.eviction_hint and buffer == largest
         return f"CacheEviction::EVICT_{'FIRST' if hinted else 'NORMAL'}"
 
-    def _shared_constants(self) -> Constants:
+    def _constants(self) -> Constants:
         constants: Constants = {
             "kOperandType": f"Dtype::{_DTYPES[self.problem.a.dtype]}",
             "kOperandTypeB": f"Dtype::{_DTYPES[self.problem.b.dtype]}",
@@ -210,7 +210,6 @@ class Gemm(abc.ABC):
             "kStages": self.config.stages or 0,
             "kFused": self.fusion is not None,
             "kProducts": self._products,
-            "kTmaOperands": self.tma_operands,
             # The kernel works these out for itself, and refuses to compile if we differ.
             "kThreads": self._threads,
             "kSharedBytes": self._shared_bytes,
@@ -224,36 +223,29 @@ class Gemm(abc.ABC):
         return constants
 
     def _shape_and_band(self) -> list[Argument]:
-        def size(buffer: int, run: Run) -> Dimension:
-            parts_axis = buffer == C and self.config.split_k > 1
-            number = buffer
+        def size(name: str, buffer: int, run: Run) -> Argument:
+            axis = self._stack(buffer).runs.index(run)
             if buffer == C:
-                number = self._matrices + (len(self.fusion.operands) if self.fusion else 0)
-            return Dimension(number, self._stack(buffer).runs.index(run) + parts_axis)
+                axis += self.config.split_k > 1
+                buffer = self._input_count + (len(self.fusion.operands) if self.fusion else 0)
+            return parameter("u32", name, Dimension(buffer, axis))
 
-        m, n = (size(C, operand.run) for operand in self._operands)
+        m, n = (size(name, C, x.run) for name, x in zip("mn", self._operands, strict=True))
         # Only a K-major operand is padded along K.
-        k = size(B if self._is_k_major(A) else A, self.problem.k)
-        batch: list[Parameter] = [size(C, run) for run in self.problem.batch]
-        batch += [uint32(1)] * (MAX_BATCH_RANK - len(batch))
-        sizes = {"u32 m": m, "u32 n": n, "u32 k": k}
-        return [
-            Argument(
-                "{m, n, k, {batch0, batch1, batch2}}",
-                {**sizes, **{f"u32 batch{i}": x for i, x in enumerate(batch)}},
-            ),
-            arguments.number("band", self.config.band),
-        ]
+        k = size("k", B if self._is_k_major(A) else A, self.problem.k)
+        batch = [size(f"batch{i}", C, run) for i, run in enumerate(self.problem.batch)]
+        batch += [u32(f"batch{i}", 1) for i in range(len(batch), MAX_BATCH_RANK)]
+        return [braced(m, n, k, braced(*batch)), u32("band", self.config.band)]
 
     def _strided_matrices(self, buffer: int) -> Argument:
         return arguments.strided_matrices("ab"[buffer], buffer, self.problem, self._stack(buffer))
 
     def _destination(self, by_tma: bool, by_threads: bool = False) -> Argument:
-        """`by_threads` is for a store that does both."""
+        """The kernel's `c`. `by_threads` is for a store that uses plain stores as well as TMA."""
         if self._fused_arrays:
             return self._fused_arrays.argument(by_tma, by_threads)
         c = dataclasses.replace(self.problem.c, dtype=self.result.dtype)
-        where = "c", self._matrices, self.problem, c
+        where = "c", self._input_count, self.problem, c
         if by_threads:
             return arguments.global_array(*where, by_tma, by_threads)
         if by_tma:
@@ -262,7 +254,7 @@ class Gemm(abc.ABC):
 
     def _split_stride(self) -> Argument:
         stride = math.prod(self.problem.c.shape) * self.result.dtype.itemsize
-        return arguments.uint64("split_stride", stride)
+        return u64("split_stride", stride)
 
 
 def _literal(value: str | int) -> str:

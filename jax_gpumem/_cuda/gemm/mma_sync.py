@@ -1,14 +1,11 @@
 """The kernel for cards without wgmma or tensor memory."""
 
-from jax_gpumem._cuda.gemm.arguments import Argument
-from jax_gpumem._cuda.gemm.kernel import A, B, Constants, Gemm
+from jax_gpumem._cuda.entry_point import Argument
+from jax_gpumem._cuda.gemm.kernel import A, B, Gemm
 
 
 class MmaSyncGemm(Gemm):
-    header, template = "mma_sync_gemm.cuh", "MmaSyncGemm"
-
-    def _own_constants(self) -> Constants:
-        return {}
+    header, template = "gemm/mma_sync_gemm.cuh", "MmaSyncGemm"
 
     def _arguments(self) -> list[Argument]:
         matrices = *map(self._strided_matrices, (A, B)), self._destination(by_tma=False)

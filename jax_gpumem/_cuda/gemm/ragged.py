@@ -1,13 +1,17 @@
-"""The persistent kernels, with the operands of ffi/kernels/ragged_operands.cuh."""
+"""The persistent kernels, with the operands of ffi/kernels/ragged/ragged_operands.cuh."""
 
 import dataclasses
 
 from jax_gpumem._card import Card
+from jax_gpumem._cuda.entry_point import (
+    Argument,
+    braced,
+    pointer,
+    u32,
+)
 from jax_gpumem._cuda.gemm import arguments
-from jax_gpumem._cuda.gemm.arguments import Argument, braced, number
-from jax_gpumem._cuda.gemm.kernel import A, B, Constants, Operand
-from jax_gpumem._cuda.gemm.with_tma import BlackwellGemm, HopperGemm, StoresChunks
-from jax_gpumem._cuda.launch import Pointer
+from jax_gpumem._cuda.gemm.kernel import A, B, Constants, Operand, Part
+from jax_gpumem._cuda.gemm.with_tma import BlackwellGemm, HopperGemm, PersistentGemm
 from jax_gpumem._gemm import budget, fused_planner, ragged_planner
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.fusion import Fusion
@@ -16,7 +20,7 @@ from jax_gpumem._ragged import Form
 
 
 @dataclasses.dataclass(frozen=True)
-class RaggedGemm(StoresChunks):
+class RaggedGemm(PersistentGemm):
     """After `a` and each `b` of each term, it takes the int32 group sizes and any indices."""
 
     problem: RaggedArrangement
@@ -40,14 +44,23 @@ class RaggedGemm(StoresChunks):
 
     @property
     def _sizes_buffer(self) -> int:
-        return super()._matrices * self.problem.terms
+        return super()._input_count * self.problem.terms
 
     @property
-    def _matrices(self) -> int:
+    def _input_count(self) -> int:
         return self._sizes_buffer + 1 + (self.problem.gathered is not None)
 
-    def _store_constants(self, staging_buffers: int) -> Constants:
-        return super()._store_constants(staging_buffers) | {
+    def _parts(self) -> dict[str, Part]:
+        gather = "TmaGather" if self.card.has_tmem else "AsyncCopyGather"
+        parts = super()._parts()
+        parts["Operands"] = Part("ragged/ragged_operands.cuh", f"RaggedOperands<Config, {gather}>")
+        if self.problem.form is not Form.DEPTH:
+            store = "RaggedChunkStore<kResultType, kStagingBuffers>"
+            parts["Store"] = Part("ragged/ragged_store.cuh", store)
+        return parts
+
+    def _constants(self) -> Constants:
+        return super()._constants() | {
             "kRaggedRows": self.problem.form is not Form.DEPTH,
             "kRaggedDepth": self.problem.form is Form.DEPTH,
             "kTerms": self.problem.terms,
@@ -63,25 +76,25 @@ class RaggedGemm(StoresChunks):
             return braced(super()._source(operand), second)
         if operand.buffer != self.problem.gathered:
             return super()._source(operand)
-        indices = Argument("indices", {"const i32* indices": Pointer(self._sizes_buffer + 1)})
+        indices = pointer("const i32", "indices", self._sizes_buffer + 1)
         stack = self._stack(operand.buffer)
         if self.card.has_tmem:
             where = "table", operand.buffer, self.problem, stack
             return braced(arguments.tensor_map(*where, box_rows=1, multiplied=True), indices)
-        table = Argument("table", {"const void* table": Pointer(operand.buffer)})
-        units = number("row_units", stack.shape[1] * stack.dtype.itemsize // UNIT_BYTES)
-        return braced(table, number("table_rows", stack.shape[0]), units, indices)
+        table = pointer("const void", "table", operand.buffer)
+        units = u32("row_units", stack.shape[1] * stack.dtype.itemsize // UNIT_BYTES)
+        return braced(table, u32("table_rows", stack.shape[0]), units, indices)
 
     def _arguments(self) -> list[Argument]:
         problem = self.problem
-        sizes = Argument("sizes", {"const i32* sizes": Pointer(self._sizes_buffer)})
-        groups = braced(sizes, number("groups", problem.batch_size), number("rows", problem.rows))
-        extents = map(number, "mnk", (problem.m.size, problem.c.shape[-1], problem.k.size))
+        sizes = pointer("const i32", "sizes", self._sizes_buffer)
+        groups = braced(sizes, u32("groups", problem.batch_size), u32("rows", problem.rows))
+        extents = map(u32, "mnk", (problem.m.size, problem.c.shape[-1], problem.k.size))
         return [
             *self._operand_maps(),
             self._destination(by_tma=True, by_threads=problem.form is not Form.DEPTH),
             braced(braced(*extents, Argument("{groups, 1, 1}", {})), groups),
-            number("band", self.config.band),
+            u32("band", self.config.band),
         ]
 
 

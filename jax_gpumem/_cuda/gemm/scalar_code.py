@@ -1,4 +1,4 @@
-"""Writes an epilogue's arithmetic as C++, in terms of ffi/kernels/scalar_math.cuh.
+"""Writes an epilogue's arithmetic as C++, in terms of ffi/kernels/gemm/scalar_math.cuh.
 
 Every operation is rounded to its own dtype, so all uses of a value see the same number. The code
 takes two elements at a time, since the hardware adds and multiplies 16-bit floats in pairs.

@@ -1,14 +1,18 @@
-"""The persistent kernels for fp8, with the scales of ffi/kernels/block_scales.cuh."""
+"""The persistent kernels for fp8, with the scales of ffi/kernels/fp8/block_scales.cuh."""
 
 import dataclasses
 
 from jax_gpumem._card import MAX_SHARED_BYTES, Card
 from jax_gpumem._cuda import gemm as dense
+from jax_gpumem._cuda.entry_point import (
+    Argument,
+    braced,
+    pointer,
+    u32,
+)
 from jax_gpumem._cuda.gemm import ragged
-from jax_gpumem._cuda.gemm.arguments import Argument, braced, number
-from jax_gpumem._cuda.gemm.kernel import Constants, Gemm
+from jax_gpumem._cuda.gemm.kernel import Constants, Gemm, Part
 from jax_gpumem._cuda.gemm.with_tma import HopperGemm
-from jax_gpumem._cuda.launch import Pointer
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import scaled_planner
 from jax_gpumem._gemm.arrangement import Arrangement
@@ -31,8 +35,8 @@ class HopperScaledGemm(HopperGemm):
         return super().name + "_scaled" * any(self.scales)
 
     @property
-    def _matrices(self) -> int:
-        return super()._matrices + sum(x is not None for x in self.scales)
+    def _input_count(self) -> int:
+        return super()._input_count + sum(x is not None for x in self.scales)
 
     @property
     def _held_chunks(self) -> int:
@@ -43,12 +47,15 @@ class HopperScaledGemm(HopperGemm):
         steps = scaled_planner.scale_steps(*self.scales)
         return super()._shared_bytes + scaled_planner.scale_bytes(self.config, steps)
 
-    def _loader_constants(self) -> Constants:
+    def _parts(self) -> dict[str, Part]:
+        return super()._parts() | {"MainLoop": Part("fp8/fp8_main_loop.cuh", "Fp8MainLoop<Config>")}
+
+    def _constants(self) -> Constants:
         a, b = scaled_planner.scale_steps(*self.scales)
-        return super()._loader_constants() | {"kScaleStepA": a, "kScaleStepB": b}
+        return {"kRaggedRows": False, "kScaleStepA": a, "kScaleStepB": b, **super()._constants()}
 
     def _arguments(self) -> list[Argument]:
-        (a, b), first = self.scales, super()._matrices
+        (a, b), first = self.scales, super()._input_count
         if not (a or b):
             return super()._arguments()
         sources = _source("a_scales", first, a), _source("b_scales", first + bool(a), b)
@@ -79,8 +86,8 @@ def _source(name: str, buffer: int, scales: Scales | None) -> Argument:
         "k": k_stride * (blocks > 1),
         "batch": rows * blocks * (matrices > 1),
     }
-    data = Argument(name, {f"const float* {name}": Pointer(buffer)})
-    return braced(data, *(number(f"{name}_{key}", value) for key, value in fields.items()))
+    data = pointer("const float", name, buffer)
+    return braced(data, *(u32(f"{name}_{key}", value) for key, value in fields.items()))
 
 
 def plan(

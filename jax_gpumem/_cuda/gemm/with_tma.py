@@ -1,39 +1,49 @@
 """The kernels that load by TMA: Hopper's two, and Blackwell's."""
 
 import math
+from typing import ClassVar
 
 from jax_gpumem._card import MAX_SHARED_BYTES
+from jax_gpumem._cuda.entry_point import (
+    Argument,
+    braced,
+    u32,
+)
 from jax_gpumem._cuda.gemm import arguments
-from jax_gpumem._cuda.gemm.arguments import Argument
-from jax_gpumem._cuda.gemm.kernel import B, C, Constants, Gemm, Operand
+from jax_gpumem._cuda.gemm.kernel import B, C, Constants, Gemm, Operand, Part
 from jax_gpumem._gemm import budget
 from jax_gpumem._gemm.arrangement import TMA_GRANULE
 from jax_gpumem._gemm.budget import CHUNK_ROWS, PANEL
 
-# More than any card holds. The launcher cuts the grid to what this one does.
+# No card holds this many clusters. The launcher cuts the grid to what the card does hold.
 _MAX_CLUSTERS = 1024
 _MAX_BOX_ROWS = 256
 _BLACKWELL_THREADS = 7 * 32
+_WGMMA_MAIN_LOOP = Part("gemm/hopper_parts.cuh", "WgmmaMainLoop<Config>")
 
 
 class _LoadsByTma(Gemm):
-    def _loader_constants(self) -> Constants:
-        constants: Constants = {
-            "kCtaGroup": budget.cta_group(self.config, self.card),
-            "kKGroupSize": self.config.k_group_size,
-            "kClips": self._clips,
-            "kScaleStepA": 0,
-            "kScaleStepB": 0,
-        }
-        for side, axis, operand in zip("AB", "MN", self._operands, strict=True):
+    def _constants(self) -> Constants:
+        constants = super()._constants()
+        constants |= {"kKGroupSize": self.config.k_group_size, "kClips": self._clips}
+        for side, operand in zip("AB", self._operands, strict=True):
             constants |= {
-                f"kCluster{axis}": operand.cluster,
                 f"kBatchAxes{side}": arguments.batch_axes(
                     self.problem, self._stack(operand.buffer)
                 ),
                 f"kBoxRows{side}": self._box_rows(operand),
             }
         return constants
+
+    def _parts(self) -> dict[str, Part]:
+        x, y = (operand.cluster for operand in self._operands)
+        cluster = f"ClusterGrid<{x}, {y}, {budget.cta_group(self.config, self.card)}>"
+        if not budget.is_persistent(self.config):
+            cluster = f"ClusterLayer<{x}, {y}>"
+        return {
+            "Cluster": Part("gpumem/cluster.cuh", cluster),
+            "Operands": Part("gemm/dense_operands.cuh", "DenseOperands<Config>"),
+        }
 
     def _operand_maps(self) -> list[Argument]:
         return list(map(self._source, self._operands))
@@ -46,18 +56,18 @@ class _LoadsByTma(Gemm):
         name, rows = "ab"[operand.buffer], self._box_rows(operand)
         whole = tensor_map(name, operand.buffer, rows)
         if operand.buffer == B and self._products > 1:
-            return arguments.braced(whole, tensor_map("up", B + 1, rows))
+            return braced(whole, tensor_map("up", B + 1, rows))
         if not self._clips:
             return whole
         if not self._is_k_major(operand.buffer):
-            return arguments.braced(whole, whole)
+            return braced(whole, whole)
         result = self.problem.c
         left_over = result.shape[result.runs.index(operand.run)] % rows
-        return arguments.braced(whole, tensor_map(f"{name}_edge", operand.buffer, left_over or 1))
+        return braced(whole, tensor_map(f"{name}_edge", operand.buffer, left_over or 1))
 
     @property
     def _clips(self) -> bool:
-        """Whether it takes clipped_loader.cuh, whose gain was measured on Hopper."""
+        """Whether loads leave out the rows past the edge. The gain was measured on Hopper."""
         return not self.card.has_tmem and not self.problem.is_symbolic
 
     def _box_rows(self, operand: Operand) -> int:
@@ -70,15 +80,24 @@ class _LoadsByTma(Gemm):
         return share // math.ceil(share / _MAX_BOX_ROWS) if k_major else math.gcd(share, PANEL)
 
 
-class StoresChunks(_LoadsByTma):
-    def _store_constants(self, staging_buffers: int) -> Constants:
-        return {
-            "kStagingBuffers": staging_buffers,
+class PersistentGemm(_LoadsByTma):
+    """A kernel whose CTAs each take many tiles. A family of ops subclasses it to replace parts."""
+
+    staging_buffers: ClassVar[int]
+    """How many chunks of the result each warp can have on their way out."""
+
+    def _constants(self) -> Constants:
+        return super()._constants() | {
+            "kStagingBuffers": self.staging_buffers,
             "kBoxRowsC": CHUNK_ROWS,
-            "kEvictionC": self._eviction(C),
-            "kRaggedRows": False,
-            "kRaggedDepth": False,
         }
+
+    def _parts(self) -> dict[str, Part]:
+        store = Part("gpumem/copier_store.cuh", "CopierChunkStore<kResultType, kResultAlignment>")
+        if self._stores_by_tma:
+            options = f"kResultType, kStagingBuffers, (1U << kBatchRank) - 1, {self._eviction(C)}"
+            store = Part("gpumem/tile_store.cuh", f"TmaChunkStore<{options}>")
+        return super()._parts() | {"Store": store}
 
     def _arguments(self) -> list[Argument]:
         c = self._destination(self._stores_by_tma)
@@ -95,13 +114,19 @@ class StoresChunks(_LoadsByTma):
         return _MAX_CLUSTERS if self.problem.is_symbolic else min(super()._clusters, _MAX_CLUSTERS)
 
 
-class HopperGemm(StoresChunks):
-    header, template = "hopper_gemm.cuh", "HopperGemm"
+class HopperGemm(PersistentGemm):
+    header, template = "gemm/hopper_gemm.cuh", "HopperGemm"
+    staging_buffers = budget.STAGING_BUFFERS
 
-    def _own_constants(self) -> Constants:
-        return {
-            **self._loader_constants(),
-            **self._store_constants(budget.STAGING_BUFFERS),
+    def _parts(self) -> dict[str, Part]:
+        epilogue = "HopperFusedEpilogue" if self.fusion else "HopperPlainEpilogue"
+        return super()._parts() | {
+            "MainLoop": _WGMMA_MAIN_LOOP,
+            "Epilogue": Part("gemm/hopper_parts.cuh", f"{epilogue}<Config>"),
+        }
+
+    def _constants(self) -> Constants:
+        return super()._constants() | {
             "kConsumers": budget.consumers(self.config),
             "kPingPong": self.config.ping_pong,
             "kHeldChunks": self._held_chunks,
@@ -116,16 +141,18 @@ class HopperGemm(StoresChunks):
         return True
 
 
-class BlackwellGemm(StoresChunks):
-    header, template = "blackwell_gemm.cuh", "BlackwellGemm"
+class BlackwellGemm(PersistentGemm):
+    header, template = "gemm/blackwell_gemm.cuh", "BlackwellGemm"
+    staging_buffers = 2 * budget.STAGING_BUFFERS  # Half as many warps as on Hopper share the space.
 
-    def _own_constants(self) -> Constants:
-        return {
-            **self._loader_constants(),
-            # Half as many warps share the same staging.
-            **self._store_constants(2 * budget.STAGING_BUFFERS),
-            "kDynamicSchedule": not self.config.static_schedule,
+    def _parts(self) -> dict[str, Part]:
+        epilogue = "BlackwellFusedEpilogue" if self.fusion else "BlackwellPlainEpilogue"
+        return super()._parts() | {
+            "Epilogue": Part("gemm/blackwell_parts.cuh", f"{epilogue}<Config>")
         }
+
+    def _constants(self) -> Constants:
+        return super()._constants() | {"kDynamicSchedule": not self.config.static_schedule}
 
     @property
     def _is_persistent(self) -> bool:
@@ -143,11 +170,14 @@ class BlackwellGemm(StoresChunks):
 
 
 class HopperSplitGemm(_LoadsByTma):
-    header, template = "hopper_split_gemm.cuh", "HopperSplitGemm"
+    header, template = "gemm/hopper_split_gemm.cuh", "HopperSplitGemm"
 
-    def _own_constants(self) -> Constants:
-        return {
-            **self._loader_constants(),
+    def _parts(self) -> dict[str, Part]:
+        return super()._parts() | {"MainLoop": _WGMMA_MAIN_LOOP}
+
+    def _constants(self) -> Constants:
+        return super()._constants() | {
+            "kPingPong": False,
             "kConsumers": budget.consumers(self.config),
             "kTransposed": budget.swaps_operands(self.config),
         }
@@ -158,5 +188,5 @@ class HopperSplitGemm(_LoadsByTma):
             self._destination(by_tma=False),
             *self._shape_and_band(),
             self._split_stride(),
-            arguments.number("layers", self.config.cluster_k),
+            u32("layers", self.config.cluster_k),
         ]

@@ -6,7 +6,7 @@ from typing import Self
 import jax.numpy as jnp
 import numpy as np
 
-from jax_gpumem._cuda.movement.launch import unsigned
+from jax_gpumem._cuda.buffer_kernel import unsigned
 from jax_gpumem._cuda.type_names import OWN_TYPE_NAMES
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._indexing import BITWISE, ReduceOp

@@ -1,18 +1,12 @@
-"""The kernel of ffi/kernels/bulk_scatter.cuh."""
+"""The kernel of ffi/kernels/movement/bulk_scatter.cuh."""
 
 import dataclasses
 
 import jax
 
+from jax_gpumem._cuda.buffer_kernel import MAX_VECTOR_BYTES, Kernel, ceil_div, divisor, unsigned
 from jax_gpumem._cuda.movement.arithmetic import Arithmetic
-from jax_gpumem._cuda.movement.launch import (
-    MAX_VECTOR_BYTES,
-    Kernel,
-    ceil_div,
-    divisor,
-    row_pairing,
-    unsigned,
-)
+from jax_gpumem._cuda.movement.move import row_pairing
 from jax_gpumem._cuda.type_names import TYPE_NAMES
 from jax_gpumem._indexing import BITWISE, Indexing
 
@@ -50,7 +44,7 @@ def scatter(
     row_bytes = sizes.inner * table.dtype.itemsize
     pieces = ceil_div(row_bytes, _PIECE_BYTES)
     kernel = Kernel(
-        header="bulk_scatter.cuh",
+        header="movement/bulk_scatter.cuh",
         type=f"BulkScatter<{arithmetic.op_name}, {dtype}, {arithmetic.element_name},"
         f" {TYPE_NAMES[indices.dtype.name]}, {_SHARED_BYTES}>",
         shape=[sizes.rows, row_bytes, *divisor(pieces), *row_pairing(sizes, indexing.from_end)],

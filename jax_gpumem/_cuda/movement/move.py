@@ -1,4 +1,4 @@
-"""The kernels of ffi/kernels/move.cuh."""
+"""The kernels of ffi/kernels/movement/move.cuh."""
 
 import math
 import struct
@@ -7,17 +7,16 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jax_gpumem._cuda.movement.launch import (
+from jax_gpumem._cuda.buffer_kernel import (
     MAX_VECTOR_BYTES,
     Kernel,
     ceil_div,
     divisor,
-    row_pairing,
     strided,
     widest_vector,
 )
 from jax_gpumem._cuda.type_names import TYPE_NAMES
-from jax_gpumem._indexing import Indexing
+from jax_gpumem._indexing import Indexing, RowSizes
 
 _THREADS = 256
 # Narrow units need more loads in flight to cover the same latency.
@@ -25,16 +24,21 @@ _WIDE_UNITS_PER_THREAD, _NARROW_UNITS_PER_THREAD = 2, 8
 
 
 def _mover(type_: str, unit_bytes: int, units: int, shape: Sequence[int]) -> Kernel:
-    """`type_` has a gap for the mover."""
+    """`type_` has a `{}` where the `Mover` goes."""
     wide = unit_bytes == MAX_VECTOR_BYTES
     per_thread = _WIDE_UNITS_PER_THREAD if wide else _NARROW_UNITS_PER_THREAD
     return Kernel(
-        header="move.cuh",
+        header="movement/move.cuh",
         type=type_.format(f"Mover<{unit_bytes}, {_THREADS}, {per_thread}>"),
         shape=shape,
         blocks=ceil_div(units, _THREADS * per_thread),
         threads=_THREADS,
     )
+
+
+def row_pairing(sizes: RowSizes, from_end: bool) -> tuple[int, ...]:
+    """The fields of a `RowPairing`."""
+    return *divisor(sizes.outer), *divisor(sizes.picks), sizes.size, sizes.size if from_end else 0
 
 
 def copy(x: jax.Array, out: jax.ShapeDtypeStruct) -> jax.Array:

@@ -1,17 +1,17 @@
-"""The kernels of ffi/kernels/sorted_reduce.cuh, behind XLA's radix sort."""
+"""The kernels of ffi/kernels/movement/sorted_reduce.cuh, behind XLA's radix sort."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_gpumem._cuda.buffer_kernel import Kernel, ceil_div, divisor, widest_vector
 from jax_gpumem._cuda.movement.arithmetic import Arithmetic
-from jax_gpumem._cuda.movement.launch import Kernel, ceil_div, divisor, widest_vector
 from jax_gpumem._cuda.type_names import TYPE_NAMES
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._indexing import Indexing, RowSizes
 
-_HEADER = "sorted_reduce.cuh"
+_HEADER = "movement/sorted_reduce.cuh"
 _THREADS = 128
 _FAN_IN = 32
 _SEGMENT_WORDS = 4

@@ -1,18 +1,12 @@
-"""Picks the kernel for a permutation of axes, and launches ffi/kernels/transpose.cuh."""
+"""Picks the kernel for a permutation of axes, and launches ffi/kernels/movement/transpose.cuh."""
 
 import math
 from collections.abc import Sequence
 
 import jax
 
+from jax_gpumem._cuda.buffer_kernel import Kernel, ceil_div, divisor, strided, widest_vector
 from jax_gpumem._cuda.movement import move
-from jax_gpumem._cuda.movement.launch import (
-    Kernel,
-    ceil_div,
-    divisor,
-    strided,
-    widest_vector,
-)
 from jax_gpumem._permutation import Axis, simplify
 
 # By the size of an element: its C++ type, and a tile's side. Rows of 128 bytes measure 5% slower
@@ -55,7 +49,7 @@ def _tiled(axes: Sequence[Axis], across: int, itemsize: int) -> Kernel:
     threads = max(_MIN_THREADS, 2 * side)
     load, store = (widest_vector(size * itemsize) // itemsize for size in (columns, rows))
     return Kernel(
-        header="transpose.cuh",
+        header="movement/transpose.cuh",
         type=f"Transpose<{element}, {side}, {load}, {store}, {len(sizes)}, {threads}>",
         shape=[
             *(rows, columns, axes[-1].stride, out_strides[across]),

@@ -81,35 +81,30 @@ struct ScaleTile<Extent, 0> {
   };
 };
 
-// The arrivals that they add to each full barrier.
-template <class Config>
-inline constexpr u32 kScaleCopiers = Config::kScaleStepA + Config::kScaleStepB > 0 ? kWarpSize : 0;
-
 // Lives in shared memory.
 template <class Config>
 struct BlockScales {
   using A = ScaleTile<Config::kTileM, Config::kScaleStepA>;
   using B = ScaleTile<Config::kTileN, Config::kScaleStepB>;
 
-  // The whole of a warp's work, beside the one that loads the operands. Its arrivals hold each
-  // stage back, so it is never a lap behind the empty barrier that it waits for.
-  template <class Operands>
-  GPUMEM_DEVICE void produce(typename Operands::Ring& pipeline,
-                             const typename Operands::Scheduler& scheduler,
-                             const ScaleSources& sources, const typename Operands::Shape& shape) {
-    typename Operands::Ring::Producer producer(pipeline);
-    scheduler.for_each_tile([&](const typename Operands::Tile& tile) {
+  // One warp runs this, beside the one that loads the operands. Its arrivals hold each stage back,
+  // so it is never a lap behind the empty barrier that it waits for.
+  template <class Ring, class Operands = Config::Operands>
+  GPUMEM_DEVICE void produce(Ring& pipeline, const auto& scheduler, const ScaleSources& sources,
+                             const Operands::Shape& shape) {
+    typename Ring::Producer producer(pipeline);
+    scheduler.for_each_tile([&](const Operands::Tile& tile) {
       // Rows that are in no group have no weights, and their own scales may be NaN.
-      bool is_spare = false;
-      if constexpr (Config::kRaggedRows) is_spare = tile.k_begin > 0;
-      const u32 batch = is_spare ? 0 : tile.batch[0];
+      bool has_no_group = false;
+      if constexpr (Config::kRaggedRows) has_no_group = tile.k_begin > 0;
+      const u32 batch = has_no_group ? 0 : tile.batch[0];
       const typename A::Loader of_a(sources.a, batch, tile.m);
       const typename B::Loader of_b(sources.b, batch, tile.n);
 #pragma unroll 1
       for (u32 k_block = 0; k_block < Operands::k_blocks(shape, tile); ++k_block) {
         const u32 stage = producer.acquire();
-        of_a.load(a[stage], k_block, is_spare);
-        of_b.load(b[stage], k_block, is_spare);
+        of_a.load(a[stage], k_block, has_no_group);
+        of_b.load(b[stage], k_block, has_no_group);
         detail::arrive_after_async_copies(producer.full(stage).address());
       }
     });

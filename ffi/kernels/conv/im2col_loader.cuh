@@ -52,7 +52,7 @@ struct Unravelled {
   }
 
   u32 along[Rank];
-  u32 laps;  // For a position of the window, its image.
+  u32 laps;  // How often the index has wrapped round. For a position, that is its image.
 };
 
 // Starts one copy, for every CTA of the cluster that needs the same tile of A.
@@ -101,7 +101,7 @@ class PatchRowLoader {
                           tap_, k_block * Tile::kBlockK);
   }
 
-  // After the last comes the first.
+  // The last tap is followed by the first.
   GPUMEM_DEVICE void next_tap() { tap_.advance({.along = {1}, .laps = 0}, source_.window); }
 
  private:

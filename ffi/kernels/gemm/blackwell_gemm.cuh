@@ -4,45 +4,42 @@
 // one of two accumulators in tensor memory, while four more store the other accumulator. A seventh
 // asks for further tiles. In a pair of CTAs, the leader's MMA warp multiplies for both.
 //
-// A ragged product is the same kernel, with other `Operands` and their own scheduler.
+// `Config` names the operands and the epilogue: see parts.cuh.
 #pragma once
 
-#include "fused_store.cuh"
-#include "gather_loader.cuh"
+#include "gemm/blackwell_parts.cuh"
+#include "gemm/parts.cuh"
 #include "gpumem/cluster.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/dynamic_tile_scheduler.cuh"
+#include "gpumem/pipeline.cuh"
 #include "gpumem/shared_memory.cuh"
 #include "gpumem/tcgen05_main_loop.cuh"
-#include "gpumem/tensor_copy.cuh"
 #include "gpumem/tmem.cuh"
 #include "gpumem/tmem_allocation.cuh"
-#include "gpumem/tmem_epilogue.cuh"
-#include "gpumem/tmem_pipeline.cuh"
 #include "gpumem/warp.cuh"
-#include "ragged_operands.cuh"
 
 namespace gpumem::kernels {
 
 template <class Config>
+  requires GemmOperands<typename Config::Operands> &&
+           GemmEpilogue<typename Config::Epilogue, typename TmemAccumulators<Config>::Consumer>
 class BlackwellGemm {
   // The epilogue's warps come first, because a warp's number decides which rows it can read.
   static constexpr u32 kEpilogueWarps = kWarpsPerWarpgroup;
   static constexpr u32 kLoadWarp = kEpilogueWarps;
   static constexpr u32 kMmaWarp = kLoadWarp + 1;
   static constexpr u32 kSchedulerWarp = kMmaWarp + 1;
-  static constexpr u32 kCtaGroup = Config::kCtaGroup;
 
-  using Operands = OperandsOf<Config, /*ConsumerWarps=*/1, TmaGather>;
-  using Cluster = typename Operands::Cluster;
-  using Order = typename Operands::Order;
-  using Accumulators = TmemPipeline<2, Config::kTileN, Cluster>;
-  using Store = StoreOf<Config>;
-  using Shape = typename Operands::Shape;
-  using Tile = typename Operands::Tile;
-  using SourceA = typename Operands::SourceA;
-  using SourceB = typename Operands::SourceB;
-  using Destination = DestinationOf<Config, typename Store::Destination>;
+  using Operands = Config::Operands;
+  using Epilogue = Config::Epilogue;
+  using Cluster = Config::Cluster;
+  using Order = Operands::Order;
+  using Shape = Operands::Shape;
+  using Tile = Operands::Tile;
+  using Ring = Pipeline<Config::kStages, /*ConsumerWarps=*/1, Cluster, Operands::kCopyingThreads>;
+  using Accumulators = TmemAccumulators<Config>;
+  static constexpr u32 kCtaGroup = Cluster::kCtaGroup;
 
   // Every CTA's epilogue and loading warps, and every leader's MMA warp.
   static constexpr u32 kTileReaders =
@@ -50,19 +47,20 @@ class BlackwellGemm {
   using DynamicScheduler = DynamicTileScheduler<Order, kTileReaders>;
 
   struct Shared {
-    typename Operands::Buffers buffers;
-    typename Store::Staging staging[kEpilogueWarps];
-    typename Operands::Ring pipeline;
+    Operands::Buffers stages;
+    Epilogue::Staging staging[kEpilogueWarps];
+    Ring pipeline;
     Accumulators accumulators;
-    typename DynamicScheduler::Mailbox mailbox;
+    DynamicScheduler::Mailbox mailbox;
     TmemAddress tmem;
-    MatrixBuffers<kEpilogueWarps, Config::kTmaOperands> matrices;
+    Epilogue::Buffers epilogue;
   };
 
   static constexpr u32 kSharedBytesPerSm = 228 * 1024;
+  static_assert(Operands::kLoadingWarps == 1, "this kernel has one loading warp");
   static_assert(Config::kThreads == (kSchedulerWarp + 1) * kWarpSize &&
                     Config::kSharedBytes >= sizeof(Shared) &&
-                    Config::kBoxRowsC == Store::Chunk::kRows,
+                    Config::kBoxRowsC == Config::Store::Chunk::kRows,
                 "the host would launch this kernel with the wrong sizes");
   static_assert(Config::kSharedBytes <= kSharedBytesPerSm - 1024,
                 "the stages do not fit in shared memory");
@@ -70,8 +68,8 @@ class BlackwellGemm {
   static_assert(2 * Config::kSharedBytes > kSharedBytesPerSm, "a CTA must have its SM to itself");
 
  public:
-  static GPUMEM_DEVICE void run(const SourceA& a, const SourceB& b, const Destination& c,
-                                const Shape& shape, u32 band) {
+  static GPUMEM_DEVICE void run(const Operands::SourceA& a, const Operands::SourceB& b,
+                                const Epilogue::Destination& c, const Shape& shape, u32 band) {
     Shared& shared = *external_memory<Shared>();
     const u32 warp = warp_index();
     if (warp == kLoadWarp && elect_one_sync()) {
@@ -105,59 +103,29 @@ class BlackwellGemm {
   }
 
  private:
-  template <class Scheduler>
-  static GPUMEM_DEVICE void work(Shared& shared, const Scheduler& scheduler, u32 warp,
-                                 TmemAddress tmem, const SourceA& a, const SourceB& b,
-                                 const Destination& c, const Shape& shape) {
+  static GPUMEM_DEVICE void work(Shared& shared, const auto& scheduler, u32 warp, TmemAddress tmem,
+                                 const Operands::SourceA& a, const Operands::SourceB& b,
+                                 const Epilogue::Destination& c, const Shape& shape) {
     if (warp == kLoadWarp) {
-      Operands::produce(shared.pipeline, shared.buffers, scheduler, a, b, shape);
+      Operands::produce(shared.pipeline, shared.stages, scheduler, a, b, shape);
     } else if (warp == kMmaWarp && Cluster::leads_group()) {
-      typename Operands::Ring::Consumer stages(shared.pipeline);
+      typename Ring::Consumer consumer(shared.pipeline);
       typename Accumulators::Producer accumulators(shared.accumulators, tmem);
       scheduler.for_each_tile([&](const Tile& tile) {
-        auto&& reader = Operands::reader(stages, shared.buffers, tile);
+        auto&& reader = Operands::reader(consumer, shared.stages, tile);
         tcgen05_main_loop<Config::kKGroupSize>(
-            reader, shared.buffers, Operands::k_blocks(shape, tile), accumulators.acquire());
+            reader, shared.stages, Operands::k_blocks(shape, tile), accumulators.acquire());
         accumulators.commit();
       });
     } else if (warp < kEpilogueWarps) {
       typename Accumulators::Consumer accumulators(shared.accumulators, tmem);
-      if constexpr (Config::kFused) {
-        FusedStore<Config, Store, kEpilogueWarps, 2, Store::Chunk::kRows, Operands::kResultColumns>
-            store(c, shape.m, shape.n, shared.staging[warp], shared.matrices,
-                  accumulators.first_row());
-        scheduler.for_each_tile(
-            [&](const WorkTile& tile) { fused_epilogue(accumulators, store, tile); });
-        store.drain();
-      } else {
-        Store store(c, shape.m, shape.n, shared.staging[warp]);
-        scheduler.for_each_tile(
-            [&](const WorkTile& tile) { tmem_epilogue(accumulators, store, tile); });
-        store.drain();
-      }
+      Epilogue epilogue(c, shape, shared.staging[warp], shared.epilogue, warp);
+      scheduler.for_each_tile([&accumulators, &epilogue](const WorkTile& tile) {
+        epilogue.expect(tile);
+        epilogue.take(accumulators, tile);
+      });
+      epilogue.drain();
     }
-  }
-
-  // Its two slabs are a warp's upper and lower fragments.
-  template <class Fused>
-  static GPUMEM_DEVICE void fused_epilogue(typename Accumulators::Consumer& accumulators,
-                                           Fused& store, const WorkTile& tile) {
-    using Chunk = typename Store::Chunk;
-    constexpr TmemShape kFragment{.data_paths = 16, .bits = 256, .repeat = Chunk::kColumns / 8};
-    store.expect(tile);
-    const TmemAddress accumulator = accumulators.acquire();
-    store.store_tile(tile, [&](u32 chunk, typename Fused::Sums& sums) {
-      const TmemAddress slab{accumulator.addr + chunk % 2 * TMEM_LOWER_ROW_OFFSET};
-      Vector<float, Chunk::kValuesPerLane> loaded[Config::kProducts];
-#pragma unroll
-      for (u32 i = 0; i < Config::kProducts; ++i) {
-        const u32 column = i * Operands::kResultColumns + Fused::column_of(chunk);
-        loaded[i] = (slab + column).template load_upper<float, kFragment>();
-      }
-      TmemAddress::wait_load<detail::TargetOf<kCtaGroup>>();
-      memcpy(sums, loaded, sizeof(sums));
-    });
-    accumulators.release();
   }
 
   static GPUMEM_DEVICE void synchronise_cluster() {

@@ -5,7 +5,7 @@
 // which those two elements of each of `kResults` results are stored.
 #pragma once
 
-#include "global_array.cuh"
+#include "gemm/global_array.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/store.cuh"
 #include "gpumem/vector.cuh"

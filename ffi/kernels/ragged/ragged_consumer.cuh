@@ -8,7 +8,7 @@
 #include "gpumem/swizzle.cuh"
 #include "gpumem/vector.cuh"
 #include "gpumem/warp.cuh"
-#include "ragged_scheduler.cuh"
+#include "ragged/ragged_scheduler.cuh"
 
 namespace gpumem::kernels {
 

@@ -1,36 +1,23 @@
-"""What the data-movement kernels share: an entry point, and the structs of addressing.cuh."""
+"""Kernels that take plain buffers and a struct of sizes, with the structs of addressing.cuh."""
 
 import dataclasses
 import math
 import re
-import string
 import struct
 from collections.abc import Sequence
 
 import jax
 import numpy as np
 
-from jax_gpumem._cuda import compiler
+from jax_gpumem._cuda.entry_point import (
+    Argument,
+    EntryPoint,
+    grid_constant,
+)
 from jax_gpumem._cuda.launch import Bytes, Launch, Pointer
-from jax_gpumem._indexing import RowSizes
 from jax_gpumem._options import current_options
 
 MAX_VECTOR_BYTES = 16
-
-_SOURCE = string.Template("""\
-#include "$header"
-
-using namespace gpumem;
-using namespace gpumem::kernels;
-using Kernel = $type;
-static_assert(Kernel::kThreads == $threads && sizeof(Kernel::Shape) == $shape_bytes,
-              "the host would launch this kernel with the wrong sizes");
-
-extern "C" __global__ void __launch_bounds__(Kernel::kThreads, $min_blocks) $name(
-    $parameters, const __grid_constant__ Kernel::Shape shape) {
-  Kernel::run($arguments, shape);
-}
-""")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,20 +32,29 @@ class Kernel:
     threads: int
     shared_bytes: int = 0
     min_blocks: int = 0
-    """On one SM. With 0, ptxas aims as high as it can, even if that takes a small spill."""
+    """As in `EntryPoint`."""
 
     @property
     def name(self) -> str:
         """What profilers show."""
         return "gpumem" + re.sub("[A-Z]", r"_\g<0>", self.type.partition("<")[0]).lower()
 
-    def source(self, buffers: int) -> str:
-        return _SOURCE.substitute(
-            vars(self),
+    def entry_point(self, buffers: Sequence[int]) -> EntryPoint:
+        shape = struct.pack(f"{len(self.shape)}Q", *self.shape)
+        pointers = (
+            Argument(f"AnyPointer{{buffer{i}}}", {f"void* buffer{i}": Pointer(buffer)})
+            for i, buffer in enumerate(buffers)
+        )
+        return EntryPoint(
             name=self.name,
-            shape_bytes=8 * len(self.shape),
-            parameters=", ".join(f"void* buffer{i}" for i in range(buffers)),
-            arguments=", ".join(f"AnyPointer{{buffer{i}}}" for i in range(buffers)),
+            headers=["addressing.cuh", self.header],
+            definitions=f"using Kernel = {self.type};\n"
+            f"static_assert(Kernel::kThreads == {self.threads} &&"
+            f" sizeof(Kernel::Shape) == {len(shape)},\n"
+            '              "the host would launch this kernel with the wrong sizes");\n',
+            arguments=[*pointers, grid_constant("Kernel::Shape", "shape", Bytes(shape))],
+            threads=self.threads,
+            min_blocks=self.min_blocks,
         )
 
     def __call__(self, *inputs: jax.Array, out: jax.Array | jax.ShapeDtypeStruct) -> jax.Array:
@@ -75,14 +71,8 @@ class Kernel:
     def _launch(self, buffers: Sequence[int]) -> Launch:
         card = current_options().card
         assert card is not None, "the choice of implementation sets it"
-        shape = Bytes(struct.pack(f"{len(self.shape)}Q", *self.shape))
-        return Launch(
-            cubin=compiler.cubin_for(self.name, self.source(len(buffers)), card.arch),
-            kernel=self.name,
-            parameters=(*map(Pointer, buffers), shape),
-            grid=(self.blocks, 1, 1),
-            block=(self.threads, 1, 1),
-            shared_bytes=self.shared_bytes,
+        return self.entry_point(buffers).launch(
+            card.arch, grid=(self.blocks, 1, 1), shared_bytes=self.shared_bytes
         )
 
 
@@ -100,6 +90,7 @@ def unsigned(size: int) -> np.dtype:
 
 
 def divisor(value: int) -> tuple[int, ...]:
+    """The fields of a `Divisor`."""
     # Rounding the reciprocal up errs by under 2^-63 of the number, too little to reach the next
     # multiple of `value`.
     shift = (value - 1).bit_length()
@@ -107,8 +98,5 @@ def divisor(value: int) -> tuple[int, ...]:
 
 
 def strided(sizes: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """The fields of a `Strided`."""
     return *(field for size in sizes for field in divisor(size)), *strides
-
-
-def row_pairing(sizes: RowSizes, from_end: bool) -> tuple[int, ...]:
-    return *divisor(sizes.outer), *divisor(sizes.picks), sizes.size, sizes.size if from_end else 0

@@ -1,23 +1,20 @@
-// What a ragged product changes in the persistent GEMMs: the scheduler, where the loads start, a
-// gathered operand, and the store. The rest of GemmOperands, and the kernels, stay as they are.
+// The operands of a ragged product. They differ from the dense ones in the scheduler, in where the
+// loads start, and in that one may be gathered.
 //
 // With ragged rows, a tile may load rows of the next group, whose sums are dropped. With a ragged
 // K, whole blocks are loaded, and what is not the group's is cleared.
 #pragma once
 
-#include "gather_loader.cuh"
-#include "gemm_operands.cuh"
-#include "gpumem/cluster.cuh"
+#include "gemm/dense_operands.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/load_ab.cuh"
 #include "gpumem/mbarrier.cuh"
 #include "gpumem/operand_tile.cuh"
-#include "gpumem/pipeline.cuh"
 #include "gpumem/tensor_copy.cuh"
 #include "gpumem/warp.cuh"
-#include "ragged_consumer.cuh"
-#include "ragged_scheduler.cuh"
-#include "ragged_store.cuh"
+#include "ragged/gather_loader.cuh"
+#include "ragged/ragged_consumer.cuh"
+#include "ragged/ragged_scheduler.cuh"
 
 namespace gpumem::kernels {
 
@@ -40,9 +37,9 @@ struct TwoTerms {
 };
 
 // `Gather` is the card's loader from gather_loader.cuh.
-template <class Config, u32 ConsumerWarps, template <class> class Gather>
-class RaggedOperands : public GemmOperands<Config, ConsumerWarps> {
-  using Dense = GemmOperands<Config, ConsumerWarps>;
+template <class Config, template <class> class Gather>
+class RaggedOperands : public DenseOperands<Config> {
+  using Dense = DenseOperands<Config>;
   using TileA = typename Dense::TileA;
   using TileB = typename Dense::TileB;
   using Stage = OperandStage<TileA, TileB>;
@@ -53,7 +50,6 @@ class RaggedOperands : public GemmOperands<Config, ConsumerWarps> {
   static constexpr bool kDepth = Config::kRaggedDepth;
   static constexpr bool kGathers = Config::kGathersA || Config::kGathersB;
   using Gatherer = Gather<If<Config::kGathersB, TileB, TileA>>;
-  static constexpr u32 kGatherArrivals = kGathers ? Gatherer::kArrivals : 0;
   static constexpr bool kTwoTerms = Config::kTerms == 2;
   template <bool Gathered, class Plain>
   using Source = If<Gathered, typename Gatherer::Source, If<kTwoTerms, TwoTerms, Plain>>;
@@ -67,11 +63,9 @@ class RaggedOperands : public GemmOperands<Config, ConsumerWarps> {
   using Tile = RaggedTile;
   using Scheduler =
       RaggedTileScheduler<kDepth, Config::kTileM, Dense::kResultColumns, kBlockK, Cluster>;
-  using Ring =
-      Pipeline<Config::kStages, ConsumerWarps, Cluster, kGatherArrivals + kScaleCopiers<Config>>;
-  using Reader = RaggedConsumer<typename Ring::Consumer, Stage, kDepth, kGatherArrivals != 0>;
 
   static constexpr u32 kLoadingWarps = kGathers ? Gatherer::kWarps : 1;
+  static constexpr u32 kCopyingThreads = kGathers ? Gatherer::kArrivals : 0;
 
   static_assert(Config::kKGroupSize == 1 && !Config::kClips && Config::kResultAlignment == 16);
   // A CTA that sent its peers nothing could run a lap ahead of them.
@@ -95,12 +89,13 @@ class RaggedOperands : public GemmOperands<Config, ConsumerWarps> {
     return Config::kTerms * blocks_of_a_term(tile);
   }
 
-  static GPUMEM_DEVICE Reader reader(typename Ring::Consumer& consumer, Buffers& buffers,
-                                     const Tile& tile) {
-    return {consumer, buffers, tile};
+  template <class Consumer>
+  static GPUMEM_DEVICE auto reader(Consumer& consumer, Buffers& buffers, const Tile& tile) {
+    return RaggedConsumer<Consumer, Stage, kDepth, kCopyingThreads != 0>(consumer, buffers, tile);
   }
 
-  static GPUMEM_DEVICE void produce(Ring& pipeline, Buffers& buffers, const Scheduler& scheduler,
+  template <class Ring>
+  static GPUMEM_DEVICE void produce(Ring& pipeline, Buffers& buffers, const auto& scheduler,
                                     const SourceA& a, const SourceB& b, const Shape& shape) {
     typename Ring::Producer producer(pipeline);
     scheduler.for_each_tile([&](const Tile& tile) {
@@ -130,9 +125,8 @@ class RaggedOperands : public GemmOperands<Config, ConsumerWarps> {
     return ShiftedLoader<Loader, OperandTile>{loader, first_k_of<Stage>(tile)};
   }
 
-  static GPUMEM_DEVICE void load_term(typename Ring::Producer& producer, Buffers& buffers,
-                                      const TensorMap& a, const typename Dense::SourceB& b,
-                                      const Tile& tile) {
+  static GPUMEM_DEVICE void load_term(auto& producer, Buffers& buffers, const TensorMap& a,
+                                      const typename Dense::SourceB& b, const Tile& tile) {
     const auto loader_a = from_start<TileA>(Dense::A::whole(a), tile);
     const auto loader_b = from_start<TileB>(Dense::B::whole(b), tile);
 #pragma unroll 1
@@ -142,10 +136,8 @@ class RaggedOperands : public GemmOperands<Config, ConsumerWarps> {
   }
 
   // As load_AB does, with the `other` operand still by TMA.
-  template <class Loader>
-  static GPUMEM_DEVICE void gather_tile(typename Ring::Producer& producer, Buffers& buffers,
-                                        Gatherer gatherer, const Loader& other, const Shape& shape,
-                                        const Tile& tile) {
+  static GPUMEM_DEVICE void gather_tile(auto& producer, Buffers& buffers, Gatherer gatherer,
+                                        const auto& other, const Shape& shape, const Tile& tile) {
     constexpr u32 kBytes = Gatherer::kBytes + (Config::kGathersA ? sizeof(TileB) : sizeof(TileA));
     const bool starts_tma = warp_index() % kLoadingWarps == 0;
     const u32 origin = Config::kGathersA ? tile.m : tile.n;
@@ -157,7 +149,7 @@ class RaggedOperands : public GemmOperands<Config, ConsumerWarps> {
       const u32 k = tile.k_begin + k_block * kBlockK;
       if constexpr (kDepth) {
         gatherer.pick(indices);
-        // A step ahead, or they would queue behind this step's copies and hold up the next's.
+        // The next block's indices are read now, so that they do not queue behind these copies.
         indices = gatherer.read(k + kBlockK, end);
       }
       const u32 stage = producer.acquire();
@@ -179,17 +171,5 @@ class RaggedOperands : public GemmOperands<Config, ConsumerWarps> {
     }
   }
 };
-
-// What a persistent kernel multiplies, and how it stores the result.
-template <class Config, u32 ConsumerWarps, template <class> class Gather>
-using OperandsOf = typename detail::Conditional<Config::kRaggedRows || Config::kRaggedDepth,
-                                                RaggedOperands<Config, ConsumerWarps, Gather>,
-                                                GemmOperands<Config, ConsumerWarps>>::Type;
-
-template <class Config>
-using StoreOf =
-    typename detail::Conditional<Config::kRaggedRows,
-                                 RaggedChunkStore<Config::kResultType, Config::kStagingBuffers>,
-                                 GemmStore<Config>>::Type;
 
 }  // namespace gpumem::kernels

@@ -5,7 +5,7 @@
 // sum_parts.cuh adds those.
 #pragma once
 
-#include "fused_store.cuh"
+#include "gemm/fused_store.cuh"
 #include "gpumem/async_copy_loader.cuh"
 #include "gpumem/cluster.cuh"
 #include "gpumem/common.cuh"
@@ -49,7 +49,7 @@ class MmaSyncGemm {
                 "the host would launch this kernel with the wrong sizes");
 
  public:
-  // K must have a block for each y.
+  // K is cut into `gridDim.y` parts, and each needs at least one block of it.
   static GPUMEM_DEVICE void run(const StridedMatrices& a, const StridedMatrices& b,
                                 DestinationOf<Config, StridedMatrices> c, const GemmShape& shape,
                                 u32 band, u64 split_stride) {

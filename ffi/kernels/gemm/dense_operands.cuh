@@ -1,20 +1,13 @@
-// What the GEMMs with TMA share: the way from tensor maps to full pipeline stages, and the store.
-//
-// `Config` and the kernels' entry points are written by jax_gpumem/_cuda/gemm/.
+// The operands of a plain product, which TMA loads. Other operands build on these.
 #pragma once
 
-#include "block_scales.cuh"
-#include "clipped_loader.cuh"
-#include "gated_loader.cuh"
-#include "gpumem/cluster.cuh"
+#include "gemm/clipped_loader.cuh"
+#include "gemm/gated_loader.cuh"
 #include "gpumem/common.cuh"
-#include "gpumem/copier_store.cuh"
 #include "gpumem/load_ab.cuh"
 #include "gpumem/operand_tile.cuh"
-#include "gpumem/pipeline.cuh"
 #include "gpumem/tensor_copy.cuh"
 #include "gpumem/tile_scheduler.cuh"
-#include "gpumem/tile_store.cuh"
 #include "gpumem/work_tile.cuh"
 
 namespace gpumem::kernels {
@@ -22,14 +15,14 @@ namespace gpumem::kernels {
 // An operand's loaders follow from the kind of its source. `whole` suits any tile, and `clipped`
 // is quicker at the edge.
 template <class Source, Operand Side, class Tile, class Cluster, u32 Axes, CacheEviction Hint>
-struct Loading {
+struct OperandLoaders {
   using Loader = TmaTileLoader<Side, Tile, Cluster, Axes, Hint>;
   static GPUMEM_DEVICE void prefetch(const TensorMap& map) { prefetch_tensor_map(map); }
   static GPUMEM_DEVICE Loader whole(const TensorMap& map) { return Loader(map); }
 };
 
 template <Operand Side, class Tile, class Cluster, u32 Axes, CacheEviction Hint>
-struct Loading<ClippedSource, Side, Tile, Cluster, Axes, Hint> {
+struct OperandLoaders<ClippedSource, Side, Tile, Cluster, Axes, Hint> {
   using Loader = TmaTileLoader<Side, Tile, Cluster, Axes, Hint>;
   static GPUMEM_DEVICE void prefetch(const ClippedSource& source) {
     prefetch_tensor_map(source.whole);
@@ -42,7 +35,7 @@ struct Loading<ClippedSource, Side, Tile, Cluster, Axes, Hint> {
 };
 
 template <class Tile, class Cluster, u32 Axes, CacheEviction Hint>
-struct Loading<TwoWeights, Operand::B, Tile, Cluster, Axes, Hint> {
+struct OperandLoaders<TwoWeights, Operand::B, Tile, Cluster, Axes, Hint> {
   using Loader = GatedTileLoader<Tile, Cluster, Axes, Hint>;
   static GPUMEM_DEVICE void prefetch(const TwoWeights& weights) {
     prefetch_tensor_map(weights.gate);
@@ -54,40 +47,33 @@ struct Loading<TwoWeights, Operand::B, Tile, Cluster, Axes, Hint> {
   }
 };
 
-// TMA where it can address the result's rows.
 template <class Config>
-using GemmStore = typename detail::Conditional<
-    Config::kResultAlignment == 16,
-    TmaChunkStore<Config::kResultType, Config::kStagingBuffers, (1U << Config::kBatchRank) - 1,
-                  Config::kEvictionC>,
-    CopierChunkStore<Config::kResultType, Config::kResultAlignment>>::Type;
+struct DenseOperands {
+  using Cluster = Config::Cluster;
 
-template <class Config, u32 ConsumerWarps,
-          class Grid = ClusterGrid<Config::kClusterM, Config::kClusterN, Config::kCtaGroup>>
-struct GemmOperands {
   // An N-major tile is loaded in whole panels, even if the last is multiplied only in part.
   static constexpr u32 kLoadedColumns =
-      round_up(Config::kTileN / Config::kCtaGroup, Config::kOrderB == Major::K ? 1 : 64);
+      round_up(Config::kTileN / Cluster::kCtaGroup, Config::kOrderB == Major::K ? 1 : 64);
 
   // With two products, a tile of B has half its columns from each weight.
   static constexpr bool kGated = Config::kProducts == 2;
   static constexpr u32 kResultColumns = Config::kTileN / Config::kProducts;
 
-  using Cluster = Grid;
   using SourceA = typename detail::Conditional<Config::kClips, ClippedSource, TensorMap>::Type;
   using SourceB = typename detail::Conditional<kGated, TwoWeights, SourceA>::Type;
   using Order = BandedTileOrder<Config::kTileM, kResultColumns, Config::kBatchRank, Cluster>;
   using TileA = OperandTile<Config::kOperandType, Config::kOrderA, Config::kTileM>;
   using TileB = OperandTile<Config::kOperandTypeB, Config::kOrderB, kLoadedColumns>;
-  using A = Loading<SourceA, Operand::A, TileA, Cluster, Config::kBatchAxesA, Config::kEvictionA>;
-  using B = Loading<SourceB, Operand::B, TileB, Cluster, Config::kBatchAxesB, Config::kEvictionB>;
-  using Ring = Pipeline<Config::kStages, ConsumerWarps, Cluster, kScaleCopiers<Config>>;
+  using A =
+      OperandLoaders<SourceA, Operand::A, TileA, Cluster, Config::kBatchAxesA, Config::kEvictionA>;
+  using B =
+      OperandLoaders<SourceB, Operand::B, TileB, Cluster, Config::kBatchAxesB, Config::kEvictionB>;
   using Buffers = OperandStage<TileA, TileB>[Config::kStages * Config::kKGroupSize];
   using Shape = GemmShape;
   using Tile = WorkTile;
-  using Scheduler = StaticTileScheduler<Order>;
 
   static constexpr u32 kLoadingWarps = 1;
+  static constexpr u32 kCopyingThreads = 0;
 
   static_assert(Config::kBoxRowsA == A::Loader::kBoxRows &&
                     Config::kBoxRowsB == B::Loader::kBoxRows,
@@ -98,54 +84,45 @@ struct GemmOperands {
     B::prefetch(b);
   }
 
-  static GPUMEM_DEVICE u32 k_blocks(const GemmShape& shape) {
+  static GPUMEM_DEVICE StaticTileScheduler<Order> scheduler(const GemmShape& shape, u32 band) {
+    return StaticTileScheduler(Order(shape, band));
+  }
+
+  static GPUMEM_DEVICE u32 k_blocks(const GemmShape& shape, const WorkTile& /*tile*/ = {}) {
     return ceil_div(shape.k, TileA::kBlockK);
   }
 
-  static GPUMEM_DEVICE Scheduler scheduler(const GemmShape& shape, u32 band) {
-    return Scheduler(Order(shape, band));
-  }
-
-  static GPUMEM_DEVICE u32 k_blocks(const GemmShape& shape, const WorkTile& /*tile*/) {
-    return k_blocks(shape);
-  }
-
-  // What a tile's main loop acquires its stages from.
-  static GPUMEM_DEVICE typename Ring::Consumer& reader(typename Ring::Consumer& consumer,
-                                                       Buffers& /*buffers*/,
-                                                       const WorkTile& /*tile*/) {
+  static GPUMEM_DEVICE auto& reader(auto& consumer, Buffers& /*buffers*/,
+                                    const WorkTile& /*tile*/) {
     return consumer;
   }
 
-  static GPUMEM_DEVICE void load_tile(typename Ring::Producer& producer, Buffers& buffers,
-                                      const SourceA& a, const SourceB& b, const GemmShape& shape,
-                                      const WorkTile& tile, KRange range) {
-    if constexpr (Config::kClips) {
-      if (tile.m + Config::kTileM > shape.m ||
-          tile.n + kLoadedColumns / Config::kProducts > shape.n) [[unlikely]] {
-        return load_range(producer, buffers, A::clipped(a, tile.m, shape.m),
-                          B::clipped(b, tile.n, shape.n), tile, range);
-      }
-    }
-    load_range(producer, buffers, A::whole(a), B::whole(b), tile, range);
-  }
-
-  // The whole of the loading warp's work, in a persistent kernel.
-  template <class AnyScheduler>
-  static GPUMEM_DEVICE void produce(Ring& pipeline, Buffers& buffers, const AnyScheduler& scheduler,
+  template <class Ring>
+  static GPUMEM_DEVICE void produce(Ring& pipeline, Buffers& buffers, const auto& scheduler,
                                     const SourceA& a, const SourceB& b, const GemmShape& shape) {
     typename Ring::Producer producer(pipeline);
     scheduler.for_each_tile([&](const WorkTile& tile) {
-      load_tile(producer, buffers, a, b, shape, tile, {.first = 0, .count = k_blocks(shape)});
+      load_range(producer, buffers, a, b, shape, tile, {.first = 0, .count = k_blocks(shape)});
     });
     producer.drain();
   }
 
+  static GPUMEM_DEVICE void load_range(auto& producer, Buffers& buffers, const SourceA& a,
+                                       const SourceB& b, const GemmShape& shape,
+                                       const WorkTile& tile, KRange range) {
+    if constexpr (Config::kClips) {
+      if (tile.m + Config::kTileM > shape.m ||
+          tile.n + kLoadedColumns / Config::kProducts > shape.n) [[unlikely]] {
+        return load_stages(producer, buffers, A::clipped(a, tile.m, shape.m),
+                           B::clipped(b, tile.n, shape.n), tile, range);
+      }
+    }
+    load_stages(producer, buffers, A::whole(a), B::whole(b), tile, range);
+  }
+
  private:
-  template <class LoaderA, class LoaderB>
-  static GPUMEM_DEVICE void load_range(typename Ring::Producer& producer, Buffers& buffers,
-                                       const LoaderA& a, const LoaderB& b, const WorkTile& tile,
-                                       KRange range) {
+  static GPUMEM_DEVICE void load_stages(auto& producer, Buffers& buffers, const auto& a,
+                                        const auto& b, const WorkTile& tile, KRange range) {
 #pragma unroll 1
     for (u32 k_block = 0; k_block < range.count; k_block += Config::kKGroupSize) {
       load_AB<Config::kKGroupSize>(producer, buffers, a, b, tile, range.first + k_block);

@@ -5,7 +5,7 @@
 // As with its stores, each warp has buffers and barriers of its own, and waits for no other.
 #pragma once
 
-#include "fused_arrays.cuh"
+#include "gemm/fused_arrays.cuh"
 #include "gpumem/cluster.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/fence.cuh"
@@ -21,7 +21,7 @@ namespace gpumem::kernels {
 inline constexpr u32 kChunksAhead = 2;
 inline constexpr u32 kMaxUnrolledOperations = 40;
 
-// Lives in shared memory.
+// Where TMA puts the chunks of the epilogue's whole matrices, in shared memory.
 template <u32 Warps, u32 Matrices>
 struct alignas(kSwizzleAtomBytes) MatrixBuffers {
   u8 chunks[Warps][kChunksAhead][Matrices][16 * kSwizzleRowBytes];
@@ -33,7 +33,8 @@ struct MatrixBuffers<Warps, 0> {};
 
 // The warp has `Slabs` runs of 16 rows, which start `SlabStride` apart, by `Columns` of each
 // product. `Store` is a TmaChunkStore or the like. Whole warps call every method.
-template <class Config, class Store, u32 Warps, u32 Slabs, u32 SlabStride, u32 Columns>
+template <class Config, class Store, u32 Warps, u32 Slabs, u32 SlabStride,
+          u32 Columns = Config::kTileN / Config::kProducts>
 class FusedStore {
   using Chunk = typename Store::Chunk;
   static constexpr u32 kValues = Chunk::kValuesPerLane;
@@ -42,12 +43,13 @@ class FusedStore {
   static_assert(Columns >= Chunk::kColumns, "a tile's rows are at least 128 bytes");
 
  public:
+  using Destination = FusedArrays<Config>;
+  using Staging = Store::Staging;
   using Buffers = MatrixBuffers<Warps, kMatrices>;
   using Sums = float[Config::kProducts][kValues];
 
   GPUMEM_DEVICE FusedStore(const FusedArrays<Config>& arrays, u32 rows, u32 columns,
-                           typename Store::Staging& staging, Buffers& buffers, u32 first_row,
-                           u32 first_column = 0)
+                           Staging& staging, Buffers& buffers, u32 first_row, u32 first_column = 0)
       : arrays_(arrays),
         store_(destination(0), rows, columns, staging),
         buffers_(buffers),
@@ -100,13 +102,6 @@ class FusedStore {
         tile, [&](u32 chunk, Sums& sums) { select_chunk(sums, slab, chunk); });
   }
 
-  // As for a WgmmaEpilogue, but nothing is held back.
-  template <class Accumulator>
-  GPUMEM_DEVICE void take(const Accumulator (&accumulators)[Slabs], const WorkTile& tile) {
-    store_registers(tile, [&](u32 slab) { return accumulators[slab].values; });
-  }
-  GPUMEM_DEVICE void step() {}
-
   // Call before exit. Every load that was started has been waited for.
   GPUMEM_DEVICE void drain() { store_.drain(); }
 
@@ -115,7 +110,6 @@ class FusedStore {
     return part_of<typename Store::Destination>(arrays_.results[result]);
   }
 
-  // Within the tile.
   GPUMEM_DEVICE u32 row_in_tile(u32 chunk) const { return first_row_ + chunk % Slabs * SlabStride; }
   GPUMEM_DEVICE u32 column_in_tile(u32 chunk) const { return first_column_ + column_of(chunk); }
 

@@ -14,13 +14,13 @@
 
 namespace gpumem::kernels {
 
-// What one thread moves at a time.
+// A piece is the elements that one thread moves at a time.
 inline constexpr u32 kPiece = 8;
 
 // Neighbours in memory, still packed. With `Aligned`, every row is whole pieces.
 template <class Element, bool Aligned>
 struct Piece {
-  // Zeros stand for those from `extent` on.
+  // Zeros stand for the elements from `extent` on.
   static GPUMEM_DEVICE Piece load(const Element* row, u64 first, u64 extent) {
     if constexpr (Aligned) {
       return first < extent ? *reinterpret_cast<const Piece*>(row + first) : Piece{};
@@ -46,7 +46,7 @@ GPUMEM_DEVICE float larger_if_finite(float largest, float x) {
   return fmaxf(largest, fabsf(fmaf(x, 0, x)));
 }
 
-// Over each run of `Lanes` lanes.
+// Gives the maximum of each run of `Lanes` lanes.
 template <u32 Lanes>
 GPUMEM_DEVICE float largest_of_lanes(float value) {
 #pragma unroll
@@ -56,7 +56,7 @@ GPUMEM_DEVICE float largest_of_lanes(float value) {
   return value;
 }
 
-// Once per kernel. It takes a float of shared memory for each warp.
+// A kernel may call this only once. It takes a float of shared memory for each warp.
 template <u32 Threads>
 GPUMEM_DEVICE float largest_of_cta(float value) {
   constexpr u32 kWarps = Threads / kWarpSize;
@@ -71,7 +71,7 @@ GPUMEM_DEVICE float largest_of_cta(float value) {
 template <Dtype Type>
 class Quantizer {
   static constexpr float kLargest = Type == Dtype::E4M3 ? 448 : 57344;
-  // Its inverse is finite.
+  // The inverse of a smaller scale could overflow.
   static constexpr float kSmallestScale = 0x1p-126F;
 
  public:
@@ -185,7 +185,7 @@ struct QuantizeTiles {
   }
 
  private:
-  // From a matrix as it lies in memory.
+  // Rows and columns here are those of the matrix as it lies in memory.
   static GPUMEM_DEVICE void load(Piece<Element, Aligned> (&pieces)[kPiece], const Element* x,
                                  u64 line, u64 lines, u64 first, u64 extent) {
 #pragma unroll

@@ -1,7 +1,7 @@
 // Stores the chunks of a product with ragged rows, and leaves alone those of the next group.
 #pragma once
 
-#include "global_array.cuh"
+#include "gemm/global_array.cuh"
 #include "gpumem/bulk_group.cuh"
 #include "gpumem/cluster.cuh"
 #include "gpumem/common.cuh"
@@ -11,7 +11,7 @@
 #include "gpumem/vector.cuh"
 #include "gpumem/warp.cuh"
 #include "gpumem/work_tile.cuh"
-#include "ragged_scheduler.cuh"
+#include "ragged/ragged_scheduler.cuh"
 
 namespace gpumem::kernels {
 

@@ -1,19 +1,18 @@
-// A convolution on Hopper's persistent GEMM: A is the patch matrix, through an im2col tensor map.
+// The operands of a convolution: A is the patch matrix, through an im2col tensor map.
 //
 // The convolution and its input gradient multiply that by the filter, one tap after another. The
 // weight gradient multiplies its transpose by the cotangent. It has few tiles and a deep K, so the
 // result's batch axis counts parts of K, which sum_parts.cuh then adds.
 #pragma once
 
-#include "gemm_operands.cuh"
+#include "conv/im2col_loader.cuh"
+#include "gemm/dense_operands.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/load_ab.cuh"
 #include "gpumem/operand_tile.cuh"
 #include "gpumem/tensor_copy.cuh"
 #include "gpumem/tile_scheduler.cuh"
 #include "gpumem/work_tile.cuh"
-#include "hopper_gemm.cuh"
-#include "im2col_loader.cuh"
 
 namespace gpumem::kernels {
 
@@ -24,9 +23,9 @@ struct Filter {
   i32 tap_step;  // An input gradient takes the taps backwards.
 };
 
-template <class Config, u32 ConsumerWarps>
-class ConvOperands : public GemmOperands<Config, ConsumerWarps> {
-  using Dense = GemmOperands<Config, ConsumerWarps>;
+template <class Config>
+class ConvOperands : public DenseOperands<Config> {
+  using Dense = DenseOperands<Config>;
   using TileA = typename Dense::TileA;
   static constexpr u32 kRank = Config::kSpatialRank;
   static constexpr bool kSumsPositions = Config::kOrderA == Major::MN;
@@ -34,8 +33,6 @@ class ConvOperands : public GemmOperands<Config, ConsumerWarps> {
  public:
   using typename Dense::Buffers;
   using typename Dense::Cluster;
-  using typename Dense::Ring;
-  using typename Dense::Scheduler;
   using SourceA = Im2colSource<kRank>;
   using SourceB = typename detail::Conditional<kSumsPositions, TensorMap, Filter>::Type;
 
@@ -51,7 +48,8 @@ class ConvOperands : public GemmOperands<Config, ConsumerWarps> {
     return kSumsPositions ? part_of_k(shape, tile).count : Dense::k_blocks(shape);
   }
 
-  static GPUMEM_DEVICE void produce(Ring& pipeline, Buffers& buffers, const Scheduler& scheduler,
+  template <class Ring>
+  static GPUMEM_DEVICE void produce(Ring& pipeline, Buffers& buffers, const auto& scheduler,
                                     const SourceA& a, const SourceB& b, const GemmShape& shape) {
     typename Ring::Producer producer(pipeline);
     scheduler.for_each_tile([&](const WorkTile& tile) {
@@ -77,9 +75,8 @@ class ConvOperands : public GemmOperands<Config, ConsumerWarps> {
     return KRange::part_of(Dense::k_blocks(shape), tile.batch[0], shape.batch[0]);
   }
 
-  static GPUMEM_DEVICE void load_taps(typename Ring::Producer& producer, Buffers& buffers,
-                                      const SourceA& image, const Filter& filter, u32 rows,
-                                      WorkTile tile) {
+  static GPUMEM_DEVICE void load_taps(auto& producer, Buffers& buffers, const SourceA& image,
+                                      const Filter& filter, u32 rows, WorkTile tile) {
     Loader patches(image, tile.m, rows);
     const auto weights = Dense::B::whole(filter.map);
     // The taps of one block of channels read much the same lines, which are then still cached. Two
@@ -100,9 +97,9 @@ class ConvOperands : public GemmOperands<Config, ConsumerWarps> {
     }
   }
 
-  static GPUMEM_DEVICE void load_positions(typename Ring::Producer& producer, Buffers& buffers,
-                                           const SourceA& image, const TensorMap& cotangent,
-                                           KRange range, const WorkTile& tile) {
+  static GPUMEM_DEVICE void load_positions(auto& producer, Buffers& buffers, const SourceA& image,
+                                           const TensorMap& cotangent, KRange range,
+                                           const WorkTile& tile) {
     Loader patches(image, tile.m, range.first);
     const auto rows = Dense::B::whole(cotangent);
 #pragma unroll 1
@@ -112,14 +109,5 @@ class ConvOperands : public GemmOperands<Config, ConsumerWarps> {
     }
   }
 };
-
-template <class Config>
-struct WithConvOperands : Config {
-  template <u32 ConsumerWarps>
-  using Operands = ConvOperands<Config, ConsumerWarps>;
-};
-
-template <class Config>
-using HopperConv = HopperGemm<WithConvOperands<Config>>;
 
 }  // namespace gpumem::kernels

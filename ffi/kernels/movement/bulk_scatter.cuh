@@ -13,7 +13,8 @@
 #include "gpumem/options.cuh"
 #include "gpumem/shared_memory.cuh"
 #include "gpumem/vector.cuh"
-#include "reduction.cuh"
+#include "movement/reduction.cuh"
+#include "movement/row_pairing.cuh"
 
 namespace gpumem::kernels {
 

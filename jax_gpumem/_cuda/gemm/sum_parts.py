@@ -1,10 +1,10 @@
-"""The kernel of ffi/kernels/sum_parts.cuh."""
+"""The kernel of ffi/kernels/gemm/sum_parts.cuh."""
 
 import math
 
 import jax
 
-from jax_gpumem._cuda.movement.launch import Kernel, ceil_div
+from jax_gpumem._cuda.buffer_kernel import Kernel, ceil_div
 from jax_gpumem._cuda.type_names import OWN_TYPE_NAMES
 
 # Few, so that a small result still spreads over many SMs.
@@ -15,7 +15,7 @@ def sum_parts(workspace: jax.Array, out: jax.ShapeDtypeStruct) -> jax.Array:
     """XLA would pick the order of a reduction, and may copy each part for a chain of additions."""
     width = math.gcd(out.size, 4)
     kernel = Kernel(
-        header="sum_parts.cuh",
+        header="gemm/sum_parts.cuh",
         type=f"SumParts<{OWN_TYPE_NAMES[out.dtype.name]}, {width}, {_THREADS}>",
         shape=(out.size, len(workspace)),
         blocks=ceil_div(out.size, width * _THREADS),

@@ -9,6 +9,7 @@
 #include "gpumem/common.cuh"
 #include "gpumem/load.cuh"
 #include "gpumem/store.cuh"
+#include "movement/row_pairing.cuh"
 
 namespace gpumem::kernels {
 

@@ -7,13 +7,13 @@
 
 namespace gpumem::kernels {
 
-// It has a tensor map if TMA moves any of it, and strides if anything else does.
+// An array has a tensor map if TMA moves any of it, and strides if anything else does.
 struct GlobalArray {
   const TensorMap* map;
   StridedMatrices strided;
 };
 
-// The part of it that a store takes as its `Destination`.
+// Gives the part of an array that a store takes as its `Destination`.
 template <class Destination>
 GPUMEM_DEVICE const Destination& part_of(const GlobalArray& array) {
   return array;

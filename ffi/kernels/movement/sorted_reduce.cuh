@@ -14,7 +14,7 @@
 #include "gpumem/options.cuh"
 #include "gpumem/store.cuh"
 #include "gpumem/vector.cuh"
-#include "reduction.cuh"
+#include "movement/reduction.cuh"
 
 namespace gpumem::kernels {
 
@@ -70,7 +70,7 @@ struct SortedRows {
   // `inner` in pieces. A column is a place in [outer, inner].
   struct Shape {
     u64 items;  // Nodes or segments.
-    u64 level;  // Of the nodes.
+    u64 level;  // The level of the tree, if the items are nodes.
     u64 positions;
     u64 keys;
     u64 outer;
@@ -132,7 +132,8 @@ struct SortedRows {
   template <class Term, class Number>
   static GPUMEM_DEVICE void fold(Sums& sums, const Terms& terms, const Term* column, u64 stride,
                                  Number number_of) {
-    // At most 16 registers of them. More would cost threads, and most segments are short.
+    // The terms in flight take at most 16 registers. More would lower the occupancy, and most
+    // segments are short.
     constexpr u32 kInFlight = sizeof(Term) > 16 ? 2 : 4;
     const u32 count = terms.count();
 #pragma unroll 1

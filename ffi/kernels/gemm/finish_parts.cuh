@@ -2,14 +2,14 @@
 // and applies the epilogue. A warp takes a piece of one row.
 #pragma once
 
-#include "fused_arrays.cuh"
+#include "gemm/fused_arrays.cuh"
+#include "gemm/sum_parts.cuh"
 #include "gpumem/cluster.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/operand_tile.cuh"
 #include "gpumem/tile_scheduler.cuh"
 #include "gpumem/warp.cuh"
 #include "gpumem/work_tile.cuh"
-#include "sum_parts.cuh"
 
 namespace gpumem::kernels {
 

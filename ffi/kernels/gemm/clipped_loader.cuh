@@ -32,7 +32,7 @@ class ClippedTileLoader : TmaTileLoader<Side, Tile, Cluster, BatchAxes, Eviction
   static_assert(Cluster::kCtaGroup == 1, "a pair's leader would have to count for both");
 
  public:
-  // `extent` is the result's M or N. It serves the one tile that starts at `origin` of that.
+  // A loader serves one tile, which starts at `origin`. `extent` is the result's M or N.
   GPUMEM_DEVICE ClippedTileLoader(const ClippedSource& source, u32 origin, u32 extent)
       : Whole(source.whole),
         source_(source),
@@ -40,7 +40,7 @@ class ClippedTileLoader : TmaTileLoader<Side, Tile, Cluster, BatchAxes, Eviction
         inside_(extent - min(origin, extent)),
         edge_rows_(kIsKMajor ? max(extent % kBoxRows, 1U) : kBoxRows) {}
 
-  // Of the whole tile, whichever CTAs send them.
+  // Counts the bytes of the whole tile, whichever CTAs send them.
   GPUMEM_DEVICE u32 bytes() const {
     u32 rows = 0;
 #pragma unroll

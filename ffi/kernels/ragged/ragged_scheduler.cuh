@@ -4,7 +4,7 @@
 #include "gpumem/common.cuh"
 #include "gpumem/tile_scheduler.cuh"
 #include "gpumem/work_tile.cuh"
-#include "group_cursor.cuh"
+#include "ragged/group_cursor.cuh"
 
 namespace gpumem::kernels {
 

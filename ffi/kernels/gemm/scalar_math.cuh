@@ -148,7 +148,8 @@ GPUMEM_DEVICE float sign(float x) { return fabsf(x) > 0.0F ? copysignf(1.0F, x) 
 // Scaling x costs no more than an error in its last bit, which a product has anyway.
 GPUMEM_DEVICE float logistic(float x) { return ptx::rcp(1.0F + ptx::ex2(x * -kLog2E)); }
 
-// A third as long as the built-in. Its error is a few ulp of 1 even where the result is tiny.
+// This has a third of the built-in's instructions. Its error is a few ulp of 1, even where the
+// result is tiny.
 GPUMEM_DEVICE float tanh_beside_one(float x) {
   return fmaf(ptx::rcp(1.0F + ptx::ex2(x * (2.0F * kLog2E))), -2.0F, 1.0F);
 }
@@ -169,7 +170,7 @@ GPUMEM_DEVICE float log1p(float x) {
   return is_finite(at_the_edges) ? copysignf(result, x) : at_the_edges;
 }
 
-// Two thirds as long as the built-in, which matters to the exact GELU.
+// This has two thirds of the built-in's instructions, which matters to the exact GELU.
 GPUMEM_DEVICE float erfc(float x) {
   const float a = min(fabsf(x), 10.1F);  // From here on the result underflows.
   const float t = ptx::rcp(fmaf(a, 0.5F, 1.0F));

@@ -2,32 +2,34 @@
 // results with a long K.
 //
 // A cluster computes one block of tiles and exits. Its layers each take a part of K, through the
-// persistent kernel's loader and main loop, and add their sums through shared memory. The grid's y
-// divides K further; each y writes a result of its own, and sum_parts.cuh adds those.
+// persistent kernel's operands and main loop, and add their sums through shared memory. The grid's
+// y divides K further; each y writes a result of its own, and sum_parts.cuh adds those.
 //
 // wgmma's M is at least 64 but its N can be 8, so for a result with few rows the host swaps the
 // operands. `kTransposed` then turns the tile back.
 #pragma once
 
-#include "fused_arrays.cuh"
-#include "gemm_operands.cuh"
+#include "gemm/fused_arrays.cuh"
+#include "gemm/hopper_parts.cuh"
+#include "gemm/parts.cuh"
 #include "gpumem/cluster.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/partial_tile.cuh"
+#include "gpumem/pipeline.cuh"
 #include "gpumem/shared_memory.cuh"
-#include "gpumem/tensor_copy.cuh"
 #include "gpumem/tile_scheduler.cuh"
 #include "gpumem/warp.cuh"
 #include "gpumem/wgmma.cuh"
-#include "gpumem/wgmma_main_loop.cuh"
 
 namespace gpumem::kernels {
 
 template <class Config>
+  requires SplittableOperands<typename Config::Operands> &&
+           HopperMainLoop<typename Config::MainLoop, Config>
 class HopperSplitGemm {
-  static constexpr u32 kConsumerWarps = Config::kConsumers * kWarpsPerWarpgroup;
-  static constexpr u32 kRowsPerConsumer = Config::kTileM / Config::kConsumers;
-  static constexpr u32 kSlabs = kRowsPerConsumer / kWgmmaM;
+  using Consumers = HopperConsumers<Config>;
+  static constexpr u32 kConsumerWarps = Consumers::kWarps;
+  static constexpr u32 kSlabs = Consumers::kSlabs;
   static constexpr bool kTransposed = Config::kTransposed;
   static constexpr u32 kElementBytes = size_of(Config::kResultType);
   static constexpr u32 kStoreWidth = gcd(Config::kResultAlignment / kElementBytes, 4);
@@ -35,33 +37,36 @@ class HopperSplitGemm {
   static constexpr bool kCanStoreFragments =
       !kTransposed && !Config::kFused && kElementBytes == 4 && kStoreWidth >= 2;
 
-  using Layer = ClusterLayer<Config::kClusterM, Config::kClusterN>;
-  using Operands = GemmOperands<Config, kConsumerWarps, Layer>;
-  using Ring = typename Operands::Ring;
+  using Operands = Config::Operands;
+  using MainLoop = Config::MainLoop;
+  using Layer = Config::Cluster;  // It is a ClusterLayer.
+  using Ring = Pipeline<Config::kStages, kConsumerWarps, Layer>;
   using Destination = DestinationOf<Config, StridedMatrices>;
-  using Accumulators = WgmmaAccumulator<Config::kTileN>[kSlabs];
+  using Accumulators = Consumers::Accumulators;
   using Partial = PartialTile<kTransposed ? Config::kTileN : Config::kTileM,
                               kTransposed ? Config::kTileM : Config::kTileN, kTransposed>;
 
   struct Shared {
     union {
-      typename Operands::Buffers buffers;
+      Operands::Buffers stages;
       Partial partial;
     };
     Ring pipeline;
+    MainLoop::Buffers main_loop;
   };
 
-  static_assert(Config::kTileM == Config::kConsumers * kSlabs * kWgmmaM,
-                "each consumer takes a multiple of 64 rows");
+  static_assert(Operands::kLoadingWarps == 1 &&
+                    Operands::kCopyingThreads + MainLoop::kCopyingThreads == 0,
+                "this kernel has one producer warp, which loads by TMA");
   static_assert(Config::kThreads == (kConsumerWarps + 1) * kWarpSize &&
                     Config::kSharedBytes == sizeof(Shared),
                 "the host would launch this kernel with the wrong sizes");
 
  public:
-  // K must have a group of blocks for each of the `layers` of each y.
-  static GPUMEM_DEVICE void run(const typename Operands::SourceA& a,
-                                const typename Operands::SourceB& b, const Destination& c,
-                                const GemmShape& shape, u32 band, u64 split_stride, u32 layers) {
+  // K is cut into `layers * gridDim.y` parts, and each needs at least one stage of it.
+  static GPUMEM_DEVICE void run(const Operands::SourceA& a, const Operands::SourceB& b,
+                                const Destination& c, const GemmShape& shape, u32 band,
+                                u64 split_stride, u32 layers) {
     Shared& shared = *external_memory<Shared>();
     const u32 warp = warp_index();
     if (warp == kConsumerWarps && elect_one_sync()) {
@@ -84,14 +89,14 @@ class HopperSplitGemm {
     const bool stores_fragments = kCanStoreFragments && layers == 1;
     if (warp == kConsumerWarps) {
       typename Ring::Producer producer(shared.pipeline);
-      Operands::load_tile(producer, shared.buffers, a, b, shape, tile, range);
+      Operands::load_range(producer, shared.stages, a, b, shape, tile, range);
       producer.drain();
     } else {
       typename Ring::Consumer consumer(shared.pipeline);
       Accumulators accumulators;
-      const u32 first_row = warp / kWarpsPerWarpgroup * kRowsPerConsumer;
-      wgmma_main_loop<Config::kKGroupSize>(consumer, shared.buffers, first_row, range.count,
-                                           accumulators, [] {});
+      const u32 first_row = Consumers::first_row(warp);
+      MainLoop::run(consumer, shared.stages, shared.main_loop, first_row, range.count, accumulators,
+                    [] {});
       const u32 own_row = first_row + warp % kWarpsPerWarpgroup * 16;
       if (stores_fragments) {
         store_fragments(accumulators, own_row, c, offset, tile, shape);

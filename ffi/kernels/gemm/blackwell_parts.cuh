@@ -1,0 +1,61 @@
+// Blackwell's epilogues, whose four warps read the sums from tensor memory.
+#pragma once
+
+#include "gemm/fused_store.cuh"
+#include "gpumem/common.cuh"
+#include "gpumem/tile_scheduler.cuh"
+#include "gpumem/tmem.cuh"
+#include "gpumem/tmem_epilogue.cuh"
+#include "gpumem/tmem_pipeline.cuh"
+
+namespace gpumem::kernels {
+
+template <class Config>
+using TmemAccumulators = TmemPipeline<2, Config::kTileN, typename Config::Cluster>;
+
+// Rounds the sums, and hands them to `Config::Store`.
+template <class Config, class Store = Config::Store>
+struct BlackwellPlainEpilogue : Store {
+  struct Buffers {};
+
+  GPUMEM_DEVICE BlackwellPlainEpilogue(const Store::Destination& c, const GemmShape& shape,
+                                       Store::Staging& staging, Buffers& /*buffers*/, u32 /*warp*/)
+      : Store(c, shape.m, shape.n, staging) {}
+
+  GPUMEM_DEVICE void expect(const WorkTile& /*tile*/) {}
+  GPUMEM_DEVICE void take(TmemAccumulators<Config>::Consumer& accumulators, const WorkTile& tile) {
+    tmem_epilogue(accumulators, *this, tile);
+  }
+};
+
+// Applies `Config::Function` first. Its two slabs are a warp's upper and lower 16 rows.
+template <class Config, class Store = Config::Store>
+struct BlackwellFusedEpilogue : FusedStore<Config, Store, kWarpsPerWarpgroup, 2, 16> {
+  using Fused = BlackwellFusedEpilogue::FusedStore;
+  using Accumulators = TmemAccumulators<Config>::Consumer;
+
+  GPUMEM_DEVICE BlackwellFusedEpilogue(const FusedArrays<Config>& c, const GemmShape& shape,
+                                       Fused::Staging& staging, Fused::Buffers& buffers,
+                                       u32 /*warp*/)
+      : Fused(c, shape.m, shape.n, staging, buffers, Accumulators::first_row()) {}
+
+  GPUMEM_DEVICE void take(Accumulators& accumulators, const WorkTile& tile) {
+    using Chunk = Store::Chunk;
+    constexpr TmemShape kFragment{.data_paths = 16, .bits = 256, .repeat = Chunk::kColumns / 8};
+    const TmemAddress accumulator = accumulators.acquire();
+    this->store_tile(tile, [&](u32 chunk, Fused::Sums& sums) {
+      const TmemAddress slab{accumulator.addr + chunk % 2 * TMEM_LOWER_ROW_OFFSET};
+      Vector<float, Chunk::kValuesPerLane> loaded[Config::kProducts];
+#pragma unroll
+      for (u32 i = 0; i < Config::kProducts; ++i) {
+        const u32 column = i * (Config::kTileN / Config::kProducts) + Fused::column_of(chunk);
+        loaded[i] = (slab + column).template load_upper<float, kFragment>();
+      }
+      TmemAddress::wait_load<detail::TargetOf<Config::kTileN>>();
+      memcpy(sums, loaded, sizeof(sums));
+    });
+    accumulators.release();
+  }
+};
+
+}  // namespace gpumem::kernels
