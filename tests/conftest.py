@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -5,17 +6,17 @@ import tempfile
 # Before JAX starts. Several test processes may share one card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+# The references are small, and run once: XLA takes longer to compile them than to run them.
+# JAX 0.11 still has its earlier emitters for the CPU, which compile three times as fast.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+    + ("" if shutil.which("nvidia-smi") else " --xla_backend_optimization_level=0"),
+)
 if shutil.which("nvidia-smi") is None:
     # The CUDA plugin is installed only to compile, and would complain of having no card.
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
     os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
-    # The references are small, and run once: XLA takes longer to optimise them than to run them.
-    # JAX 0.11 still has XLA's earlier emitters, which compile three times as fast.
-    os.environ.setdefault(
-        "XLA_FLAGS",
-        "--xla_backend_optimization_level=0"
-        " --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
-    )
 
 import hypothesis
 import jax
@@ -38,6 +39,11 @@ def pytest_configure(config):
         os.environ["JAX_GPUMEM_CACHE_DIR"] = folder.name
         config.add_cleanup(folder.cleanup)
     keep_compilations()
+
+
+def pytest_collection_finish():
+    # What exists by now lives to the end, so the collector need not go through it again.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

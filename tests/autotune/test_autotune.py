@@ -20,6 +20,8 @@ from jax_gpumem._gemm import candidates
 from tests.helpers import BF16, F32, ROOT, assert_same, exact_einsum, integers, spec
 from tests.simulator.in_jax import only_without_a_gpu, pretend_to_have, simulate_launches
 
+pytestmark = pytest.mark.slow
+
 H100 = Card(HOPPER, name="Test Card 9")
 A, B = spec(16, 512), spec(512, 128)
 
@@ -154,7 +156,6 @@ def test_an_unmeasured_card_gets_the_kernel_for_what_was_checked(bench, right, i
     )
 
 
-@pytest.mark.slow
 def test_each_product_is_measured_once_per_release_and_kept_through_an_interrupt(
     bench, folder, monkeypatch
 ):

@@ -12,6 +12,8 @@ import jax_gpumem as gm
 from tests.fp8.reference import STRIP, TILE, block_shapes, rounded
 from tests.helpers import BF16, F32, ON_CUDA, assert_same, on_cpu, spec
 
+pytestmark = pytest.mark.slow
+
 PLAIN = ((1,), (0,)), ((), ())
 
 
@@ -120,7 +122,6 @@ def test_bad_arguments_are_named():
         gm.fp8_dot_general(x, x.T, None)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("implementation", ["xla", ON_CUDA])
 def test_a_flax_model_follows_the_bfloat16_loss_curve(implementation):
     from flax import linen

@@ -34,6 +34,7 @@ from tests.cuda_tools import disassembled
 from tests.helpers import needs_cuda_tools, spec
 
 pytestmark = [
+    pytest.mark.slow,
     needs_cuda_tools,
     pytest.mark.xdist_group("scalar_code"),  # They share what is compiled.
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # NumPy's, about NaN and overflow.

@@ -8,7 +8,7 @@ from tests.cuda_tools import compile_with_nvcc, disassembled
 from tests.gemm_kernels import compiled, planned
 from tests.helpers import BF16, F16, F32, needs_cuda_tools
 
-pytestmark = needs_cuda_tools
+pytestmark = [needs_cuda_tools, pytest.mark.slow]
 
 ONE = {"cluster_m": 1}
 MMA_SYNC = ONE | {"mma_sync": True}

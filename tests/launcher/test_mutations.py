@@ -12,7 +12,7 @@ from jax_gpumem._cuda.launch import Dimension, Pointer, uint32
 from tests.helpers import needs_cuda_tools, spec
 from tests.launcher.test_launcher import DATA, IM2COL, MAP, LaunchFailed, integers, new_launch
 
-pytestmark = [needs_cuda_tools, pytest.mark.xdist_group("launcher"), pytest.mark.slow]
+pytestmark = [needs_cuda_tools, pytest.mark.xdist_group("launcher")]
 
 OPTIONAL = {"steps": (1, 1, 1), "element_type": "float32", "nan_fill": True}
 SOUND = new_launch(

@@ -11,12 +11,13 @@ import jax_gpumem as gm
 from tests.helpers import BF16, F16, F32, assert_same, integers, on_cpu
 from tests.movement.data import assert_same_bits, indices_around, random_bits, reduced_at
 
+pytestmark = pytest.mark.slow
+
 
 def summed(rows, ids, size):
     return reduced_at(np.zeros((size, *rows.shape[1:]), rows.dtype), ids, rows, "add", False)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "width"),
     [
@@ -64,7 +65,6 @@ def test_any_spread_of_indices(cuda, spread):
         assert_same(result, reduced_at(table, ids, rows, op))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [BF16, F16])
 def test_sixteen_bit_sums_accumulate_in_float32(implementation, dtype):
     ones, ids = np.ones((40_960, 128), dtype), np.full(40_960, 7)

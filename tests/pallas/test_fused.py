@@ -12,7 +12,7 @@ from jax_gpumem._epilogue import extraction
 from jax_gpumem.pallas import _evaluate
 from tests.helpers import BF16, F16, F32, assert_same, integers, on_cpu, spec
 
-pytestmark = pytest.mark.timeout(180, method="thread")
+pytestmark = [pytest.mark.timeout(180, method="thread"), pytest.mark.slow]
 
 fused_matmul = functools.partial(gm.fused_matmul, implementation="pallas")
 on_hopper = pytest.mark.parametrize(

@@ -32,7 +32,7 @@ from tests.movement.data import assert_same_bits, random_bits
 from tests.strategies import contractions
 
 # A deadlock hangs the interpreter, in threads that no signal reaches.
-pytestmark = pytest.mark.timeout(180, method="thread")
+pytestmark = [pytest.mark.timeout(180, method="thread"), pytest.mark.slow]
 
 on_hopper = pytest.mark.parametrize("interpreted", ["sm_90a"], indirect=True)
 on_blackwell = pytest.mark.parametrize("interpreted", ["sm_100a"], indirect=True)
@@ -48,7 +48,6 @@ def check(text, shapes, dtype=BF16, result=None, config=None):
     assert_same(actual, exact_einsum(text, a, b).astype(result or dtype))
 
 
-@pytest.mark.slow
 @quick(max_examples=8)
 @given(st.data())
 def test_any_shape_order_and_dtype(interpreted, data):
@@ -59,7 +58,6 @@ def test_any_shape_order_and_dtype(interpreted, data):
     check(subscripts(order), stored_shapes(order, *sizes), dtype, result)
 
 
-@pytest.mark.slow
 @on_hopper
 @quick(max_examples=5)
 @given(contractions(sizes=(2, 3)))
@@ -150,7 +148,6 @@ def permutations(draw):
 DTYPES = [np.bool_, np.int8, BF16, F32, np.float64, np.complex64]
 
 
-@pytest.mark.slow
 @on_hopper
 @quick(max_examples=20)
 @given(permutations(), st.sampled_from(DTYPES))

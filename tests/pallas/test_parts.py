@@ -25,7 +25,7 @@ from tests.helpers import (
     spec,
 )
 
-pytestmark = pytest.mark.timeout(180, method="thread")
+pytestmark = [pytest.mark.timeout(180, method="thread"), pytest.mark.slow]
 
 logsumexp = runpy.run_path(ROOT / "examples/pallas_logsumexp.py")["logsumexp_of_product"]
 two_layers = runpy.run_path(ROOT / "examples/pallas_chained_products.py")["two_layers"]
