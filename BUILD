@@ -49,6 +49,7 @@ cc_binary(
 [
     py_test(
         name = name,
+        timeout = "long",
         srcs = ["tools/run_pytest.py"] + glob(["tests/**/*.py"]),
         args = paths,
         data = [

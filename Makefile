@@ -9,10 +9,17 @@ VERIFIER_PYTHON ?= $(shell python3.11 -V >/dev/null 2>&1 && echo python3.11 || e
 UV := $(or $(shell command -v uv 2>/dev/null),.uv/bin/uv)
 GPU := $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo present)
 
+# Without bytecode, every worker and subprocess would compile JAX's source and ours again.
+unexport PYTHONDONTWRITEBYTECODE
+
 ifdef GPU
 EXTRAS := bench,cuda13
+# Some tests must not share the card with each other.
+DISTRIBUTION := loadgroup
 else
 EXTRAS := bench
+# Neighbouring tests then share a process, and what it has compiled.
+DISTRIBUTION := worksteal
 # The tests install JAX's CUDA plugin in order to compile, and it would complain of having no card.
 export JAX_PLATFORMS ?= cpu
 export JAX_SKIP_CUDA_CONSTRAINTS_CHECK ?= 1
@@ -24,7 +31,7 @@ install = $(PYTHON) -m pip install --quiet --no-build-isolation --no-deps .
 else
 PYTHON := $(VENV)/bin/python
 ENVIRONMENT := $(PYTHON)
-install = "$(UV)" pip install --quiet --compile-bytecode --python $(PYTHON) \
+install = "$(UV)" pip install --quiet --python $(PYTHON) \
 	--editable ".[$(EXTRAS)]" $(addprefix --group ,$(1) $(PIN))
 endif
 
@@ -39,7 +46,7 @@ test: SELECTION := $(if $(GPU),,not slow)
 test-slow: SELECTION := slow
 test test-slow: | $(ENVIRONMENT)
 	$(call install,test)
-	$(PYTHON) -m pytest -q --numprocesses auto --maxprocesses 8 --dist loadgroup \
+	$(PYTHON) -m pytest -q --numprocesses auto --maxprocesses 8 --dist $(DISTRIBUTION) \
 		-m "$(SELECTION)" $(ARGS)
 
 # The verifier needs PyTorch, so it has an environment of its own.
@@ -63,11 +70,11 @@ bench: | $(ENVIRONMENT)
 bazel: | .venv-bazel/bin/python
 	"$(UV)" pip install --quiet --python .venv-bazel --requirements pyproject.toml --group test \
 		$(if $(GPU),--extra cuda13)
-	PATH="$(CURDIR)/.venv-bazel/bin:$$PATH" bazel --batch test //...
+	PATH="$(CURDIR)/.venv-bazel/bin:$$PATH" bazel --batch test $(ARGS) //...
 
-.venv-verifier/bin/sentryward:
-	$(VERIFIER_PYTHON) -m venv .venv-verifier
-	.venv-verifier/bin/python -m pip install --quiet torch==2.13.0 sentryward==0.1.1
+.venv-verifier/bin/sentryward: | $(filter .uv/%,$(UV))
+	"$(UV)" venv --quiet --allow-existing --python $(VERIFIER_PYTHON) .venv-verifier
+	"$(UV)" pip install --quiet --python .venv-verifier torch==2.13.0 sentryward==0.1.1
 
 %/bin/python: | $(filter .uv/%,$(UV))
 	"$(UV)" venv --quiet $*
