@@ -92,8 +92,9 @@ struct DenseOperands {
     return ceil_div(shape.k, TileA::kBlockK);
   }
 
-  static GPUMEM_DEVICE auto& reader(auto& consumer, Buffers& /*buffers*/,
-                                    const WorkTile& /*tile*/) {
+  template <class Consumer>
+  static GPUMEM_DEVICE Consumer& reader(Consumer& consumer, Buffers& /*buffers*/,
+                                        const WorkTile& /*tile*/) {
     return consumer;
   }
 

@@ -15,7 +15,7 @@ using SamplePipeline = Pipeline<2, 1, ClusterGrid<1, 1>>;
 // The operands decide which tiles there are, and bring their blocks of K into shared memory.
 template <class T>
 concept GemmOperands =
-    requires(T::SourceA a, T::SourceB b, T::Shape shape, T::Tile tile, T::Buffers buffers,
+    requires(T::SourceA a, T::SourceB b, T::Shape shape, T::Tile tile, T::Buffers& buffers,
              SamplePipeline pipeline, SamplePipeline::Consumer consumer, u32 band) {
       u32{T::kLoadingWarps};
       u32{T::kCopyingThreads};  // Each arrives on a stage's full barrier after its cp.async copies.
@@ -23,14 +23,14 @@ concept GemmOperands =
       u32{T::k_blocks(shape, tile)};
       // This is the whole of the loading warps' work.
       T::produce(pipeline, buffers, T::scheduler(shape, band), a, b, shape);
-      // The main loop acquires the tile's stages from this, which may mend them first.
+      // The main loop acquires the tile's stages from this, which may first clear parts of them.
       T::reader(consumer, buffers, tile).acquire();
     };
 
 // The kernel that splits K needs to load any part of it, for any one tile.
 template <class T>
 concept SplittableOperands =
-    GemmOperands<T> && requires(T::SourceA a, T::SourceB b, GemmShape shape, T::Buffers buffers,
+    GemmOperands<T> && requires(T::SourceA a, T::SourceB b, GemmShape shape, T::Buffers& buffers,
                                 SamplePipeline::Producer producer, T::Order order, KRange range) {
       T::load_range(producer, buffers, a, b, shape, order.tile_in(0), range);
     };
@@ -40,8 +40,8 @@ concept SplittableOperands =
 // `kCopyingThreads`, one more producer warp runs `Buffers::produce`.
 template <class T, class Operands, class Accumulators>
 concept GemmMainLoop =
-    requires(SamplePipeline::Consumer reader, Operands::Buffers stages, T::Buffers own,
-             u32 first_row, u32 k_blocks, Accumulators accumulators, void (&overlap)()) {
+    requires(SamplePipeline::Consumer reader, Operands::Buffers& stages, T::Buffers& own,
+             u32 first_row, u32 k_blocks, Accumulators& accumulators, void (&overlap)()) {
       typename T::Sources;
       u32{T::kCopyingThreads};
       T::run(reader, stages, own, first_row, k_blocks, accumulators, overlap);
@@ -51,8 +51,8 @@ concept GemmMainLoop =
 // warp has a `Staging`, and all have one `Buffers`.
 template <class T, class Accumulators>
 concept GemmEpilogue =
-    requires(T epilogue, T::Destination c, GemmShape shape, T::Staging staging, T::Buffers buffers,
-             u32 warp, WorkTile tile, Accumulators accumulators) {
+    requires(T epilogue, T::Destination c, GemmShape shape, T::Staging staging, T::Buffers& buffers,
+             u32 warp, WorkTile tile, Accumulators& accumulators) {
       T(c, shape, staging, buffers, warp);
       epilogue.expect(tile);              // The tile's sums are not ready yet.
       epilogue.take(accumulators, tile);  // The accumulators are free on return.

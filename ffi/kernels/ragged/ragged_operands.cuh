@@ -90,8 +90,9 @@ class RaggedOperands : public DenseOperands<Config> {
   }
 
   template <class Consumer>
-  static GPUMEM_DEVICE auto reader(Consumer& consumer, Buffers& buffers, const Tile& tile) {
-    return RaggedConsumer<Consumer, Stage, kDepth, kCopyingThreads != 0>(consumer, buffers, tile);
+  static GPUMEM_DEVICE RaggedConsumer<Consumer, Stage, kDepth, kCopyingThreads != 0> reader(
+      Consumer& consumer, Buffers& buffers, const Tile& tile) {
+    return {consumer, buffers, tile};
   }
 
   template <class Ring>
