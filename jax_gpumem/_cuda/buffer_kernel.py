@@ -9,11 +9,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jax_gpumem._cuda.entry_point import (
-    Argument,
-    EntryPoint,
-    grid_constant,
-)
+from jax_gpumem._cuda.entry_point import Argument, EntryPoint, grid_constant
 from jax_gpumem._cuda.launch import Bytes, Launch, Pointer
 from jax_gpumem._options import current_options
 

@@ -4,13 +4,7 @@ import math
 
 import jax.numpy as jnp
 
-from jax_gpumem._cuda.entry_point import (
-    Argument,
-    braced,
-    grid_constant,
-    pointer,
-    u64,
-)
+from jax_gpumem._cuda.entry_point import Argument, braced, grid_constant, pointer, u64
 from jax_gpumem._cuda.launch import TiledTensorMap
 from jax_gpumem._gemm.arrangement import MAX_BATCH_RANK, Arrangement, Stack, nominal
 from jax_gpumem._gemm.budget import CHUNK_ROWS, ROW_BYTES

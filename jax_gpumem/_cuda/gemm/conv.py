@@ -6,15 +6,9 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 
-from jax_gpumem._cuda.entry_point import (
-    Argument,
-    braced,
-    grid_constant,
-    i32,
-    u32,
-)
+from jax_gpumem._cuda.entry_point import Argument, braced, grid_constant, i32, u32
 from jax_gpumem._cuda.gemm import arguments
-from jax_gpumem._cuda.gemm.kernel import A, B, C, Constants, Part
+from jax_gpumem._cuda.gemm.kernel import A, B, C, Members, Part
 from jax_gpumem._cuda.gemm.sum_parts import sum_parts
 from jax_gpumem._cuda.gemm.with_tma import HopperGemm
 from jax_gpumem._cuda.launch import Im2colTensorMap
@@ -75,12 +69,9 @@ class HopperConv(HopperGemm):
         hinted = self.config.eviction_hint and buffer == C
         return f"CacheEviction::EVICT_{'FIRST' if hinted else 'NORMAL'}"
 
-    def _parts(self) -> dict[str, Part]:
-        operands = Part("conv/conv_operands.cuh", "ConvOperands<Config>")
-        return super()._parts() | {"Operands": operands}
-
-    def _constants(self) -> Constants:
-        return super()._constants() | {
+    def _members(self) -> Members:
+        return super()._members() | {
+            "Operands": Part("conv/conv_operands.cuh", "ConvOperands<Config>"),
             "kSpatialRank": len(self.problem.sweeps),
             "kBoxPixels": self._box_pixels,
             # The result has an axis for the parts of K, or the filter has one for its taps.

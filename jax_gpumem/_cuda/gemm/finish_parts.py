@@ -6,11 +6,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jax_gpumem._cuda.entry_point import (
-    Argument,
-    u32,
-    u64,
-)
+from jax_gpumem._cuda.entry_point import Argument, u32, u64
 from jax_gpumem._cuda.gemm import arguments
 from jax_gpumem._cuda.gemm.kernel import A, B, Gemm, Operand
 from jax_gpumem._gemm.config import GemmConfig

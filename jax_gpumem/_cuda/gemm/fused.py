@@ -2,10 +2,7 @@
 
 import dataclasses
 
-from jax_gpumem._cuda.entry_point import (
-    Argument,
-    braced,
-)
+from jax_gpumem._cuda.entry_point import Argument, braced
 from jax_gpumem._cuda.gemm import arguments
 from jax_gpumem._cuda.gemm.scalar_code import function_source
 from jax_gpumem._epilogue.expression import OPERAND

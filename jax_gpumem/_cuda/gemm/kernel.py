@@ -11,14 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_gpumem._card import Card
-from jax_gpumem._cuda.entry_point import (
-    Argument,
-    EntryPoint,
-    braced,
-    parameter,
-    u32,
-    u64,
-)
+from jax_gpumem._cuda.entry_point import Argument, EntryPoint, braced, parameter, u32, u64
 from jax_gpumem._cuda.gemm import arguments, fused
 from jax_gpumem._cuda.gemm.sum_parts import sum_parts
 from jax_gpumem._cuda.launch import Dimension, Launch
@@ -28,7 +21,6 @@ from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.fusion import Fusion, as_one_product
 
 A, B, C = range(3)
-Constants = dict[str, str | int]
 
 _DTYPES = {
     np.dtype(jnp.bfloat16): "BF16",
@@ -44,6 +36,9 @@ class Part(NamedTuple):
 
     header: str
     type: str
+
+
+Members = dict[str, str | int | Part]
 
 
 class Operand(NamedTuple):
@@ -121,14 +116,19 @@ class Gemm(abc.ABC):
         )
 
     def _entry_point(self) -> EntryPoint:
-        constants, parts = self._constants().items(), self._parts()
+        members = self._members()
+        parts = {name: x for name, x in members.items() if isinstance(x, Part)}
         headers = [self.header, *(part.header for part in parts.values())]
-        members = [f"static constexpr auto {key} = {_literal(value)};" for key, value in constants]
+        lines = [
+            f"static constexpr auto {name} = {_literal(x)};"
+            for name, x in members.items()
+            if not isinstance(x, Part)
+        ]
         if self._fused_arrays:
             headers.append(fused.HEADER)
-            members.append(self._fused_arrays.members())
-        members += [f"using {name} = {part.type};" for name, part in parts.items()]
-        body = textwrap.indent("\n".join(members), "  ")
+            lines.append(self._fused_arrays.members())
+        lines += [f"using {name} = {part.type};" for name, part in parts.items()]
+        body = textwrap.indent("\n".join(lines), "  ")
         return EntryPoint(
             name=self.name,
             headers=headers,
@@ -137,10 +137,6 @@ class Gemm(abc.ABC):
             threads=self._threads,
             min_blocks=1,
         )
-
-    def _parts(self) -> dict[str, Part]:
-        """The types that `Config` names. ffi/kernels/gemm/parts.cuh says what each must do."""
-        return {}
 
     @property
     def _is_persistent(self) -> bool:
@@ -200,8 +196,9 @@ class Gemm(abc.ABC):
         hinted = self.config.eviction_hint and buffer == largest
         return f"CacheEviction::EVICT_{'FIRST' if hinted else 'NORMAL'}"
 
-    def _constants(self) -> Constants:
-        constants: Constants = {
+    def _members(self) -> Members:
+        """The constants and parts in `Config`. gemm/parts.cuh says what each part must do."""
+        members: Members = {
             "kOperandType": f"Dtype::{_DTYPES[self.problem.a.dtype]}",
             "kOperandTypeB": f"Dtype::{_DTYPES[self.problem.b.dtype]}",
             "kResultType": f"Dtype::{_DTYPES[self.result.dtype]}",
@@ -215,12 +212,12 @@ class Gemm(abc.ABC):
             "kSharedBytes": self._shared_bytes,
         }
         for side, axis, operand in zip("AB", "MN", self._operands, strict=True):
-            constants |= {
+            members |= {
                 f"kTile{axis}": operand.tile,
                 f"kOrder{side}": "Major::K" if self._is_k_major(operand.buffer) else "Major::MN",
                 f"kEviction{side}": self._eviction(operand.buffer),
             }
-        return constants
+        return members
 
     def _shape_and_band(self) -> list[Argument]:
         def size(name: str, buffer: int, run: Run) -> Argument:

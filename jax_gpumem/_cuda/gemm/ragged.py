@@ -3,14 +3,9 @@
 import dataclasses
 
 from jax_gpumem._card import Card
-from jax_gpumem._cuda.entry_point import (
-    Argument,
-    braced,
-    pointer,
-    u32,
-)
+from jax_gpumem._cuda.entry_point import Argument, braced, pointer, u32
 from jax_gpumem._cuda.gemm import arguments
-from jax_gpumem._cuda.gemm.kernel import A, B, Constants, Operand, Part
+from jax_gpumem._cuda.gemm.kernel import A, B, Members, Operand, Part
 from jax_gpumem._cuda.gemm.with_tma import BlackwellGemm, HopperGemm, PersistentGemm
 from jax_gpumem._gemm import budget, fused_planner, ragged_planner
 from jax_gpumem._gemm.config import GemmConfig
@@ -50,17 +45,14 @@ class RaggedGemm(PersistentGemm):
     def _input_count(self) -> int:
         return self._sizes_buffer + 1 + (self.problem.gathered is not None)
 
-    def _parts(self) -> dict[str, Part]:
+    def _members(self) -> Members:
         gather = "TmaGather" if self.card.has_tmem else "AsyncCopyGather"
-        parts = super()._parts()
-        parts["Operands"] = Part("ragged/ragged_operands.cuh", f"RaggedOperands<Config, {gather}>")
+        members = super()._members()
         if self.problem.form is not Form.DEPTH:
             store = "RaggedChunkStore<kResultType, kStagingBuffers>"
-            parts["Store"] = Part("ragged/ragged_store.cuh", store)
-        return parts
-
-    def _constants(self) -> Constants:
-        return super()._constants() | {
+            members["Store"] = Part("ragged/ragged_store.cuh", store)
+        return members | {
+            "Operands": Part("ragged/ragged_operands.cuh", f"RaggedOperands<Config, {gather}>"),
             "kRaggedRows": self.problem.form is not Form.DEPTH,
             "kRaggedDepth": self.problem.form is Form.DEPTH,
             "kTerms": self.problem.terms,

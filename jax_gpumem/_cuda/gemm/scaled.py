@@ -4,14 +4,9 @@ import dataclasses
 
 from jax_gpumem._card import MAX_SHARED_BYTES, Card
 from jax_gpumem._cuda import gemm as dense
-from jax_gpumem._cuda.entry_point import (
-    Argument,
-    braced,
-    pointer,
-    u32,
-)
+from jax_gpumem._cuda.entry_point import Argument, braced, pointer, u32
 from jax_gpumem._cuda.gemm import ragged
-from jax_gpumem._cuda.gemm.kernel import Constants, Gemm, Part
+from jax_gpumem._cuda.gemm.kernel import Gemm, Members, Part
 from jax_gpumem._cuda.gemm.with_tma import HopperGemm
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import scaled_planner
@@ -47,12 +42,15 @@ class HopperScaledGemm(HopperGemm):
         steps = scaled_planner.scale_steps(*self.scales)
         return super()._shared_bytes + scaled_planner.scale_bytes(self.config, steps)
 
-    def _parts(self) -> dict[str, Part]:
-        return super()._parts() | {"MainLoop": Part("fp8/fp8_main_loop.cuh", "Fp8MainLoop<Config>")}
-
-    def _constants(self) -> Constants:
+    def _members(self) -> Members:
         a, b = scaled_planner.scale_steps(*self.scales)
-        return {"kRaggedRows": False, "kScaleStepA": a, "kScaleStepB": b, **super()._constants()}
+        return {
+            "kRaggedRows": False,
+            **super()._members(),
+            "MainLoop": Part("fp8/fp8_main_loop.cuh", "Fp8MainLoop<Config>"),
+            "kScaleStepA": a,
+            "kScaleStepB": b,
+        }
 
     def _arguments(self) -> list[Argument]:
         (a, b), first = self.scales, super()._input_count

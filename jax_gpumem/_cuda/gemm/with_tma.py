@@ -1,16 +1,11 @@
 """The kernels that load by TMA: Hopper's two, and Blackwell's."""
 
 import math
-from typing import ClassVar
 
 from jax_gpumem._card import MAX_SHARED_BYTES
-from jax_gpumem._cuda.entry_point import (
-    Argument,
-    braced,
-    u32,
-)
+from jax_gpumem._cuda.entry_point import Argument, braced, u32
 from jax_gpumem._cuda.gemm import arguments
-from jax_gpumem._cuda.gemm.kernel import B, C, Constants, Gemm, Operand, Part
+from jax_gpumem._cuda.gemm.kernel import B, C, Gemm, Members, Operand, Part
 from jax_gpumem._gemm import budget
 from jax_gpumem._gemm.arrangement import TMA_GRANULE
 from jax_gpumem._gemm.budget import CHUNK_ROWS, PANEL
@@ -23,27 +18,22 @@ _WGMMA_MAIN_LOOP = Part("gemm/hopper_parts.cuh", "WgmmaMainLoop<Config>")
 
 
 class _LoadsByTma(Gemm):
-    def _constants(self) -> Constants:
-        constants = super()._constants()
-        constants |= {"kKGroupSize": self.config.k_group_size, "kClips": self._clips}
-        for side, operand in zip("AB", self._operands, strict=True):
-            constants |= {
-                f"kBatchAxes{side}": arguments.batch_axes(
-                    self.problem, self._stack(operand.buffer)
-                ),
-                f"kBoxRows{side}": self._box_rows(operand),
-            }
-        return constants
-
-    def _parts(self) -> dict[str, Part]:
+    def _members(self) -> Members:
         x, y = (operand.cluster for operand in self._operands)
         cluster = f"ClusterGrid<{x}, {y}, {budget.cta_group(self.config, self.card)}>"
         if not budget.is_persistent(self.config):
             cluster = f"ClusterLayer<{x}, {y}>"
-        return {
+        members = super()._members() | {
             "Cluster": Part("gpumem/cluster.cuh", cluster),
             "Operands": Part("gemm/dense_operands.cuh", "DenseOperands<Config>"),
+            "kKGroupSize": self.config.k_group_size,
+            "kClips": self._clips,
         }
+        for side, operand in zip("AB", self._operands, strict=True):
+            stack = self._stack(operand.buffer)
+            members[f"kBatchAxes{side}"] = arguments.batch_axes(self.problem, stack)
+            members[f"kBoxRows{side}"] = self._box_rows(operand)
+        return members
 
     def _operand_maps(self) -> list[Argument]:
         return list(map(self._source, self._operands))
@@ -83,21 +73,12 @@ class _LoadsByTma(Gemm):
 class PersistentGemm(_LoadsByTma):
     """A kernel whose CTAs each take many tiles. A family of ops subclasses it to replace parts."""
 
-    staging_buffers: ClassVar[int]
-    """How many chunks of the result each warp can have on their way out."""
-
-    def _constants(self) -> Constants:
-        return super()._constants() | {
-            "kStagingBuffers": self.staging_buffers,
-            "kBoxRowsC": CHUNK_ROWS,
-        }
-
-    def _parts(self) -> dict[str, Part]:
+    def _members(self) -> Members:
         store = Part("gpumem/copier_store.cuh", "CopierChunkStore<kResultType, kResultAlignment>")
         if self._stores_by_tma:
             options = f"kResultType, kStagingBuffers, (1U << kBatchRank) - 1, {self._eviction(C)}"
             store = Part("gpumem/tile_store.cuh", f"TmaChunkStore<{options}>")
-        return super()._parts() | {"Store": store}
+        return super()._members() | {"Store": store, "kBoxRowsC": CHUNK_ROWS}
 
     def _arguments(self) -> list[Argument]:
         c = self._destination(self._stores_by_tma)
@@ -116,17 +97,13 @@ class PersistentGemm(_LoadsByTma):
 
 class HopperGemm(PersistentGemm):
     header, template = "gemm/hopper_gemm.cuh", "HopperGemm"
-    staging_buffers = budget.STAGING_BUFFERS
 
-    def _parts(self) -> dict[str, Part]:
+    def _members(self) -> Members:
         epilogue = "HopperFusedEpilogue" if self.fusion else "HopperPlainEpilogue"
-        return super()._parts() | {
+        return super()._members() | {
             "MainLoop": _WGMMA_MAIN_LOOP,
             "Epilogue": Part("gemm/hopper_parts.cuh", f"{epilogue}<Config>"),
-        }
-
-    def _constants(self) -> Constants:
-        return super()._constants() | {
+            "kStagingBuffers": budget.STAGING_BUFFERS,
             "kConsumers": budget.consumers(self.config),
             "kPingPong": self.config.ping_pong,
             "kHeldChunks": self._held_chunks,
@@ -143,16 +120,15 @@ class HopperGemm(PersistentGemm):
 
 class BlackwellGemm(PersistentGemm):
     header, template = "gemm/blackwell_gemm.cuh", "BlackwellGemm"
-    staging_buffers = 2 * budget.STAGING_BUFFERS  # Half as many warps as on Hopper share the space.
 
-    def _parts(self) -> dict[str, Part]:
+    def _members(self) -> Members:
         epilogue = "BlackwellFusedEpilogue" if self.fusion else "BlackwellPlainEpilogue"
-        return super()._parts() | {
-            "Epilogue": Part("gemm/blackwell_parts.cuh", f"{epilogue}<Config>")
+        return super()._members() | {
+            "Epilogue": Part("gemm/blackwell_parts.cuh", f"{epilogue}<Config>"),
+            # Half as many warps as on Hopper share the same space.
+            "kStagingBuffers": 2 * budget.STAGING_BUFFERS,
+            "kDynamicSchedule": not self.config.static_schedule,
         }
-
-    def _constants(self) -> Constants:
-        return super()._constants() | {"kDynamicSchedule": not self.config.static_schedule}
 
     @property
     def _is_persistent(self) -> bool:
@@ -172,11 +148,9 @@ class BlackwellGemm(PersistentGemm):
 class HopperSplitGemm(_LoadsByTma):
     header, template = "gemm/hopper_split_gemm.cuh", "HopperSplitGemm"
 
-    def _parts(self) -> dict[str, Part]:
-        return super()._parts() | {"MainLoop": _WGMMA_MAIN_LOOP}
-
-    def _constants(self) -> Constants:
-        return super()._constants() | {
+    def _members(self) -> Members:
+        return super()._members() | {
+            "MainLoop": _WGMMA_MAIN_LOOP,
             "kPingPong": False,
             "kConsumers": budget.consumers(self.config),
             "kTransposed": budget.swaps_operands(self.config),
