@@ -5,32 +5,31 @@ import typing as _typing
 
 from jax_gpumem._accelerate.accelerate import accelerate
 from jax_gpumem._autotune.autotune import autotune
-from jax_gpumem._checkpoint import checkpoint_policy, dots_saveable
+from jax_gpumem._core.checkpoint import checkpoint_policy, dots_saveable
+from jax_gpumem._core.explain import explain
 from jax_gpumem._cuda import launcher as _launcher
 from jax_gpumem._cuda.nvrtc import CompileError
 from jax_gpumem._cuda.resources import include_dir
 from jax_gpumem._errors import UnsupportedError
-from jax_gpumem._explain import explain
 from jax_gpumem._gemm.config import GemmConfig
-from jax_gpumem._ops.conv_general_dilated import conv_general_dilated
-from jax_gpumem._ops.copy import copy
-from jax_gpumem._ops.dot_general import dot_general
-from jax_gpumem._ops.einsum import einsum
-from jax_gpumem._ops.fp8_dot_general import fp8_dot_general
-from jax_gpumem._ops.fused_matmul import fused_matmul, gated_matmul
-from jax_gpumem._ops.fused_ragged_dot import fused_ragged_dot, gated_ragged_dot
-from jax_gpumem._ops.matmul import matmul
-from jax_gpumem._ops.quantize import quantize
-from jax_gpumem._ops.ragged_dot import ragged_dot, ragged_dot_general, summed_ragged_dot
-from jax_gpumem._ops.scaled_matmul import scaled_matmul, scaled_ragged_dot
-from jax_gpumem._ops.scatter_reduce import scatter_reduce
-from jax_gpumem._ops.segment_sum import segment_sum
-from jax_gpumem._ops.take import take
-from jax_gpumem._ops.transpose import transpose
+from jax_gpumem._ops.conv.api import conv_general_dilated
+from jax_gpumem._ops.dense.dot_general import dot_general
+from jax_gpumem._ops.dense.einsum import einsum
+from jax_gpumem._ops.dense.fused_matmul import fused_matmul, gated_matmul
+from jax_gpumem._ops.dense.matmul import matmul
+from jax_gpumem._ops.fp8.fp8_dot_general import fp8_dot_general
+from jax_gpumem._ops.fp8.quantize_api import quantize
+from jax_gpumem._ops.fp8.scaled_matmul import scaled_matmul, scaled_ragged_dot
+from jax_gpumem._ops.movement.copy import copy
+from jax_gpumem._ops.movement.scatter_reduce import scatter_reduce
+from jax_gpumem._ops.movement.segment_sum import segment_sum
+from jax_gpumem._ops.movement.take import take
+from jax_gpumem._ops.movement.transpose import transpose
+from jax_gpumem._ops.ragged.api import ragged_dot, ragged_dot_general, summed_ragged_dot
+from jax_gpumem._ops.ragged.fused_api import fused_ragged_dot, gated_ragged_dot
+from jax_gpumem._ops.user_kernel.cuda_kernel import cuda_kernel
+from jax_gpumem._ops.user_kernel.tensor_map import TensorMap
 from jax_gpumem._options import options
-from jax_gpumem._rules import checks as _checks  # noqa: F401 (it registers rules)
-from jax_gpumem._user_kernel.cuda_kernel import cuda_kernel
-from jax_gpumem._user_kernel.tensor_map import TensorMap
 
 if _typing.TYPE_CHECKING:
     from jax_gpumem import pallas

@@ -8,14 +8,15 @@ import numpy as np
 
 import jax_gpumem as gm
 from jax_gpumem._card import Card
-from jax_gpumem._contraction import Contraction
+from jax_gpumem._core.contraction import Contraction, Side
 from jax_gpumem._cuda import compiler
-from jax_gpumem._cuda.gemm import plan, ragged
 from jax_gpumem._epilogue.extraction import extract
-from jax_gpumem._gemm import ragged_planner
 from jax_gpumem._gemm.arrangement import arrange
+from jax_gpumem._gemm.cuda import plan
 from jax_gpumem._gemm.fusion import Fusion, operand_stack
-from jax_gpumem._ragged import Form, Side
+from jax_gpumem._ops.ragged import cuda as ragged
+from jax_gpumem._ops.ragged import planner as ragged_planner
+from jax_gpumem._ops.ragged.forms import Form
 from tests.helpers import BF16, F32
 
 

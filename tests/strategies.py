@@ -1,6 +1,6 @@
 from hypothesis import strategies as st
 
-from jax_gpumem._contraction import Contraction
+from jax_gpumem._core.contraction import Contraction
 
 
 @st.composite

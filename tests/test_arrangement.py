@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 
 from jax_gpumem._card import HOPPER, Card
-from jax_gpumem._contraction import Contraction
+from jax_gpumem._core.contraction import Contraction
 from jax_gpumem._gemm import config_rules, planner, product
 from jax_gpumem._gemm.arrangement import MAX_BATCH_RANK, arrange
 from tests.helpers import BF16, F32, assert_same, exact_einsum, integers, on_cpu

@@ -14,7 +14,7 @@ from jax import lax
 
 import jax_gpumem as gm
 from jax_gpumem._card import Card
-from jax_gpumem._rules import target
+from jax_gpumem._core import target
 from tests.helpers import (
     BF16,
     F32,

@@ -7,10 +7,10 @@ import pytest
 
 import jax_gpumem as gm
 from jax_gpumem._card import HOPPER, Card
-from jax_gpumem._contraction import Contraction
+from jax_gpumem._core.contraction import Contraction
 from jax_gpumem._cuda import compiler, nvrtc
-from jax_gpumem._cuda.gemm import plan
 from jax_gpumem._gemm.arrangement import arrange
+from jax_gpumem._gemm.cuda import plan
 from tests.cuda_tools import compile_with_nvcc, disassembled
 from tests.helpers import BF16, F16, F32, ORDERS, TILES, needs_cuda_tools, subscripts
 

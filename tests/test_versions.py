@@ -7,8 +7,8 @@ import pytest
 
 import jax_gpumem as gm
 from jax_gpumem._card import HOPPER, Card
+from jax_gpumem._core import choice, kernel_op, target
 from jax_gpumem._cuda import nvrtc, versions
-from jax_gpumem._rules import choice, target
 from tests.helpers import launches_in, needs_cuda_tools, spec
 
 pytestmark = needs_cuda_tools
@@ -31,9 +31,9 @@ def install(monkeypatch):
         monkeypatch.setattr(versions, "driver_version", lambda: driver)
         monkeypatch.setattr(target, "_cards", lambda _: [Card(HOPPER, name="H100")])
 
-    choice._warn_once.cache_clear()
+    kernel_op._warn_once.cache_clear()
     yield install
-    choice._warn_once.cache_clear()
+    kernel_op._warn_once.cache_clear()
 
 
 def lower(fn, *args):

@@ -13,17 +13,20 @@ from header_dirs import header_dirs
 
 from jax_gpumem import GemmConfig
 from jax_gpumem._card import Card
-from jax_gpumem._contraction import Contraction
-from jax_gpumem._convolution import Convolution
-from jax_gpumem._cuda.gemm import plan, ragged, scaled
-from jax_gpumem._cuda.gemm.conv import HopperConv
-from jax_gpumem._cuda.gemm.finish_parts import FinishParts
+from jax_gpumem._core.contraction import Contraction, Side
 from jax_gpumem._epilogue.extraction import extract
-from jax_gpumem._gemm import conv_arrangement, ragged_planner
 from jax_gpumem._gemm.arrangement import arrange
+from jax_gpumem._gemm.cuda import plan
+from jax_gpumem._gemm.cuda.finish_parts import FinishParts
 from jax_gpumem._gemm.fusion import Fusion, operand_stack
-from jax_gpumem._gemm.scaled_planner import Scales
-from jax_gpumem._ragged import Form, Side
+from jax_gpumem._ops.conv import arrangement as conv_arrangement
+from jax_gpumem._ops.conv.convolution import Convolution
+from jax_gpumem._ops.conv.cuda import HopperConv
+from jax_gpumem._ops.fp8 import cuda as scaled
+from jax_gpumem._ops.fp8.planner import Scales
+from jax_gpumem._ops.ragged import cuda as ragged
+from jax_gpumem._ops.ragged import planner as ragged_planner
+from jax_gpumem._ops.ragged.forms import Form
 
 ROOT = Path(__file__).resolve().parents[1]
 TOOLS = Path(sys.executable).parent

@@ -18,7 +18,7 @@ import jax
 
 from jax_gpumem._autotune.autotune import jobs_of
 from jax_gpumem._autotune.trial import Candidate, Trial
-from jax_gpumem._gemm import candidates, planner
+from jax_gpumem._gemm import planner
 from jax_gpumem._timing import Pace
 from jax_gpumem.bench._families import LARGEST_RANDOM, parse, random_products
 from jax_gpumem.bench._products import Product
@@ -33,15 +33,16 @@ def measure(case: Product) -> dict[str, Any]:
     (job,) = jobs_of(functools.partial(case.ours, "cuda"), *operands)
     if isinstance(job, str):
         sys.exit(job)
-    plan = functools.partial(planner.choose_config, job.problem, job.card)
+    space: Any = job.space
+    plan = functools.partial(planner.choose_config, space.problem, job.card)
     planning = statistics.median(timeit.repeat(plan, number=1))
 
-    trial = Trial(job.product, report=lambda _: None)
-    configs = candidates.shortlist(job.problem, job.card, job.complete)
+    trial = Trial(space, report=lambda _: None)
+    configs = space.shortlist()
     admitted = trial.admit(Candidate("cuda", config) for config in configs)
     times = trial.microseconds(admitted, *_HEATS)
     # The least of many noisy times reads low, so the winner is timed afresh.
-    planned, best = Candidate("cuda", job.complete(None)), min(times, key=times.__getitem__)
+    planned, best = Candidate("cuda", space.complete(None)), min(times, key=times.__getitem__)
     final = trial.microseconds(list({planned, best}), *_FINAL)
     return {
         "case": str(case),

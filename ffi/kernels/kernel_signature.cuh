@@ -1,5 +1,5 @@
 // Writes the types of a kernel's parameters into its cubin, so that arguments can be checked and
-// converted before a launch. jax_gpumem/_user_kernel/signature.py reads them.
+// converted before a launch. jax_gpumem/_ops/user_kernel/signature.py reads them.
 #pragma once
 
 // NOLINTBEGIN(bugprone-reserved-identifier): these are CUDA's own types.

@@ -7,8 +7,8 @@ from jax import lax
 
 from jax_gpumem._accelerate.nnx_state import call_with_state
 from jax_gpumem._accelerate.rewriting import Rewriter
+from jax_gpumem._core import checks, jax_private
 from jax_gpumem._options import current_options
-from jax_gpumem._rules import checks, jax_private
 
 
 def accelerate[**P, R](fn: Callable[P, R]) -> Callable[P, R]:

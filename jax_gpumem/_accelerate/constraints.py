@@ -3,9 +3,9 @@
 import functools
 from typing import Any
 
-from jax_gpumem._accelerate.program import Program, Step, Value
-from jax_gpumem._rules.partition.constraint import carry_constraint_p
-from jax_gpumem._rules.partition.factors import describers
+from jax_gpumem._core.graph import Program, Step, Value
+from jax_gpumem._core.op import OPS
+from jax_gpumem._core.partition.constraint import carry_constraint_p
 
 
 def carry_constraints(program: Program) -> None:
@@ -21,7 +21,8 @@ def carry_constraints(program: Program) -> None:
 
 def _is_ours(step: Step) -> bool:
     """A gather that was rewritten has our op for its gradient."""
-    return step.equation.primitive in describers or (step.name == "gather" and bool(step.function))
+    op = OPS.get(step.equation.primitive)
+    return bool(op and op.axes) or (step.name == "gather" and bool(step.function))
 
 
 def _may_be_auto(value: Value) -> bool:

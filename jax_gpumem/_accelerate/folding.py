@@ -8,20 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_gpumem._accelerate.kinds import Storage
-from jax_gpumem._accelerate.program import Program, Step, Value, run
 from jax_gpumem._accelerate.regions import Region, RegionFinder
+from jax_gpumem._core.graph import Program, Step, Value, run
+from jax_gpumem._core.op import OPS
 from jax_gpumem._epilogue.expression import FLOATS
-from jax_gpumem._ragged import Form
-from jax_gpumem._rules.dot import dot_p
-from jax_gpumem._rules.fused import Products, fuse
-from jax_gpumem._rules.ragged.primitive import ragged_p
-
-# By primitive: the op with one product, and with two.
-_OPS = {
-    dot_p: ("fused_matmul", "gated_matmul"),
-    ragged_p: ("fused_ragged_dot", "gated_ragged_dot"),
-}
+from jax_gpumem._fusion.primitive import Products, fuse
+from jax_gpumem._fusion.product import ProductOp
+from jax_gpumem._rewriting.kinds import Storage
 
 
 def fold_epilogues(program: Program, storage: Storage) -> None:
@@ -45,11 +38,12 @@ def fold_epilogues(program: Program, storage: Storage) -> None:
 
 def _takes_an_epilogue(step: Step) -> bool:
     """The caller's own uses of our ops stay as they are."""
-    if step.equation.primitive not in _OPS or step.params["request"].plain_dtype is None:
+    op = OPS.get(step.equation.primitive)
+    if not isinstance(op, ProductOp) or not step.params["request"].is_from_accelerate:
         return False
     lhs, rhs, result = (x.aval for x in (*step.arguments[:2], *step.results))
     return (
-        step.params.get("form") is not Form.DEPTH
+        op.fused_names(step.params) is not None
         and lhs.dtype == rhs.dtype
         and {lhs.dtype, result.dtype} <= {*FLOATS}
         and not result.weak_type
@@ -76,8 +70,9 @@ def _fused(region: Region) -> Step:
     first, count = region.products[0], len(region.products)
     (lhs, _, *routing), roots = first.arguments, [x.results[0] for x in region.products]
     plain_dtype = roots[0].aval.dtype
-    op = _OPS[first.equation.primitive][count - 1]
-    request = dataclasses.replace(first.params["request"], op=op, plain_dtype=plain_dtype)
+    op: Any = OPS[first.equation.primitive]
+    name = op.fused_names(first.params)[count - 1]
+    request = dataclasses.replace(first.params["request"], op=name, plain_dtype=plain_dtype)
     params = first.params | {"request": request, "preferred_element_type": jnp.dtype("float32")}
     # Their names would pile up on the product's, which is in force by then.
     steps = [dataclasses.replace(x, name_stack=type(x.name_stack)()) for x in region.steps]
@@ -89,7 +84,7 @@ def _fused(region: Region) -> Step:
             given = zip(roots, (x.astype(plain_dtype) for x in sums), strict=True)
             return run(steps, dict([*given, *zip(region.operands, operands, strict=True)]), results)
 
-        products = Products(lhs, rhs, params, rest[count:][: len(routing)])
+        products = Products(op, lhs, rhs, params, rest[count:][: len(routing)])
         return fuse(products, epilogue, results[0].aval.dtype)
 
     weights, results = [x.arguments[1] for x in region.products], list(region.results)

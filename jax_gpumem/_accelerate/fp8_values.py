@@ -6,12 +6,13 @@ one scale, and XLA takes both steps back.
 
 from typing import Any
 
-from jax_gpumem import _calls
-from jax_gpumem._accelerate import kinds
-from jax_gpumem._accelerate.program import Program, Step, Value
-from jax_gpumem._rules import jax_private
-from jax_gpumem._scaling import FP8
+import jax.numpy as jnp
 
+from jax_gpumem._core import calls, jax_private
+from jax_gpumem._core.graph import Program, Step, Value
+from jax_gpumem._rewriting import kinds
+
+_FP8 = (jnp.float8_e4m3fn, jnp.float8_e5m2)
 _KEEP_VALUES = (
     *kinds.VIEWS,
     *("broadcast_in_dim", "convert_element_type", "dynamic_slice", "pad", "slice", "stop_gradient"),
@@ -23,9 +24,9 @@ def fp8_values(program: Program, inputs: set[Value]) -> set[Value]:
     found = set(inputs)
     for step in program.steps:
         values = (*step.arguments, *step.results)
-        found.update(x for x in values if getattr(x.aval, "dtype", object) in FP8)
-        if (body := _calls.body_of(step.equation)) is not None:
-            given = tuple(x in found for x in _calls.body_arguments(step.equation, step.arguments))
+        found.update(x for x in values if getattr(x.aval, "dtype", object) in _FP8)
+        if (body := calls.body_of(step.equation)) is not None:
+            given = tuple(x in found for x in calls.body_arguments(step.equation, step.arguments))
             found.update(
                 x for x, is_fp8 in zip(step.results, _of_body(body, given), strict=True) if is_fp8
             )

@@ -5,9 +5,9 @@ Were `t` computed twice, `t < 1` could hold of one copy, and `log(1 - t)` be inf
 
 import jax.numpy as jnp
 
-from jax_gpumem._accelerate import kinds
-from jax_gpumem._accelerate.program import Program, Step, Value
+from jax_gpumem._core.graph import Program, Step, Value
 from jax_gpumem._epilogue.expression import REPRODUCIBLE
+from jax_gpumem._rewriting import kinds
 
 # They have no jump, kink or pole, so a small error in an argument stays small.
 _SMOOTH = frozenset(

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from jax_gpumem._accelerate import kinds
 from jax_gpumem._accelerate.last_bits import steps_to_compute_once
-from jax_gpumem._accelerate.program import Program, Step, Value, in_order
+from jax_gpumem._core.graph import Program, Step, Value, in_order
 from jax_gpumem._epilogue.expression import CALLED, FLOATS, MAX_OPERANDS, MAX_RESULTS
+from jax_gpumem._rewriting import kinds
 
 # More would not arrive by TMA.
 _MAX_MATRICES = 2

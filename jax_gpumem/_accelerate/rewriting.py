@@ -10,15 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core, linear_util
 
-from jax_gpumem import _calls, _checkpoint
-from jax_gpumem._accelerate import kinds
 from jax_gpumem._accelerate.constraints import carry_constraints
 from jax_gpumem._accelerate.folding import fold_epilogues
 from jax_gpumem._accelerate.fp8_values import fp8_values
-from jax_gpumem._accelerate.program import Program, Step
 from jax_gpumem._accelerate.replacement import replace_ops
+from jax_gpumem._core import calls, checkpoint, jax_private
+from jax_gpumem._core.graph import Program, Step
 from jax_gpumem._options import Options, exactly
-from jax_gpumem._rules import jax_private
+from jax_gpumem._rewriting import kinds
 
 _CONTROL_FLOW = ("cond", "scan", "while")
 # The parameters that hold a custom derivative's rules, under `jax_custom_vjp3` and its kin.
@@ -78,21 +77,21 @@ class Rewriter:
         return program(*arrays)
 
     def _with_bodies_rewritten(self, step: Step, storage: kinds.Storage) -> Any:
-        if step.name in _calls.CUSTOM and kinds.is_elementwise(step.equation):
+        if step.name in calls.CUSTOM and kinds.is_elementwise(step.equation):
             return None
         run: Callable[..., list[Any]]
         if "_prim" in step.params:
             run = Rewriter._call_with_object
-        elif step.name in _calls.PLAIN or step.name in _CONTROL_FLOW:
+        elif step.name in calls.PLAIN or step.name in _CONTROL_FLOW:
             run = Rewriter._call_with_jaxprs
         elif step.name == "shard_map":
             run = Rewriter._shard_map
-        elif step.name in _calls.CUSTOM:
+        elif step.name in calls.CUSTOM:
             run = Rewriter._custom_call
         else:
             return None
         origins, by_type = _origins(step, storage), {}
-        if step.name in _calls.CUSTOM:
+        if step.name in calls.CUSTOM:
             types = ((x.aval.shape, x.aval.dtype) for x in step.arguments)
             by_type = {x: origin for x, origin in zip(types, origins, strict=True) if any(origin)}
         inner = dataclasses.replace(self, origins_by_type=tuple(by_type.items()))
@@ -100,7 +99,7 @@ class Rewriter:
 
     def _under(self, policy: Any) -> "Rewriter":
         """A policy would save all that a fused kernel writes, where JAX saves only the product."""
-        saves_products = policy and _checkpoint.saves_products(policy)
+        saves_products = policy and checkpoint.saves_products(policy)
         return dataclasses.replace(self, folds=False) if saves_products else self
 
     def _for_rules_of(self, name: str | None) -> "Rewriter":
@@ -111,7 +110,7 @@ class Rewriter:
         changes: dict[str, Any] = {}
         inner = self
         if (policy := step.params.get("policy")) and not step.params["differentiated"]:
-            changes["policy"], inner = _checkpoint.checkpoint_policy(policy), self._under(policy)
+            changes["policy"], inner = checkpoint.checkpoint_policy(policy), self._under(policy)
         for name, value in step.params.items():
             if isinstance(value, core.Jaxpr):
                 changes[name] = _rewritten(value, inner, origins)
@@ -123,10 +122,10 @@ class Rewriter:
         return step.bind(*arrays, _prim=self._rewritten_object(step.params["_prim"], origins))
 
     def _rewritten_object(self, held: Any, origins: Origins) -> Any:
-        """See `_calls.py`. JAX's own can wrap one another, and a user's own stays as it is."""
+        """See `calls.py`. JAX's own can wrap one another, and a user's own stays as it is."""
         if not type(held).__module__.startswith("jax."):
             return held
-        rules, changes = self._for_rules_of(_calls.name_of_object(held)), {}
+        rules, changes = self._for_rules_of(calls.name_of_object(held)), {}
         for name, value in held.params.items():
             if isinstance(value, core.Jaxpr):
                 changes[name] = _rewritten(value, self._under(held.params.get("policy")), origins)

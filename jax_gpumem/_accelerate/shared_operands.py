@@ -7,25 +7,25 @@ and is handed a move that a `reshard` made, it can fail a check and abort the pr
 import collections
 import functools
 
-from jax_gpumem._accelerate import kinds
-from jax_gpumem._accelerate.program import Program, Step, Value
-from jax_gpumem._contraction import Contraction
-from jax_gpumem._convolution import Convolution
-from jax_gpumem._ragged import Side
-from jax_gpumem._rules.conv.primitive import conv_p
-from jax_gpumem._rules.dot import dot_p
-from jax_gpumem._rules.partition.explicit import operands_moved
-
-_PRODUCTS = "conv_general_dilated", "dot_general"
+from jax_gpumem._core.graph import Program, Step, Value
+from jax_gpumem._core.partition.explicit import operands_moved
+from jax_gpumem._rewriting import kinds
+from jax_gpumem._rewriting.rewrite import every_rewrite
 
 
 def products_tied_to_xla(program: Program) -> set[Step]:
     """Ours would move an operand of each, which a product that is left to XLA also reads."""
+    axes = {x.pattern.name: x.axes for x in every_rewrite() if x.axes}
     readers = collections.defaultdict(list)
-    for step in (step for step in program.steps if step.name in _PRODUCTS):
+    for step in (step for step in program.steps if step.name in axes):
         for place, value in enumerate(step.arguments):
             readers[_source(value)].append((step, place))
-    moved = functools.cache(_operands_moved)
+
+    @functools.cache
+    def moved(step: Step) -> set[int] | None:
+        *operands, result = (x.aval for x in (*step.arguments, *step.results))
+        return operands_moved(axes[step.name](step), operands, result)
+
     return {
         step
         for group in readers.values()
@@ -33,16 +33,6 @@ def products_tied_to_xla(program: Program) -> set[Step]:
         for step, place in group
         if place in (moved(step) or ())
     }
-
-
-def _operands_moved(step: Step) -> set[int] | None:
-    lhs, rhs, result = (x.aval for x in (*step.arguments, *step.results))
-    if step.name == "dot_general":
-        numbers = step.params["dimension_numbers"]
-        labels = Contraction.from_dimension_numbers(numbers, lhs.ndim, rhs.ndim)
-        return operands_moved(dot_p, (lhs, rhs), result, contraction=labels)
-    params = {"convolution": Convolution.of(step.params), "result": Side.OUT, "shape": result.shape}
-    return operands_moved(conv_p, (lhs, rhs), result, **params)
 
 
 def _source(value: Value) -> Value:

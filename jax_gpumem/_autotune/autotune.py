@@ -11,17 +11,14 @@ import jax
 import jax_gpumem
 from jax_gpumem._autotune.trial import XLA, Candidate, Trial
 from jax_gpumem._card import Card
+from jax_gpumem._core import choice
+from jax_gpumem._core.explain import Explanation, explain, survey
+from jax_gpumem._core.op import Site
+from jax_gpumem._core.search_space import SearchSpace
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._explain import Explanation, explain, survey
-from jax_gpumem._gemm import candidates, support, tunings
-from jax_gpumem._gemm.arrangement import Arrangement
-from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._gemm import tunings
 from jax_gpumem._gemm.tunings import Tuning
 from jax_gpumem._options import Implementation
-from jax_gpumem._rules import choice
-from jax_gpumem._rules.dot_choice import plan_kernel, stored_product
-from jax_gpumem._rules.lowering import Site
-from jax_gpumem._rules.product import Product
 from jax_gpumem._timing import Pace
 
 # Short windows pick the finalists. The least of many noisy times reads low, so the final is timed
@@ -35,12 +32,8 @@ _FINALISTS = 3
 class Job:
     implementation: Implementation
     key: str
-    product: Product = dataclasses.field(compare=False)
-    problem: Arrangement = dataclasses.field(compare=False)
+    space: SearchSpace = dataclasses.field(compare=False)
     card: Card = dataclasses.field(compare=False)
-
-    def complete(self, config: GemmConfig | None) -> GemmConfig:
-        return plan_kernel(self.implementation, self.problem, config, self.card)[2]
 
 
 def autotune(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
@@ -88,21 +81,16 @@ def jobs_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Job | 
 
 
 def _job_or_excuse(site: Site, _: choice.Choice) -> Job | str | None:
-    """None for an op that has no config."""
-    if site.params.keys().isdisjoint(("contraction", "form")):
-        return None
+    """None for an op that is never tuned."""
     try:
-        return _job(site)
+        search = site.op.search(site)
+        return _job(site, search) if search else None
     except Obstacle as obstacle:
         return f"{site} is not tuned: {obstacle}"
 
 
-def _job(site: Site) -> Job:
+def _job(site: Site, search: Callable[[Implementation, Card], SearchSpace]) -> Job:
     request = site.request
-    if "form" in site.params:
-        raise Obstacle("it is ragged")
-    if "epilogue" in site.params:
-        raise Obstacle("it has an epilogue")
     if request.implementation == "xla" or request.config is not None or request.interpret:
         raise Obstacle('it has a config, names "xla" or is interpreted')
     wanted, card = choice.card_to_compile_for(site.target), Card.present()
@@ -110,28 +98,23 @@ def _job(site: Site) -> Job:
         raise Obstacle(f"the first device is not the {wanted.name or wanted.arch} that it is for")
     if site.target.partitioned:
         raise Obstacle("its shards are known only on Explicit mesh axes, or under shard_map")
-    support.check_card_for_cuda_gemm(card)
     implementation = request.implementation or "cuda"
+    space = search(implementation, card)
     if implementation == "cuda":
         choice.require_components()
-    product = stored_product(site)
-    problem = product.arranged(implementation)
-    if problem is None or problem.is_symbolic:
-        raise Obstacle("it is empty, or its shapes are symbolic")
-    return Job(implementation, product.key, product, problem, card)
+    return Job(implementation, space.key, space, card)
 
 
 def _measure(job: Job, report: Callable[[str], None]) -> Tuning:
-    trial = Trial(job.product, report)
+    trial = Trial(job.space, report)
     ours = functools.partial(Candidate, job.implementation)
-    shortlist = candidates.shortlist(job.problem, job.card, job.complete)
+    shortlist = job.space.shortlist()
     times = trial.microseconds(trial.admit([XLA, *map(ours, shortlist)]), _HEATS, _HEAT_PACE)
     finalists = _fastest_kernels(times)[:_FINALISTS]
     if not finalists:
         return Tuning(None, None, round(times[XLA], 3), jax_gpumem.__version__)
 
-    assert finalists[0].config is not None
-    variants = candidates.neighbours(finalists[0].config, job.problem, job.card, job.complete)
+    variants = job.space.neighbours(finalists[0].config)
     admitted = trial.admit([XLA, *finalists, *map(ours, variants)])
     times = trial.microseconds(admitted, _FINALS, _FINAL_PACE)
     best = _fastest_kernels(times)[0]

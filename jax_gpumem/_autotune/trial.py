@@ -1,10 +1,9 @@
-"""Compiles, checks and times candidates for one product."""
+"""Compiles, checks and times candidates for one use of an op."""
 
 import concurrent.futures
 import dataclasses
 import functools
 import itertools
-import math
 import os
 import statistics
 import warnings
@@ -15,38 +14,35 @@ import jax
 import jax.numpy as jnp
 
 from jax_gpumem import _timing
-from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._core.request import Config
+from jax_gpumem._core.search_space import SearchSpace
 from jax_gpumem._options import Implementation, current_options, exactly
-from jax_gpumem._rules.dot import dot_p, xla_dot
-from jax_gpumem._rules.product import Product
-from jax_gpumem._rules.request import Request
 
 # Each is one more call in every candidate's program, and so slows its compilation.
 _MAX_INPUT_SETS = 64
 _MAX_COMPILING_THREADS = 16
 
-Operands = tuple[jax.Array, jax.Array]
+Operands = tuple[jax.Array, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
     implementation: Implementation
-    config: GemmConfig | None = None
+    config: Config = None
 
 
 XLA = Candidate("xla")
 
 
 class Trial:
-    def __init__(self, product: Product, report: Callable[[str], None]) -> None:
-        self._product, self._report = product, report
+    def __init__(self, space: SearchSpace, report: Callable[[str], None]) -> None:
+        self._space, self._report = space, report
         self._programs: dict[Candidate, jax.stages.Compiled] = {}
         self._tried: set[Candidate] = set()
         self._seeds = itertools.count()
-        self._draw_integers = jax.jit(self._integers_and_their_product)
-        lhs, rhs, out = (x.size * x.dtype.itemsize for x in (product.lhs, product.rhs, product.out))
-        sizes = product.contraction.sizes(product.lhs.shape, product.rhs.shape)
-        count = _timing.input_sets(2 * math.prod(sizes.values()), lhs + rhs, out)
+        self._draw_integers = jax.jit(self._integers_and_their_result)
+        *read, written = (x.size * x.dtype.itemsize for x in (*space.operands, space.result))
+        count = _timing.input_sets(space.flops, sum(read), written)
         draw = jax.jit(functools.partial(self._operands, _timing.normal))
         self._inputs = [draw(next(self._seeds)) for _ in range(min(count, _MAX_INPUT_SETS))]
 
@@ -87,16 +83,11 @@ class Trial:
 
     def _compile(self, candidate: Candidate) -> jax.stages.Compiled:
         """One program is both checked and timed, which halves the compiling."""
-        request = Request.of("autotune", candidate.implementation, candidate.config)
-        parameters = self._parameters(self._product.out.dtype, self._product.precision)
-
         # Jitted, so that it is lowered once for all the sets.
-        @jax.jit
-        def multiply(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-            return dot_p.bind(lhs, rhs, request=request, **parameters)
+        op = jax.jit(functools.partial(self._space.run, candidate.implementation, candidate.config))
 
         def on_every_set(inputs: list[Operands]) -> tuple[jax.Array, jax.Array]:
-            results = [multiply(*operands) for operands in inputs]
+            results = [op(*operands) for operands in inputs]
             return results[0], _timing.keep_alive(results[1:])
 
         return jax.jit(on_every_set).lower(self._inputs).compile()
@@ -121,24 +112,16 @@ class Trial:
             return
         warnings.warn(
             f'autotune rejected implementation="{candidate.implementation}" with'
-            f" {candidate.config} for {self._product.key}: {fault}",
+            f" {candidate.config} for {self._space.key}: {fault}",
             stacklevel=1,
         )
 
-    def _parameters(self, result_dtype: Any, precision: Any) -> dict[str, Any]:
-        return {
-            "contraction": self._product.contraction,
-            "precision": precision,
-            "preferred_element_type": jnp.dtype(result_dtype),
-            "out_sharding": None,
-        }
-
     def _operands(self, draw: Callable[..., jax.Array], seed: int) -> Operands:
-        lhs, rhs = self._product.lhs, self._product.rhs
-        lhs_key, rhs_key = jax.random.split(jax.random.key(seed))
-        return draw(lhs_key, lhs.shape, lhs.dtype), draw(rhs_key, rhs.shape, rhs.dtype)
+        types = self._space.operands
+        keys = jax.random.split(jax.random.key(seed), len(types))
+        return tuple(draw(key, x.shape, x.dtype) for key, x in zip(keys, types, strict=True))
 
-    def _integers_and_their_product(self, seed: int) -> tuple[Operands, jax.Array]:
+    def _integers_and_their_result(self, seed: int) -> tuple[Operands, jax.Array]:
         """Small integers sum exactly in any order, so every element can be compared."""
 
         def integers(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
@@ -146,7 +129,4 @@ class Trial:
             return jax.random.randint(key, shape, least, 4, jnp.int32).astype(dtype)
 
         operands = self._operands(integers, seed)
-        lhs, rhs = (x.astype(self._product.operand_dtype) for x in operands)
-        exact = xla_dot(lhs, rhs, **self._parameters(jnp.float32, jax.lax.Precision.DEFAULT))
-        # The barrier keeps XLA from rounding partial sums, as it may for a 16-bit result.
-        return operands, jax.lax.optimization_barrier(exact).astype(self._product.out.dtype)
+        return operands, self._space.exact(*operands)

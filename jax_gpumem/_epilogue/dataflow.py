@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend import core
 
-from jax_gpumem import _calls
+from jax_gpumem._core import calls
 
 
 @dataclasses.dataclass(eq=False)
@@ -21,7 +21,7 @@ class Value:
 
     @property
     def primitive(self) -> str | None:
-        return self.equation and _calls.name_of(self.equation)
+        return self.equation and calls.name_of(self.equation)
 
     def compute(self, arguments: Sequence[Any]) -> Any:
         if self.equation is None:
@@ -63,9 +63,9 @@ class Dataflow:
 
         for equation in jaxpr.eqns:
             arguments = list(map(read, equation.invars))
-            if (body := _calls.body_of(equation)) is not None:
-                self.inlined.add(_calls.name_of(equation))
-                results = self._inline(body, _calls.body_arguments(equation, arguments))
+            if (body := calls.body_of(equation)) is not None:
+                self.inlined.add(calls.name_of(equation))
+                results = self._inline(body, calls.body_arguments(equation, arguments))
             else:
                 results = [
                     self._add(Value(var.aval, equation, arguments, position))

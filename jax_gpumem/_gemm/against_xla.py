@@ -8,89 +8,83 @@ import math
 import numpy as np
 
 from jax_gpumem._card import Card
-from jax_gpumem._gemm import cost, ragged_planner
-from jax_gpumem._gemm.arrangement import Arrangement, nominal
+from jax_gpumem._core.contraction import nominal
+from jax_gpumem._errors import Obstacle
+from jax_gpumem._gemm import cost
+from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
-from jax_gpumem._gemm.ragged_planner import RaggedArrangement
 
 # Times are in microseconds. Below this, there is nothing to gain for a compilation.
 _MIN_TIME = 8
 # What the cost model gives an endless product, for each operation on 16-bit operands in one SM.
 _FLOP = 1 / 6.2e6
 # How far the kernel may be behind a perfect one.
-_MARGIN = 1.1
+MARGIN = 1.1
 # With unaligned 16-bit rows, XLA multiplies at least this many times slower than a perfect kernel.
 # Each operand adds to that, by the bytes to which its rows are aligned.
 _UNALIGNED_SLOWDOWN, _OPERAND_SLOWDOWN = 1.6, {2: 0.9, 4: 0.9, 8: 0.3, 16: 0}
 _MIN_UNALIGNED_K = 256
 # Reading a byte and writing it again.
-_COPY_BYTE = 2 / 2.5e6
+COPY_BYTE = 2 / 2.5e6
 
 
-def why_xla_may_be_faster(
+def why_it_keeps_up(
     problem: Arrangement,
     config: GemmConfig,
     card: Card,
     fused: bool,
     plain_dtype: np.dtype | None,
-) -> str | None:
-    """`plain_dtype` is that of the product in the caller's own code, if `accelerate` took it."""
+) -> str:
+    """Raises an `Obstacle` if XLA may be faster.
+
+    `plain_dtype` is that of the product in the caller's own code, if `accelerate` took it.
+    """
     if problem.is_symbolic:
-        return "the shapes are symbolic, so the faster of the two is not known"
-    ours, perfect = _predicted(problem, config, card), _perfect(problem, card)
+        raise Obstacle("the shapes are symbolic, so the faster of the two is not known")
+    ours, perfect = _predicted(problem, config, card), perfect_time(problem, card)
     epilogue = fused * _separate_epilogue(problem, plain_dtype)
-    allowed = max(_MARGIN * perfect, _perfect(problem, card, _slowdown(problem))) + epilogue
-    if allowed < _MIN_TIME:
-        return "there is nothing to gain on products this small"
+    allowed = max(MARGIN * perfect, perfect_time(problem, card, _slowdown(problem))) + epilogue
+    check_worth_compiling(allowed)
     if not fused and min(problem.m.size, problem.n.size) == 1:
-        return "XLA multiplies a vector at the speed of memory"
+        raise Obstacle("XLA multiplies a vector at the speed of memory")
     if not cost.Workload.of(problem).is_result_aligned and problem.k.size < _MIN_UNALIGNED_K:
-        return "K is too short to hide the stores of unaligned rows"
+        raise Obstacle("K is too short to hide the stores of unaligned rows")
     if ours <= allowed + (plain_dtype is not None) * _regrouping(problem):
-        return None
+        return "measured level with XLA, or ahead, on products like this"
     if problem.a.copied or problem.b.copied:
-        return "the product would not repay copying an operand first"
-    return f"the kernel's tiles would use only {perfect / ours:.0%} of the card"
+        raise Obstacle("the product would not repay copying an operand first")
+    raise Obstacle(f"the kernel's tiles would use only {perfect / ours:.0%} of the card")
 
 
-def why_xla_may_be_faster_in_groups(
-    problem: RaggedArrangement, config: GemmConfig, card: Card
-) -> str | None:
-    """XLA makes a masked copy of the rows for each group, and multiplies them all."""
-    masking = cost.LAUNCH + problem.a.nbytes * problem.batch_size * _COPY_BYTE / 2
-    theirs = masking + _perfect(problem, card)
-    if theirs < _MIN_TIME:
-        return "there is nothing to gain on products this small"
-    (ours,) = ragged_planner.microseconds(problem, cost.Table([config], card), card)
-    if ours + _copying(problem) > _MARGIN * theirs:
-        return "the groups are few, and the kernel's tiles would not fill the card"
-    return None
+def check_worth_compiling(microseconds: float) -> None:
+    if microseconds < _MIN_TIME:
+        raise Obstacle("there is nothing to gain on products this small")
 
 
 def _predicted(problem: Arrangement, config: GemmConfig, card: Card) -> float:
     """With the copies round the kernel."""
     work, table = cost.Workload.of(problem), cost.Table([config], card)
     (kernel,) = cost.microseconds(work, nominal(problem.m.size), table, card)
-    return kernel + _copying(problem)
+    return kernel + copying_time(problem)
 
 
-def _copying(problem: Arrangement) -> float:
+def copying_time(problem: Arrangement) -> float:
     copies = (stack for stack in (problem.a, problem.b, problem.c) if stack.copied)
-    return sum(cost.LAUNCH + stack.nbytes * _COPY_BYTE for stack in copies)
+    return sum(cost.LAUNCH + stack.nbytes * COPY_BYTE for stack in copies)
 
 
 def _separate_epilogue(problem: Arrangement, plain_dtype: np.dtype | None) -> float:
     """XLA stores the product for it: as the caller's code has it, or else in float32."""
     itemsize = 4 if plain_dtype is None else plain_dtype.itemsize
     elements = problem.c.nbytes / problem.c.dtype.itemsize
-    return cost.LAUNCH + itemsize * elements * _COPY_BYTE
+    return cost.LAUNCH + itemsize * elements * COPY_BYTE
 
 
 def _regrouping(problem: Arrangement) -> float:
     """The time of a copy that XLA needs too: of the smaller operand, if its axes do not merge."""
     stack = min(problem.a, problem.b, key=lambda x: x.nbytes)
     is_regrouped = stack.transposed and stack.dtype.itemsize == 2 and len(problem.k.labels) > 1
-    return is_regrouped * (cost.LAUNCH + stack.nbytes * _COPY_BYTE)
+    return is_regrouped * (cost.LAUNCH + stack.nbytes * COPY_BYTE)
 
 
 def _slowdown(problem: Arrangement) -> float:
@@ -100,7 +94,7 @@ def _slowdown(problem: Arrangement) -> float:
     return _UNALIGNED_SLOWDOWN + sum(_OPERAND_SLOWDOWN[x] for x in alignments)
 
 
-def _perfect(problem: Arrangement, card: Card, slowdown: float = 1) -> float:
+def perfect_time(problem: Arrangement, card: Card, slowdown: float = 1) -> float:
     work, m = cost.Workload.of(problem), nominal(problem.m.size)
     flops = m * work.n * work.k * work.batch * work.operand_itemsize
     memory = float(work.reading_time(m) + work.writing_time(m))

@@ -14,19 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_gpumem._contraction import Contraction, Labels, Size
+from jax_gpumem._core.contraction import Contraction, Labels, Size, nominal
 
 MAX_BATCH_RANK = 3
 LINE_BYTES = 128
 LONG_ROW_BYTES = 2 * LINE_BYTES
-# Stands in for a symbolic size wherever only speed depends on it.
-_NOMINAL_SIZE = 4096
 # Labels of size 1 that stand in for an M, N or K that the contraction lacks.
 _UNIT_M, _UNIT_N, _UNIT_K = -1, -2, -3
-
-
-def nominal(size: Size) -> int:
-    return size if isinstance(size, int) else _NOMINAL_SIZE
 
 
 class Granule(NamedTuple):

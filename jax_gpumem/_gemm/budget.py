@@ -4,7 +4,8 @@ import dataclasses
 import math
 
 from jax_gpumem._card import MAX_SHARED_BYTES, Card
-from jax_gpumem._gemm.arrangement import Arrangement, nominal
+from jax_gpumem._core.contraction import nominal
+from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
 
 # A stage holds this much of K, one swizzled row, whatever the dtype.

@@ -5,9 +5,10 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from jax_gpumem._card import Card
+from jax_gpumem._core.contraction import nominal
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import budget, config_rules, cost, menu
-from jax_gpumem._gemm.arrangement import Arrangement, nominal
+from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
 
 # Completes a valid config as an implementation would, or raises an `Obstacle`.

@@ -10,15 +10,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from jax_gpumem._card import MAX_SHARED_BYTES, Card
+from jax_gpumem._core.contraction import nominal
 from jax_gpumem._gemm import budget
-from jax_gpumem._gemm.arrangement import (
-    LINE_BYTES,
-    LONG_ROW_BYTES,
-    TMA_GRANULE,
-    Arrangement,
-    Stack,
-    nominal,
-)
+from jax_gpumem._gemm.arrangement import LINE_BYTES, LONG_ROW_BYTES, TMA_GRANULE, Arrangement, Stack
 from jax_gpumem._gemm.config import GemmConfig
 
 LAUNCH = 2.27

@@ -6,9 +6,10 @@ import functools
 import numpy as np
 
 from jax_gpumem._card import HOPPER, MAX_SHARED_BYTES, Card
+from jax_gpumem._core.contraction import nominal
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import budget, cost, menu, planner
-from jax_gpumem._gemm.arrangement import Arrangement, nominal
+from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.fusion import Fusion, as_one_product, tma_operands
 

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jax_gpumem._contraction import Labels
+from jax_gpumem._core.contraction import Labels
 from jax_gpumem._epilogue.expression import Expression
 from jax_gpumem._gemm.arrangement import TMA_GRANULE, Arrangement, Run, Stack
 

@@ -6,8 +6,9 @@ import functools
 import numpy as np
 
 from jax_gpumem._card import Card
+from jax_gpumem._core.contraction import nominal
 from jax_gpumem._gemm import budget, config_rules, cost, menu
-from jax_gpumem._gemm.arrangement import Arrangement, nominal
+from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.cost import Table, Workload
 

@@ -6,16 +6,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_gpumem._contraction import Contraction, Labels, Size, permutation
+from jax_gpumem._core.contraction import Contraction, Labels, Size, permutation
 from jax_gpumem._gemm.arrangement import Arrangement, Stack
 from jax_gpumem._gemm.fusion import operand_stack
 
-Kernel = Callable[[jax.Array, jax.Array], jax.Array]
+PlainKernel = Callable[[jax.Array, jax.Array], jax.Array]
 FusedKernel = Callable[..., list[jax.Array]]
 
 
 def run(
-    kernel: Kernel, problem: Arrangement, contraction: Contraction, lhs: jax.Array, rhs: jax.Array
+    kernel: PlainKernel,
+    problem: Arrangement,
+    contraction: Contraction,
+    lhs: jax.Array,
+    rhs: jax.Array,
 ) -> jax.Array:
     """Where the arrangement copies nothing, XLA turns all but the kernel into bitcasts."""
     sizes = contraction.sizes(lhs.shape, rhs.shape)
@@ -52,6 +56,17 @@ def run_fused(
         array = lax.broadcast(array, [sizes[x] for x in missing])
         stacks.append(_to_stack(array, missing + labels, stack))
     return [_from_stack(x, problem.c, contraction.out, sizes) for x in kernel(*stacks)]
+
+
+def describe_copies(problem: Arrangement) -> str:
+    """For `Plan.notes`."""
+    lhs, rhs = (problem.b, problem.a) if problem.swapped else (problem.a, problem.b)
+    stacks = {"the left operand": lhs, "the right operand": rhs, "the result": problem.c}
+    return "".join(
+        f"; {name} is copied to {'transpose' if stack.transposed else 'pad'} it"
+        for name, stack in stacks.items()
+        if stack.copied
+    )
 
 
 def _memory_order(labels: Labels, stack: Stack) -> list[int]:

@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 
 from jax_gpumem._card import AMPERE, Card
-from jax_gpumem._contraction import Size
+from jax_gpumem._core.contraction import Size, nominal
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import budget
-from jax_gpumem._gemm.arrangement import Arrangement, nominal
+from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
 
 DTYPES = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
@@ -25,14 +25,6 @@ _ALGORITHMS = {
     lax.DotAlgorithmPreset.F16_F16_F32: np.dtype(jnp.float16),
     lax.DotAlgorithmPreset.TF32_TF32_F32: np.dtype(jnp.float32),
 }
-
-
-def check_card(card: Card) -> None:
-    if not card.has_tma_gemm:
-        raise Obstacle(
-            f"the card is {card.arch}, and the kernel needs Hopper (sm_90a) or data-centre"
-            " Blackwell (sm_100a)"
-        )
 
 
 def check_card_for_cuda_gemm(card: Card) -> None:

@@ -1,1 +1,1 @@
-"""The public ops: each checks its arguments and hands its products to a primitive."""
+"""One folder for each family of ops. docs/internals.md says how to add one."""

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_gpumem._scaling import FP8
+from jax_gpumem._ops.fp8.scaling import FP8
 from jax_gpumem._timing import keep_alive, repeated
 from jax_gpumem.bench._case import Case, Inputs, NotApplicable, Result
 from jax_gpumem.bench._fused import Gated

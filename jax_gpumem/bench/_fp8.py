@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 import jax_gpumem as gm
+from jax_gpumem._ops.fp8.scaling import BLOCK, Block, spread
 from jax_gpumem._options import Implementation
-from jax_gpumem._scaling import BLOCK, Block, spread
 from jax_gpumem._timing import normal
 from jax_gpumem.bench._case import Case, Inputs, Result
 from jax_gpumem.bench._ragged import DTYPE, SIZE

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_gpumem._rules import jax_private
+from jax_gpumem._core import jax_private
 
 _ONE_AT_A_TIME = threading.Lock()
 

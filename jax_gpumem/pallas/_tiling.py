@@ -9,8 +9,9 @@ import numpy as np
 from jax import lax
 
 from jax_gpumem._card import Card
+from jax_gpumem._core.choice import check_has_tma
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._gemm import budget, config_rules, support
+from jax_gpumem._gemm import budget, config_rules
 from jax_gpumem._gemm.arrangement import SWIZZLE_ATOM
 from jax_gpumem._gemm.config import GemmConfig
 
@@ -45,7 +46,7 @@ def default_config(card: Card, interpret: bool) -> GemmConfig:
 
 def fitted(config: GemmConfig, dtype: np.dtype, card: Card, interpret: bool) -> GemmConfig:
     """Fills in `stages`. Raises an `Obstacle` if the card cannot run a valid config."""
-    support.check_card(card)
+    check_has_tma(card)
     config_rules.check_for_pallas(config)
     config_rules.check_for_card(config, card)
     if card.has_tmem:

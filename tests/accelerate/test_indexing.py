@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jax_gpumem as gm
-from jax_gpumem._accelerate import indexing
+from jax_gpumem._ops.movement.indexed import rewrite
 from tests.accelerate.checks import W, X, compare, gradient, ours, ours_in
 from tests.helpers import F32, assert_same, integers, on_cpu
 
@@ -148,7 +148,7 @@ def all_derivatives(transform, mode, ids):
 @pytest.mark.parametrize("mode", ["promise_in_bounds", "clip", "fill"])
 @pytest.mark.parametrize("shape", [(7,), (8,), (2, 8)], ids=["too few", "enough", "vmap"])
 def test_derivatives_are_jax_s_for_indices_out_of_range(monkeypatch, mode, shape):
-    monkeypatch.setitem(indexing._LEAST_BYTES, 4, 8 * 64 * 4)
+    monkeypatch.setitem(rewrite._LEAST_BYTES, 4, 8 * 64 * 4)
     ids = np.random.default_rng(0).integers(-20, 20, shape, np.int32)
     ids[..., :4] = -17, -1, 16, 2**31 - 1
     fast, plain = (

@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jax_gpumem as gm
-from jax_gpumem._accelerate import indexing
+from jax_gpumem._ops.movement.indexed import rewrite
 from tests.accelerate.checks import EXPERTS, SIZES, X, assert_close, compare, normal
 from tests.helpers import needs_cuda_tools, spec
 from tests.sharding import programs
@@ -71,7 +71,7 @@ def test_the_gradient_of_a_large_embedding_moves_its_rows_and_not_the_table(take
 )
 def test_the_callback_selects_the_kernel_or_xla_s_op(monkeypatch, table, rows, shards):
     launched = stand_in_for_kernels(monkeypatch)
-    monkeypatch.setitem(indexing._LEAST_BYTES, 4, 0)
+    monkeypatch.setitem(rewrite._LEAST_BYTES, 4, 0)
     arrays = normal(256, 64), np.array([3, 3, 100, 255, 64, 0, 7, 200], np.int32)
 
     def embed(embeddings, ids):

@@ -15,8 +15,8 @@ import jax_gpumem as gm
 from jax_gpumem import _timing
 from jax_gpumem._autotune import trial
 from jax_gpumem._card import HOPPER, Card
-from jax_gpumem._cuda.gemm.kernel import Gemm
 from jax_gpumem._gemm import candidates
+from jax_gpumem._gemm.cuda.kernel import Gemm
 from tests.helpers import BF16, F32, ROOT, assert_same, exact_einsum, integers, spec
 from tests.simulator.in_jax import only_without_a_gpu, pretend_to_have, simulate_launches
 

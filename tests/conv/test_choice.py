@@ -10,7 +10,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_gpumem as gm
-from jax_gpumem._gemm import config_rules, conv_planner
+from jax_gpumem._gemm import config_rules
+from jax_gpumem._ops.conv import planner
 from tests.conv.forms import CHANNELS_FIRST, OHWI, Form, with_gradients
 from tests.conv.test_semantics import data_parallel
 from tests.helpers import F32, needs_cuda_tools, spec
@@ -32,7 +33,7 @@ def explained(form, arch="sm_90a", **keywords):
 
 @pytest.fixture
 def kernel_wins(monkeypatch):
-    monkeypatch.setattr(conv_planner, "why_xla_may_be_faster", lambda *_: None)
+    monkeypatch.setattr(planner, "why_xla_may_be_faster", lambda *_: None)
 
 
 OBSTACLES = {
@@ -148,9 +149,9 @@ def test_vmap_over_images_is_one_launch():
 
 
 def test_every_candidate_is_valid():
-    for config in conv_planner.CANDIDATES:
+    for config in planner.CANDIDATES:
         config_rules.check(config)
-    assert len(set(conv_planner.CANDIDATES)) == len(conv_planner.CANDIDATES)
+    assert len(set(planner.CANDIDATES)) == len(planner.CANDIDATES)
 
 
 @pytest.mark.parametrize("channels", [64, 192, 320])

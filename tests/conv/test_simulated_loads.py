@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jax_gpumem._user_kernel.tensor_map import split
+from jax_gpumem._ops.user_kernel.tensor_map import split
 from tests.library.run.test_im2col import CONVOLUTIONS, loads_of
 from tests.simulator import Fault, im2col
 

@@ -9,8 +9,8 @@ import pytest
 
 import jax_gpumem as gm
 from jax_gpumem._card import Card
-from jax_gpumem._cuda.gemm import plan
 from jax_gpumem._epilogue.extraction import extract
+from jax_gpumem._gemm.cuda import plan
 from jax_gpumem._gemm.fusion import Fusion
 from tests.cuda_tools import disassembled
 from tests.gemm_kernels import arranged

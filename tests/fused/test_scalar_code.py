@@ -18,7 +18,6 @@ from jax import lax
 
 from jax_gpumem._cuda import resources
 from jax_gpumem._cuda.compiler import compile_uncached
-from jax_gpumem._cuda.gemm.scalar_code import function_source
 from jax_gpumem._epilogue.expression import (
     CONSTANT,
     DTYPES,
@@ -30,6 +29,7 @@ from jax_gpumem._epilogue.expression import (
     Node,
 )
 from jax_gpumem._epilogue.extraction import extract
+from jax_gpumem._gemm.cuda.scalar_code import function_source
 from tests.cuda_tools import disassembled
 from tests.helpers import needs_cuda_tools, spec
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import jax_gpumem as gm
 from jax_gpumem._card import Card
-from jax_gpumem._cuda.gemm import plan
 from jax_gpumem._gemm import budget, candidates, config_rules
+from jax_gpumem._gemm.cuda import plan
 from tests.gemm_kernels import arranged, planned
 from tests.helpers import ORDERS, absent_card, needs_cuda_tools, spec, subscripts
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import jax_gpumem as gm
 from jax_gpumem._cuda.buffer_kernel import divisor
-from jax_gpumem._permutation import simplify
+from jax_gpumem._ops.movement.permutation import simplify
 from tests.helpers import BF16, F32, ON_CUDA, ON_PALLAS
 from tests.movement.data import assert_same_bits, random_bits
 from tests.simulator.in_jax import SIMULATED

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import jax_gpumem as gm
-from jax_gpumem._ragged import Form
+from jax_gpumem._ops.ragged.forms import Form
 from tests.helpers import BF16, F16, F32, ROOT, absent_card, spec, stored_shapes, subscripts
 from tests.pallas import fused_kernels
 

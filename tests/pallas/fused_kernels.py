@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_gpumem as gm
-from jax_gpumem._contraction import Contraction
+from jax_gpumem._core.contraction import Contraction
 from jax_gpumem._epilogue.expression import OPERAND, PRODUCT, Expression, Node
 from jax_gpumem._gemm.arrangement import SWIZZLE_ATOM, Stack, arrange
 from jax_gpumem._gemm.fusion import Fusion
-from jax_gpumem.pallas import _gemm
+from jax_gpumem._ops.dense.pallas import gemm as _gemm
 from jax_gpumem.pallas._target import current_card
 from tests.helpers import BF16, F32, spec
 from tests.pallas.operations import accepted

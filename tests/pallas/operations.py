@@ -11,7 +11,7 @@ from jax import lax
 
 from jax_gpumem._epilogue.expression import DTYPES, FLOATS, OPERAND, OPERATIONS, Expression, Node
 from jax_gpumem._errors import Obstacle
-from jax_gpumem.pallas import _evaluate
+from jax_gpumem._ops.dense.pallas import evaluate as _evaluate
 
 BINARY = "add and atan2 div eq ge gt le lt max min mul ne nextafter or pow rem sub xor"
 NUMBERS = {

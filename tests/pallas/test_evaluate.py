@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jax_gpumem._epilogue.expression import FLOATS
-from jax_gpumem.pallas import _evaluate
+from jax_gpumem._ops.dense.pallas import evaluate as _evaluate
 from tests.helpers import BF16, F16, F32, on_cpu
 from tests.pallas.operations import accepted
 

@@ -9,7 +9,7 @@ import pytest
 
 import jax_gpumem as gm
 from jax_gpumem._epilogue import extraction
-from jax_gpumem.pallas import _evaluate
+from jax_gpumem._ops.dense.pallas import evaluate as _evaluate
 from tests.helpers import BF16, F16, F32, assert_same, integers, on_cpu, spec
 
 pytestmark = [pytest.mark.timeout(180, method="thread"), pytest.mark.slow]

@@ -6,7 +6,8 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jax_gpumem as gm
-from jax_gpumem.pallas import _gemm, _ring
+from jax_gpumem._ops.dense.pallas import gemm as _gemm
+from jax_gpumem.pallas import _ring
 from tests.helpers import assert_same, integers, on_cpu
 
 pytestmark = pytest.mark.timeout(180, method="thread")

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 import jax_gpumem as gm
-from jax_gpumem._rules.ragged import choice
+from jax_gpumem._ops.ragged import op
 from tests.gemm.conftest import place  # noqa: F401 (a fixture)
 from tests.helpers import ON_CUDA, ON_PALLAS
 
@@ -19,4 +19,4 @@ def kernels(place, monkeypatch):  # noqa: F811
     """Like `place`. The simulator runs only GEMMs, so there XLA adds the rows of a segment."""
     if place == "simulated":
         on_xla = lambda request: dataclasses.replace(request, implementation="xla")  # noqa: E731
-        monkeypatch.setattr(choice, "request_for_sums", on_xla)
+        monkeypatch.setattr(op, "request_for_sums", on_xla)

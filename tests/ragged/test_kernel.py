@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jax_gpumem as gm
-from jax_gpumem._ragged import Form
+from jax_gpumem._ops.ragged.forms import Form
 from tests.gemm.test_values import config
 from tests.helpers import BF16, F16, F32, assert_same, integers, into_poison
 from tests.ragged import reference

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jax_gpumem as gm
-from jax_gpumem._ragged import Form, group_bounds
+from jax_gpumem._ops.ragged.forms import Form, group_bounds
 from tests.helpers import BF16, F32, assert_same, integers, on_cpu, spec
 from tests.ragged import reference
 

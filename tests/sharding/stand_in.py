@@ -6,27 +6,27 @@ The simulator and the interpreter are host callbacks, which XLA's partitioner ca
 import dataclasses
 
 from jax_gpumem._card import HOPPER, Card
-from jax_gpumem._rules import lowering
+from jax_gpumem._core import lowering
 from tests.simulator.in_jax import pretend_to_have
 
 
 def stand_in_for_kernels(monkeypatch):
     """Returns a list, which gains the shapes of the operands of each kernel that is lowered."""
-    launched, decide = [], lowering.decide
+    launched, lower = [], lowering.whole
 
-    def decide_with_stand_in(primitive, site):
-        decision = decide(primitive, site)
-        if decision.choice.implementation == "xla":
-            return decision
+    def lower_with_stand_in(site):
+        lowered = lower(site)
+        if lowered.choice.implementation == "xla":
+            return lowered
         request = dataclasses.replace(site.request, implementation="xla")
-        in_xla = decide(primitive, dataclasses.replace(site, request=request)).rule
+        in_xla = lower(dataclasses.replace(site, request=request)).rule
 
         def rule(ctx, *values):
             launched.append([x.shape for x in site.operands])
             return in_xla(ctx, *values)
 
-        return decision._replace(rule=rule)
+        return lowered._replace(rule=rule)
 
     pretend_to_have(monkeypatch, Card(HOPPER))
-    monkeypatch.setattr(lowering, "decide", decide_with_stand_in)
+    monkeypatch.setattr(lowering, "whole", lower_with_stand_in)
     return launched

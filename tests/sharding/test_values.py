@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_gpumem as gm
 from jax_gpumem._epilogue import expression
-from jax_gpumem._rules.partition import evaluate
+from jax_gpumem._fusion import evaluate
 from tests.helpers import BF16, F32, assert_same, integers, needs_cuda_tools, on_cpu
 from tests.sharding import programs
 from tests.sharding.programs import (

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 from jax_gpumem._card import HOPPER, Card
+from jax_gpumem._core import define
+from jax_gpumem._core.target import Target, target_of
 from jax_gpumem._cuda import compiler, launcher
 from jax_gpumem._cuda.buffer_kernel import Kernel
 from jax_gpumem._cuda.launch import Launch
-from jax_gpumem._rules import lowering
-from jax_gpumem._rules.target import Target, target_of
 from tests.movement.emulator import emulator
 from tests.simulator import simulate
 
@@ -38,7 +38,7 @@ def pretend_to_have(monkeypatch, card):
     def on_the_card(ctx, on_cuda, requested):
         return Target("cuda", requested or card, target_of(ctx, True, card).partitioned)
 
-    monkeypatch.setattr(lowering, "target_of", on_the_card)
+    monkeypatch.setattr(define, "target_of", on_the_card)
 
 
 def simulate_launches(monkeypatch, card, run=simulate):

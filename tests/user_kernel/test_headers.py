@@ -8,7 +8,7 @@ import pytest
 
 import jax_gpumem as gm
 from jax_gpumem._cuda import nvrtc
-from jax_gpumem._user_kernel import revision, watch
+from jax_gpumem._ops.user_kernel import revision, watch
 from tests.helpers import F32, needs_cuda_tools, spec
 
 pytestmark = needs_cuda_tools

@@ -1,6 +1,7 @@
 """PyTorch source for what a kernel must compute. Its epilogues are those of gemm_kernels.py."""
 
-from jax_gpumem._ragged import Form, Side
+from jax_gpumem._core.contraction import Side
+from jax_gpumem._ops.ragged.forms import Form
 from tests.ragged.reference import spans
 
 _CASTS = {"bfloat16": "bfloat16", "float16": "half", "float32": "float"}

@@ -1,0 +1,1 @@
+"""What every op shares. Nothing here names a family of ops."""

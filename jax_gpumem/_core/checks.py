@@ -1,0 +1,33 @@
+"""Has `checkify`, `jax_debug_nans` and `jax_debug_infs` report for our ops what they do for JAX's.
+
+The ops still give their own results.
+"""
+
+from typing import Any
+
+import jax
+
+from jax_gpumem._core import jax_private
+from jax_gpumem._core.op import Op
+
+
+def is_debugging_values() -> bool:
+    return jax.config.jax_debug_nans or jax.config.jax_debug_infs
+
+
+def register(op: Op) -> None:
+    if op.checked_steps:
+        jax_private.check_steps_of(op.primitive, op.checked_steps)
+    elif op.checked_like:
+        jax_private.check_result_like(op.primitive, op.checked_like)
+
+
+def run_eagerly(op: Op, /, *operands: Any, **params: Any) -> Any:
+    """JAX looks at the result of each eager op. It runs a `jit` eagerly to find one at fault."""
+    if op.checked_steps and is_debugging_values():
+        op.checked_steps(*operands, **params)
+    try:
+        return op.run_eagerly(*operands, **params)
+    except FloatingPointError as error:
+        own = op.primitive.name
+        raise FloatingPointError(str(error).replace(own, op.checked_like or own)) from None

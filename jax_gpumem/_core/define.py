@@ -1,0 +1,52 @@
+"""Registers an op with JAX, and with our shared services."""
+
+import contextvars
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+from jax_gpumem._core import checkpoint, checks, jax_private, lowering
+from jax_gpumem._core.choice import Choice
+from jax_gpumem._core.kernel_op import KernelOp
+from jax_gpumem._core.op import OPS, Op, Site
+from jax_gpumem._core.partition.choice import partitioned
+from jax_gpumem._core.request import Request
+from jax_gpumem._core.target import target_of
+
+# While set, it is told of each choice and supplies the rule that lowers in its place.
+dry_run: contextvars.ContextVar[Callable[[Site, Choice], mlir.LoweringRule] | None] = (
+    contextvars.ContextVar("dry_run", default=None)
+)
+
+
+def define[O: Op](op: O) -> O:
+    primitive = op.primitive
+    OPS[primitive] = op
+    if isinstance(op, KernelOp):
+        primitive.def_abstract_eval(op.abstract_eval)
+    primitive.def_impl(functools.partial(checks.run_eagerly, op))
+    checks.register(op)
+    if op.as_jax_op:
+        jax_private.save_under_remat3(primitive, checkpoint.checkpoint_policy)
+    if op.expansion:
+        cuda = default = mlir.lower_fun(op.expansion, primitive.multiple_results)
+    else:
+        cuda, default = (functools.partial(_lower, op, on_cuda) for on_cuda in (True, False))
+    jax_private.show_devices_to_lowering(primitive)
+    jax_private.register_uncached_lowering(primitive, cuda=cuda, default=default)
+    return op
+
+
+def _lower(
+    op: Op, on_cuda: bool, ctx: Any, /, *values: ir.Value, request: Request, **params: Any
+) -> Any:
+    target = target_of(ctx, on_cuda, request.card)
+    site = Site(op, request, ctx.avals_in, ctx.avals_out, params, values, target)
+    may_launch = request.interpret or (target.card and request.implementation != "xla")
+    lowered = partitioned(site, ctx) if target.partitioned and may_launch else lowering.whole(site)
+    if substitute := dry_run.get():
+        return substitute(lowered.site, lowered.choice)(ctx, *values)
+    return lowered.rule(ctx, *values)

@@ -1,0 +1,238 @@
+"""Every use of JAX's private modules.
+
+Any release of JAX may rename these, so each is looked up by the feature that needs it. A feature
+that an op can do without warns once, and any other raises an `UnsupportedError`.
+"""
+
+import contextlib
+import functools
+import operator
+import pkgutil
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
+
+import jax
+import numpy as np
+from jax import ad_checkpoint
+from jax.extend import source_info_util
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+from jax_gpumem._errors import UnsupportedError
+
+
+@functools.cache
+def _required(name: str, loss: str) -> Any:
+    """`name` is as in "module:attribute". `loss` says what happens without it."""
+    try:
+        return pkgutil.resolve_name(f"jax._src.{name}")
+    except (ImportError, AttributeError):
+        raise UnsupportedError(
+            f"JAX {jax.__version__} has no jax._src.{name.replace(':', '.')}, so {loss}. Upgrade"
+            " jax_gpumem, or install an earlier JAX."
+        ) from None
+
+
+@functools.cache
+def _optional(name: str, loss: str) -> Any:
+    try:
+        return _required(name, loss)
+    except UnsupportedError as error:
+        warnings.warn(str(error), stacklevel=2)
+        return None
+
+
+def run_through_xla(primitive: Primitive, *operands: jax.Array, **params: Any) -> Any:
+    apply = _required("dispatch:apply_primitive", "jax_gpumem's ops run only under jax.jit")
+    return apply(primitive, *operands, **params)
+
+
+def show_devices_to_lowering(primitive: Primitive) -> None:
+    """Without this, `axis_context.device_assignment` is None in the lowering rule."""
+    loss = "jax_gpumem plans for this process's GPUs, and leaves ops on Auto mesh axes to XLA"
+    if (shown := _optional("dispatch:prim_requires_devices_during_lowering", loss)) is not None:
+        shown.add(primitive)
+
+
+_PARTITIONING = (
+    "custom_partitioning:_custom_partitioning_lowering_rule",
+    "custom_partitioning:_sharding_callbacks",
+    "named_sharding:NamedSharding._to_xla_hlo_sharding",
+    "lib:xla_client.Traceback",
+)
+
+
+def _partitioning() -> list[Any]:
+    loss = "jax_gpumem cannot split its kernels over Auto mesh axes"
+    return [_optional(name, loss) for name in _PARTITIONING]
+
+
+def partitioner_is_shardy() -> bool:
+    """Whether XLA can call back to split an op. JAX 0.11 can still be set to use GSPMD."""
+    is_shardy = getattr(jax.config, "jax_use_shardy_partitioner", True)
+    return is_shardy and all(x is not None for x in _partitioning())
+
+
+def lower_custom_partitioning(
+    ctx: mlir.LoweringRuleContext, op: Callable[..., Any], key: str, values: Sequence[Any]
+) -> Sequence[ir.Value]:
+    """Lowers a `custom_partitioning` with `key` for the name of its callback.
+
+    JAX would use the callback's address, and so its persistent compilation cache would never hit.
+    """
+    lower, callbacks, *_ = _partitioning()
+    (equation,) = jax.make_jaxpr(op)(*ctx.avals_in).eqns
+    results = lower(ctx, *values, **equation.params)
+    attributes = results[0].owner.attributes
+    own = callbacks[attributes["backend_config"].value.encode()]
+    ctx.module_context.add_keepalive(callbacks.setdefault(key.encode(), own))
+    # Twice, since jax_remove_custom_partitioning_ptr_from_cache_key hides the first from the cache.
+    attributes["backend_config"] = attributes["jax_gpumem.key"] = ir.StringAttr.get(key)
+    return results
+
+
+def without_tracebacks() -> contextlib.AbstractContextManager[Any]:
+    """XLA drops the frames of a module from a callback, and warns of each op that has one."""
+    *_, empty_traceback = _partitioning()
+    return source_info_util.user_context(empty_traceback())
+
+
+def tile_of_each_device(sharding: Any, rank: int) -> list[tuple[int, ...]]:
+    """By the device's place in the program. Empty if the array is not tiled."""
+    hlo = sharding._to_xla_hlo_sharding(rank)
+    if not hlo.is_tiled():
+        return []
+    places = np.argsort(hlo.tile_assignment_devices())
+    return [*zip(*np.unravel_index(places, hlo.tile_assignment_dimensions())[:rank], strict=True)]
+
+
+_NO_INTERPRETER = "jax_gpumem cannot interpret Pallas kernels"
+
+
+def gpu_interpreter() -> Any:
+    """The module that holds its findings and its state."""
+    return _required("pallas.mosaic_gpu.interpret.gpu_callbacks", _NO_INTERPRETER)
+
+
+@contextlib.contextmanager
+def interpreter_threads_on(device: jax.Device) -> Iterator[None]:
+    """They would use the default device, and hang if that is a GPU that is waiting for them."""
+    thread_map = _required("pallas.mosaic.interpret.thread_map", _NO_INTERPRETER)
+    run = _required("pallas.mosaic.interpret.thread_map:_run_jaxpr", _NO_INTERPRETER)
+
+    def run_on_device(*args: Any) -> None:
+        with jax.default_device(device):
+            run(*args)
+
+    vars(thread_map)["_run_jaxpr"] = run_on_device
+    try:
+        with jax.default_device(device):
+            yield
+    finally:
+        vars(thread_map)["_run_jaxpr"] = run
+
+
+def register_uncached_lowering(
+    primitive: Primitive, *, cuda: mlir.LoweringRule, default: mlir.LoweringRule
+) -> None:
+    """Registers rules that see their real operands, not the arguments of a cached function."""
+    # Registered by platform, uncached rules fail in a multi-platform export: JAX hands itself
+    # `avals_out` as a tuple where it needs a list.
+    loss = "jax_gpumem's ops can be exported for only one platform at a time"
+    if (by_platform := _optional("interpreters.mlir:lower_per_platform", loss)) is None:
+        mlir.register_lowering(primitive, cuda, platform="cuda", cacheable=False)
+        mlir.register_lowering(primitive, default, cacheable=False)
+        return
+
+    def rule(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+        ctx = ctx.replace(avals_out=list(ctx.avals_out))
+        rules = {"cuda": cuda}
+        return by_platform(ctx, primitive.name, rules, default, frozenset(), *operands, **params)
+
+    mlir.register_lowering(primitive, rule, cacheable=False)
+
+
+def cached_while_first_argument_lives[F: Callable[..., Any]](function: F) -> F:
+    """JAX's settings are part of the key, and `jax.clear_caches` empties it."""
+    cache = _optional("util:weakref_lru_cache", "accelerate takes longer over repeated calls")
+    return cast(F, cache(function)) if cache else function
+
+
+def jitted_again(jitted: Any, transform: Callable[[Any], Any]) -> Any:
+    """For a result of `jax.jit`, the same `jit` of its function transformed. Otherwise None."""
+    if not isinstance(jitted, type(jax.jit(abs))):
+        return None
+    loss = "accelerate cannot take a jitted function; write jax.jit(gm.accelerate(fn))"
+    jit = _required("pjit:_cpp_pjit", loss)
+    try:
+        function, settings = operator.attrgetter("_fun", "_jit_info")(jitted)
+    except AttributeError as error:
+        raise UnsupportedError(f"In JAX {jax.__version__}, {error}, so {loss}.") from None
+    return jit(transform(function), settings)
+
+
+_UNCHECKED = "checkify does not see into jax_gpumem's ops"
+
+
+def check_result_like(primitive: Primitive, name: str) -> None:
+    """Has `checkify` look for NaN in the result, if it does so for JAX's primitive of that name."""
+    rules, check = (_optional(f"checkify:{x}", _UNCHECKED) for x in ("error_checks", "check_nans"))
+    namesake = next((x for x in rules or () if x.name == name), None)
+
+    def rule(context: Any, error: Any, enabled: Any, *operands: Any, **params: Any) -> Any:
+        result = primitive.bind(*operands, **params)
+        return check(namesake, context, error, enabled, result), result
+
+    if check and namesake:
+        rules[primitive] = rule
+
+
+def check_steps_of(primitive: Primitive, steps: Callable[..., Any]) -> None:
+    """Has `checkify` report the errors of `steps`, which takes what the primitive does."""
+    rules, check = (
+        _optional(f"checkify:{x}", _UNCHECKED) for x in ("error_checks", "checkify_jaxpr")
+    )
+
+    def rule(context: Any, error: Any, enabled: Any, *operands: Any, **params: Any) -> Any:
+        jaxpr = jax.make_jaxpr(functools.partial(steps, **params))(*operands)
+        error, _ = check(context, jaxpr, enabled, error, *operands)
+        return error, primitive.bind(*operands, **params)
+
+    if check and rules:
+        rules[primitive] = rule
+
+
+def save_under_remat3(primitive: Primitive, translate: Callable[[Any], Any]) -> None:
+    """`jax_remat3` consults a policy only for primitives that have a rule.
+
+    `translate` makes a policy recognise this one.
+    """
+    loss = "under jax_remat3 no policy can save jax_gpumem's products"
+
+    def rule(trace: Any, *operands: Any, **params: Any) -> Any:
+        compute = functools.partial(primitive.bind, **params)
+        results, kept, home = compute(*operands), None, None
+        answer = trace.policy and translate(trace.policy)(
+            primitive, *map(jax.typeof, operands), **params
+        )
+        if isinstance(answer, ad_checkpoint.Offloadable):
+            space = _required("core:mem_kind_to_space", loss)
+            kept, home = jax.device_put(results, space(answer.dst)), space(answer.src)
+        elif answer and answer is not ad_checkpoint.Recompute:
+            kept = results
+
+        def again(kept: Any, *operands: Any) -> Any:
+            if kept is None:
+                return compute(*operands)
+            with_tangent_of = _required("ad_checkpoint:primal_left_tangent_right", loss)
+            kept = kept if home is None else jax.device_put(kept, home)
+            return jax.tree.map(with_tangent_of, kept, compute(*operands))
+
+        if jax.__version_info__ < (0, 12):
+            return results, functools.partial(again, kept)
+        return results, kept, again
+
+    if (rules := _optional("interpreters.remat:rules", loss)) is not None:
+        rules[primitive] = rule

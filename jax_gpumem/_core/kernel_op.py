@@ -1,0 +1,152 @@
+"""The one sequence by which an op with kernels chooses between those and XLA."""
+
+import abc
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax.core import ShapedArray
+
+from jax_gpumem._card import HOPPER, Card
+from jax_gpumem._core.choice import (
+    BY_NAME,
+    Choice,
+    Function,
+    card_to_compile_for,
+    check_has_tma,
+    check_measured,
+    require_components,
+)
+from jax_gpumem._core.op import Op, Site
+from jax_gpumem._core.request import Config, Request
+from jax_gpumem._core.target import Target
+from jax_gpumem._errors import MissingComponent, Obstacle
+from jax_gpumem._options import Implementation, Options, exactly
+
+_EMPTY = "an empty array needs no kernel"
+
+
+class Plan(NamedTuple):
+    """A kernel that is ready to be traced."""
+
+    function: Function
+    why_default: Callable[[], str]
+    """Why it beats XLA. Raises an `Obstacle` if it may not, and so must be asked for by name."""
+    config: Config = None
+    notes: str = ""
+    """For `explain`. Each starts with a semicolon."""
+
+
+class KernelOp[Problem](Op, abc.ABC):
+    """Any step raises an `Obstacle` to leave the op to XLA, or to refuse a named kernel."""
+
+    @abc.abstractmethod
+    def reference(self, *operands: jax.Array, request: Request, **params: Any) -> Any:
+        """What the op means, in JAX's own ops."""
+
+    def admit(self, site: Site, card: Card) -> None:
+        """Whether any kernel is to be considered on this card."""
+        check_has_tma(card)
+        if site.request.implementation is None:
+            check_measured(card)
+
+    @abc.abstractmethod
+    def problem(self, site: Site, implementation: Implementation) -> Problem | None:
+        """A kernel's view of the site, whatever the card. None if there is nothing to compute."""
+
+    @abc.abstractmethod
+    def plan(
+        self, site: Site, implementation: Implementation, problem: Problem, card: Card
+    ) -> Plan: ...
+
+    def when_empty(self, site: Site) -> Function:
+        return functools.partial(self.reference, request=site.request, **site.params)
+
+    def result_types(self, *operands: ShapedArray, **params: Any) -> list[ShapedArray]:
+        return jax.make_jaxpr(functools.partial(self.reference, **params))(*operands).out_avals
+
+    def check_while_tracing(self, site: Site) -> None:
+        """Refuses what no GPU could run, at the user's own line rather than at lowering."""
+        if site.request.implementation in ("cuda", "pallas"):
+            self.problem(site, site.request.implementation)
+
+    def abstract_eval(self, *operands: ShapedArray, request: Request, **params: Any) -> Any:
+        results = self.result_types(*operands, request=request, **params)
+        try:
+            self.check_while_tracing(
+                Site(self, request, operands, results, params, [None] * len(operands))
+            )
+        except Obstacle as obstacle:
+            request.allow_fallback(obstacle)
+        return results if self.primitive.multiple_results else results[0]
+
+    def choose(self, site: Site) -> Choice:
+        request = site.request
+        xla = functools.partial(self.reference, request=request, **site.params)
+        if request.implementation == "xla":
+            return Choice("xla", BY_NAME, xla)
+        try:
+            card = _card(request, site.target)
+            self.admit(site, card)
+            choice = self._choose_installed(site, card)
+        except Obstacle as obstacle:
+            request.allow_fallback(obstacle)
+            return Choice("xla", str(obstacle), xla)
+
+        def for_this_card(*operands: jax.Array) -> jax.Array | list[jax.Array]:
+            with exactly(Options(card, request.interpret)):
+                return choice.function(*operands)
+
+        reason = choice.reason + ("; it is interpreted on the CPU" if request.interpret else "")
+        return dataclasses.replace(choice, function=for_this_card, reason=reason)
+
+    def _choose_installed(self, site: Site, card: Card) -> Choice:
+        """Pallas stands in where the CUDA kernels lack a component."""
+        if site.request.implementation == "pallas":
+            return self._choose_kernel(site, "pallas", card)
+        try:
+            require_components(card)
+        except MissingComponent as missing:
+            site.request.allow_fallback(missing)
+            _warn_once(str(missing))
+            try:
+                choice = self._choose_kernel(site, "pallas", card)
+            except Obstacle as obstacle:
+                raise Obstacle(f"{missing}. As for Pallas, {obstacle}") from None
+            return dataclasses.replace(choice, reason=str(missing))
+        return self._choose_kernel(site, "cuda", card)
+
+    def _choose_kernel(self, site: Site, implementation: Implementation, card: Card) -> Choice:
+        named, config = site.request.implementation, site.request.config
+        if (problem := self.problem(site, implementation)) is None:
+            return Choice(named or "xla", _EMPTY, self.when_empty(site), keeps_types=True)
+        if config is not None:
+            self.check_config(config, card)
+        plan = self.plan(site, implementation, problem, card)
+        reason = (
+            BY_NAME if named else plan.why_default() if config is None else "a config was given"
+        )
+        return Choice(implementation, reason + plan.notes, plan.function, plan.config)
+
+    def check_config(self, config: Config, card: Card) -> None:
+        """For an op that takes one. Tracing may have checked it against another card."""
+        raise NotImplementedError(f"{self} takes no config")
+
+
+def _card(request: Request, target: Target) -> Card:
+    if request.interpret:
+        return request.card or Card(HOPPER)
+    if request.implementation == "pallas" and target.platform != "cuda":
+        raise Obstacle(
+            f"the platform is {target.platform}, and the kernel needs an NVIDIA GPU or"
+            " options(interpret=True)"
+        )
+    return card_to_compile_for(target)
+
+
+@functools.cache
+def _warn_once(fault: str) -> None:
+    warnings.warn(f"{fault}. Until then, jax_gpumem's ops run on Pallas or XLA.", stacklevel=2)

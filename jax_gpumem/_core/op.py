@@ -1,0 +1,106 @@
+"""The record through which every shared service reaches an op, and the list of those records."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+
+from jax_gpumem._card import Card
+from jax_gpumem._core import jax_private
+from jax_gpumem._core.choice import Choice
+from jax_gpumem._core.contraction import Labels
+from jax_gpumem._core.memory_order import memory_order
+from jax_gpumem._core.partition.factors import Factors
+from jax_gpumem._core.request import Request
+from jax_gpumem._core.search_space import SearchSpace
+from jax_gpumem._core.target import UNKNOWN, Target
+from jax_gpumem._options import Implementation
+
+if TYPE_CHECKING:
+    from jax_gpumem._rewriting.rewrite import Rewrite
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """One use of an op in a program."""
+
+    op: "Op"
+    request: Request
+    operands: Sequence[ShapedArray]
+    results: Sequence[ShapedArray]
+    params: dict[str, Any]
+    """The primitive's, but for `request`."""
+    values: Sequence[ir.Value | None]
+    """The operands in the module being lowered, which show what produced them."""
+    target: Target = UNKNOWN
+
+    def memory_order(self, operand: int, labels: Labels) -> Labels:
+        """`labels`, which name that operand's axes, in the order of the array that it views."""
+        value = self.values[operand]
+        return labels if value is None else memory_order(value, labels)
+
+    def __str__(self) -> str:
+        return self.op.signature(self)
+
+
+class Op:
+    """One of our primitives. `define` registers it, and most subclass `KernelOp`.
+
+    The primitive has a `request` among its parameters. Derivatives and `vmap` differ from op to
+    op, and so are registered with JAX directly.
+    """
+
+    primitive: Primitive
+    expansion: Callable[..., Any] | None = None
+    """If given, the op lowers to this function of our other ops, which make their own choices."""
+    rewrites: Sequence["Rewrite"] = ()
+    """The patterns of JAX's own ops that `accelerate` replaces by it."""
+    axes: Callable[..., Factors] | None = None
+    """How it splits between devices, from the operands' types and all parameters but `request`.
+
+    With None, every device gets whole arrays.
+    """
+    when_split_apart = ""
+    """What `explain` says where the shards run another op in its place."""
+    as_jax_op: Callable[..., tuple[Primitive, Sequence[Any], dict[str, Any]]] | None = None
+    """What a checkpoint policy is asked about, from the operands' types and the parameters."""
+    checked_like: str | None = None
+    """The primitive of JAX's whose check for NaN applies to the result."""
+    checked_steps: Callable[..., Any] | None = None
+    """Called as the primitive is, it runs in JAX the hidden steps at which a check can fail."""
+
+    def choose(self, site: Site) -> Choice:
+        raise NotImplementedError(f"{self} needs either an expansion or a choice")
+
+    def run_eagerly(self, *operands: jax.Array, **params: Any) -> Any:
+        return jax_private.run_through_xla(self.primitive, *operands, **params)
+
+    def signature(self, site: Site) -> str:
+        """Names the site in `explain`."""
+        return signature_of(site.operands, site.results)
+
+    def fingerprint(self, params: dict[str, Any], card: Card | None) -> object:
+        """All but the types that decides what it runs. Its repr is the same in every process."""
+        return sorted(x for x in params.items() if x[0] != "out_sharding")
+
+    def search(self, site: Site) -> Callable[[Implementation, Card], SearchSpace] | None:
+        """What `autotune` measures, if anything. It reports an `Obstacle` as an excuse."""
+        return None
+
+    def __repr__(self) -> str:
+        return self.primitive.name
+
+
+OPS: dict[Primitive, Op] = {}
+
+
+def signature_of(operands: Sequence[ShapedArray], results: Sequence[ShapedArray]) -> str:
+    before, after = (
+        [f"{x.dtype}[{','.join(map(str, x.shape))}]" for x in avals]
+        for avals in (operands, results)
+    )
+    return " ".join([*before, "->", *after])

@@ -1,0 +1,1 @@
+"""Runs an op on each device's shards, as its `axes` allow."""

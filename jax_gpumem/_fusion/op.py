@@ -1,0 +1,185 @@
+"""The record of the fused primitive: one kernel, or else products whose epilogue is XLA's."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+
+from jax_gpumem._card import Card
+from jax_gpumem._core.choice import Choice, Function
+from jax_gpumem._core.contraction import Labels
+from jax_gpumem._core.define import define
+from jax_gpumem._core.kernel_op import Plan
+from jax_gpumem._core.op import Site
+from jax_gpumem._epilogue.expression import FLOATS, Expression
+from jax_gpumem._errors import Obstacle, UnsupportedError
+from jax_gpumem._fusion.axes import fused_axes
+from jax_gpumem._fusion.operands import without_unit_axes
+from jax_gpumem._fusion.primitive import Epilogue, fused_p, result_dtype, run_unfused
+from jax_gpumem._fusion.product import Kernel, ProductOp
+from jax_gpumem._gemm.arrangement import Arrangement
+from jax_gpumem._gemm.fusion import Fusion, as_one_product, operand_stack
+from jax_gpumem._gemm.op import GemmOp
+from jax_gpumem._options import Implementation
+
+
+class Fused(GemmOp[Arrangement]):
+    primitive = fused_p
+    axes = staticmethod(fused_axes)
+    when_split_apart = "XLA runs the epilogue, because devices share the sum"
+
+    def reference(self, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+        return run_unfused(None, *operands, **params)
+
+    checked_steps = reference
+
+    def abstract_eval(self, *_: ShapedArray, **params: Any) -> list[ShapedArray]:
+        avals, dtype = params["epilogue"].jaxpr.out_avals, params["dtype"]
+        return [x.update(dtype=result_dtype(x.dtype, dtype), weak_type=False) for x in avals]
+
+    def run_eagerly(self, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+        """Each call traces the epilogue anew. An earlier one that is equal spares a compilation."""
+        epilogue = params["epilogue"]
+        if not (found := epilogue.extraction).prepared:
+            earlier = _first_with((found.expression, found.leaves, *epilogue.jaxpr.in_avals))
+            earlier[:] = earlier or [epilogue]
+            params["epilogue"] = earlier[0]
+        return super().run_eagerly(*operands, **params)
+
+    def as_jax_op(self, *types: Any, product: Any, **params: Any) -> Any:
+        return product.as_jax_op(*types, **params)
+
+    def signature(self, site: Site) -> str:
+        return site.params["product"].signature(site)
+
+    def fingerprint(self, params: dict[str, Any], card: Card | None) -> object:
+        found = params["epilogue"].extraction
+        meaning = {"epilogue": (found.expression, found.leaves)}
+        return params["product"].fingerprint(params | meaning, card)
+
+    def search(self, site: Site) -> None:
+        if site.params["product"].search(_product(site, 0)):
+            raise Obstacle("it has an epilogue")
+
+    def choose(self, site: Site) -> Choice:
+        try:
+            fused = super().choose(site)
+        except UnsupportedError as error:
+            if not site.request.is_from_accelerate:
+                raise
+            # The caller of `accelerate` named a kernel for the product, and asked for no epilogue.
+            return self._unfused(site, str(error.__context__))
+        return self._unfused(site, fused.reason) if fused.implementation == "xla" else fused
+
+    def when_empty(self, site: Site) -> Function:
+        return functools.partial(self.reference, request=site.request, **site.params)
+
+    def _unfused(self, site: Site, cause: str) -> Choice:
+        alone = _product(site, 0)
+        if (dtype := site.request.plain_dtype) is not None:
+            params = alone.params | {"preferred_element_type": dtype}
+            results = (alone.results[0].update(dtype=dtype),)
+            alone = dataclasses.replace(alone, params=params, results=results)
+        first = alone.op.choose(alone)
+        reason = f"XLA runs the epilogue, because {cause}"
+        reason += f"; as for the product, {first.reason}" * (first.reason != cause)
+        function = functools.partial(self.reference, request=site.request, **site.params)
+        return dataclasses.replace(first, reason=reason, function=function, keeps_types=True)
+
+    def admit(self, site: Site, card: Card) -> None:
+        site.params["product"].admit_fused(_product(site, 0), card)
+
+    def problem(self, site: Site, implementation: Implementation) -> Arrangement | None:
+        # A kernel stores all its results in one float type. Each of those holds any 8-bit integer.
+        is_wide = any(x.dtype not in FLOATS and x.dtype.itemsize > 1 for x in site.results)
+        stored_as = jnp.dtype(jnp.float32) if is_wide else site.params["dtype"]
+        alone, labels = _product(site, 0), _operand_labels(site)
+        problem = site.params["product"].problem(alone, implementation, stored_as, labels)
+        if problem is not None and problem.is_symbolic:
+            raise Obstacle("the shapes are symbolic, and an epilogue's operands need fixed strides")
+        return problem
+
+    def plan(
+        self, site: Site, implementation: Implementation, problem: Arrangement, card: Card
+    ) -> Plan:
+        epilogue: Epilogue = site.params["epilogue"]
+        product: ProductOp[Arrangement] = site.params["product"]
+        request, alone, found = site.request, _product(site, 0), epilogue.extraction
+        is_ours_to_choose = request.implementation is None and request.config is None
+        if is_ours_to_choose and (calls := found.expression.calls):
+            raise Obstacle(f"the kernel has too few warps to be quick at {calls[0]}")
+        labels = _operand_labels(site)
+        dtypes = [site.operands[1 + epilogue.products + leaf.source].dtype for leaf in found.leaves]
+
+        def kernel_for(expression: Expression) -> Kernel:
+            if implementation == "pallas" and expression.products > 1:
+                raise Obstacle("the Pallas kernel makes one product")
+            stacks = tuple(map(functools.partial(operand_stack, problem), labels, dtypes))
+            return product.kernel(alone, implementation, problem, card, Fusion(expression, stacks))
+
+        note, expression = "", found.expression.with_results_as_floats()
+        second: Choice | None = None
+        try:
+            kernel = kernel_for(expression)
+        except Obstacle as obstacle:
+            if epilogue.products == 1:
+                raise
+            # A launch of its own makes the second product, and the epilogue reads it.
+            named = dataclasses.replace(request, implementation=implementation)
+            second = product.choose(_product(dataclasses.replace(site, request=named), 1))
+            labels.append(product.result_labels(alone))
+            dtypes.append(jnp.dtype(jnp.float32))
+            kernel = kernel_for(expression.with_product_as_operand(len(found.leaves)))
+            note = f"; the gate takes two launches, because {obstacle}"
+
+        def why_default() -> str:
+            whole = as_one_product(problem, 1 if second else epilogue.products)
+            return product.why_default(alone, whole, kernel.config, card, fused=True)
+
+        def function(lhs: jax.Array, *rest: jax.Array) -> list[jax.Array]:
+            rhs, sources = rest[: epilogue.products], rest[epilogue.products :]
+            routing = product.routing_among(rest, site.params)
+            operands = [without_unit_axes(sources[x.source], x.axes) for x in found.leaves]
+            if second is not None:
+                operands += jax.tree.leaves(second.function(lhs, rhs[1], *routing))
+                rhs = rhs[:1]
+            stored = kernel.run(lhs, rhs, routing, list(zip(operands, labels, strict=True)))
+            return [_restored(x, y.dtype) for x, y in zip(stored, site.results, strict=True)]
+
+        return Plan(function, why_default, kernel.config, note + kernel.notes)
+
+
+def _product(site: Site, number: int) -> Site:
+    """One product alone, in float32."""
+    params = dict(site.params)
+    product, epilogue, _ = map(params.pop, ("product", "epilogue", "dtype"))
+    places = 0, 1 + number, *product.routing_among(range(len(site.operands)), params)
+    operands, values = [site.operands[i] for i in places], [site.values[i] for i in places]
+    results = (epilogue.jaxpr.in_avals[number],)
+    return Site(product, site.request, operands, results, params, values, site.target)
+
+
+def _operand_labels(site: Site) -> list[Labels]:
+    """The axes of the product along which each of the epilogue's operands lies."""
+    out = site.params["product"].result_labels(_product(site, 0))
+    leaves = site.params["epilogue"].extraction.leaves
+    return [tuple(out[axis] for axis in leaf.axes if axis is not None) for leaf in leaves]
+
+
+@functools.lru_cache(maxsize=256)
+def _first_with(_meaning: object) -> list[Epilogue]:
+    return []
+
+
+def _restored(stored: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Undoes `Expression.with_results_as_floats`."""
+    is_bits = dtype not in FLOATS and dtype.itemsize == 4
+    return lax.bitcast_convert_type(stored, dtype) if is_bits else stored.astype(dtype)
+
+
+define(Fused())

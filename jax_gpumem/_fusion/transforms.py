@@ -1,0 +1,100 @@
+"""Transposition, vmap and the removal of unused results, for the fused primitive."""
+
+import functools
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+from jax.interpreters import ad, batching, partial_eval
+
+from jax_gpumem._core.looped_vmap import batch_in_a_loop
+from jax_gpumem._errors import Obstacle
+from jax_gpumem._fusion.primitive import Arrays, Epilogue, Products, fuse, fused_p, run_unfused
+from jax_gpumem._fusion.product import ProductOp
+
+
+def _transpose(cotangents: Sequence[Any], *arguments: Any, **params: Any) -> list[Any]:
+    """For `jax.linear_transpose`, of a product whose epilogue is linear."""
+    unknown = {i: x.aval for i, x in enumerate(arguments) if ad.is_undefined_primal(x)}
+
+    def linear(given: dict[int, jax.Array]) -> Arrays:
+        known = (given.get(i, x) for i, x in enumerate(arguments))
+        return run_unfused(Obstacle("it is transposed"), *known, **params)
+
+    (found,) = jax.linear_transpose(linear, unknown)([*map(ad.instantiate_zeros, cotangents)])
+    return [found.get(i) for i in range(len(arguments))]
+
+
+def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> Any:
+    """Results that need no unknown value must stay known, or a linear function would not seem so.
+
+    That happens where `accelerate` fuses a tangent's product with the value's.
+    """
+    epilogue, product = params["epilogue"], params["product"]
+    is_unknown = [not x.is_known() for x in tracers]
+    lhs, rhs, operands = epilogue.split(is_unknown)
+    shared, flow = lhs or any(product.routing_among(is_unknown, params)), epilogue.extraction.flow
+    unknown = {*compress(flow.inputs, [*(shared or x for x in rhs), *operands])}
+    for value in flow.values:
+        if unknown.intersection(value.arguments):
+            unknown.add(value)
+    if not unknown or unknown.issuperset(flow.outputs) or not params["request"].is_from_accelerate:
+        return trace.default_process_primitive(fused_p, tracers, params)
+    with core.set_current_trace(trace):
+        return run_unfused(Obstacle("only a part of it is linear"), *tracers, **params)
+
+
+def _batch(
+    axis_data: Any,
+    arguments: Arrays,
+    axes: Sequence[int | None],
+    *,
+    epilogue: Epilogue,
+    dtype: np.dtype,
+    product: ProductOp[Any],
+    **params: Any,
+) -> tuple[Arrays, list[int | None]]:
+    count = len(epilogue.jaxpr.out_avals)
+    every: dict[str, Any] = params | {"epilogue": epilogue, "dtype": dtype, "product": product}
+    if (batch := product.batcher(params)) is None or all(axis is None for axis in axes):
+        return batch_in_a_loop(fused_p.bind, axis_data, arguments, axes, **every)
+    vmap = functools.partial(
+        jax.vmap,
+        axis_name=axis_data.name,
+        axis_size=axis_data.size,
+        spmd_axis_name=axis_data.spmd_name,
+    )
+    matrices = 1 + epilogue.products
+    own, own_axes = ([*x[:matrices], *product.routing_among(x, params)] for x in (arguments, axes))
+    try:
+        own, params = batch(axis_data, own, own_axes)
+    except Obstacle as obstacle:
+        unfused = functools.partial(run_unfused, obstacle, **every)
+        return vmap(unfused, tuple(axes))(*arguments), [0] * count
+    products = Products(product, own[0], own[1:matrices], params, own[matrices:])
+    mapped, operands = vmap(epilogue, (0, epilogue.split(axes)[2])), epilogue.split(arguments)[2]
+    return fuse(products, lambda *sums: mapped(sums, operands), dtype), [0] * count
+
+
+def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    """Under `checkpoint`, the first pass then writes no slopes."""
+    equation = rest[-1]  # JAX 0.12 passes another argument before it.
+    old, inputs = equation.params["epilogue"], [any(used)] * len(equation.invars)
+    if not any(used):
+        return inputs, None
+    # With fewer prepared values, the arguments would no longer match.
+    if all(used) or old.extraction.prepared:
+        return inputs, equation
+    new = Epilogue(old.jaxpr.replace(outvars=[*compress(old.jaxpr.outvars, used)]), old.products)
+    return inputs, equation.replace(
+        outvars=[*compress(equation.outvars, used)], params=equation.params | {"epilogue": new}
+    )
+
+
+ad.primitive_transposes[fused_p] = _transpose
+batching.fancy_primitive_batchers[fused_p] = _batch
+partial_eval.custom_partial_eval_rules[fused_p] = _partial_eval
+partial_eval.dce_rules[fused_p] = _drop_unused

@@ -1,0 +1,60 @@
+"""The source and the launch of each GEMM in ffi/kernels/."""
+
+import dataclasses
+
+import jax
+
+from jax_gpumem._card import Card
+from jax_gpumem._errors import Obstacle
+from jax_gpumem._gemm import budget, config_rules, fused_planner, planner
+from jax_gpumem._gemm.arrangement import Arrangement
+from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._gemm.cuda.finish_parts import run_split
+from jax_gpumem._gemm.cuda.kernel import Gemm
+from jax_gpumem._gemm.cuda.mma_sync import MmaSyncGemm
+from jax_gpumem._gemm.cuda.with_tma import BlackwellGemm, HopperGemm, HopperSplitGemm
+from jax_gpumem._gemm.fusion import Fusion, as_one_product
+
+_MAX_GRID = 2**31 - 1
+
+
+def plan(
+    problem: Arrangement, config: GemmConfig | None, card: Card, fusion: Fusion | None = None
+) -> Gemm:
+    """Completes `config`, or picks one. Raises an `Obstacle` if the card cannot run it."""
+    if config is None and fusion is not None:
+        config = fused_planner.choose_config(problem, fusion, card)
+    config = config or planner.choose_config(problem, card)
+    config_rules.check_for_card(config, card)
+    if problem.is_symbolic:
+        # Its grid and its strides would need sizes.
+        if not budget.is_persistent(config):
+            raise Obstacle(
+                "the shapes are symbolic, which rules out mma_sync, a split K and tiles under 64"
+            )
+    else:
+        config = budget.with_k_parts_cut(config, problem)
+    products, tma_operands = 1, 0
+    if fusion is not None:
+        products = fusion.expression.products
+        config, tma_operands = fused_planner.fitted(problem, fusion, config, card)
+    config = budget.with_stages(config, card)
+    ctas = budget.blocks(as_one_product(problem, products), config) * budget.cluster_size(config)
+    one_cluster_per_block = not problem.is_symbolic and ctas <= _MAX_GRID
+
+    if not budget.is_persistent(config):
+        if not one_cluster_per_block:
+            raise Obstacle(f"tiles of {config.tile_m} x {config.tile_n} would need 2^31 CTAs")
+        kernel = MmaSyncGemm if config.mma_sync else HopperSplitGemm
+        return kernel(problem.with_result_unpadded(), config, card, fusion)
+    if (card.has_tmem or config.direct_store) and not problem.is_symbolic:
+        problem = problem.with_result_unpadded()
+    if not card.has_tmem:
+        return HopperGemm(problem, config, card, fusion, tma_operands)
+    if not one_cluster_per_block:  # Cluster launch control needs that.
+        config = dataclasses.replace(config, static_schedule=True)
+    return BlackwellGemm(problem, config, card, fusion, tma_operands)
+
+
+def run_fused(gemm: Gemm, *inputs: jax.Array) -> list[jax.Array]:
+    return run_split(gemm, *inputs) if gemm.config.split_k > 1 else gemm.run(*inputs)

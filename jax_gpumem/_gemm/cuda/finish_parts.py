@@ -1,0 +1,67 @@
+"""The kernel that applies an epilogue to the workspace of a split K."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jax_gpumem._cuda.entry_point import Argument, u32, u64
+from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._gemm.cuda import arguments
+from jax_gpumem._gemm.cuda.kernel import A, B, Gemm, Operand
+
+_ROWS, _WARP_THREADS, _MAX_WIDTH = 4, 32, 4
+_WORKSPACE = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class FinishParts(Gemm):
+    """It takes `a` and `b` for their sizes alone, then the workspace and the operands."""
+
+    parts: int = 1
+
+    header, template = "gemm/finish_parts.cuh", "FinishParts"
+
+    @classmethod
+    def after(cls, gemm: Gemm) -> "FinishParts":
+        width = math.gcd(gemm.problem.n.size, _MAX_WIDTH)
+        tiling = GemmConfig(tile_m=_ROWS, tile_n=width * _WARP_THREADS, cluster_m=1, band=1)
+        return cls(gemm.problem, tiling, gemm.card, gemm.fusion, parts=gemm.config.split_k)
+
+    @property
+    def name(self) -> str:
+        return "gpumem_finish_parts"
+
+    @property
+    def _input_count(self) -> int:
+        return _WORKSPACE + 1
+
+    @property
+    def _threads(self) -> int:
+        return _ROWS * _WARP_THREADS
+
+    @property
+    def _shared_bytes(self) -> int:
+        return 0
+
+    @property
+    def _operands(self) -> tuple[Operand, Operand]:
+        problem, config = self.problem, self.config
+        return Operand(A, problem.m, config.tile_m, 1), Operand(B, problem.n, config.tile_n, 1)
+
+    def _arguments(self) -> list[Argument]:
+        part = dataclasses.replace(self.problem.c, dtype=jnp.dtype(jnp.float32))
+        return [
+            arguments.strided_matrices("workspace", _WORKSPACE, self.problem, part),
+            self._destination(by_tma=False),
+            *self._shape_and_band(),
+            u64("elements", math.prod(part.shape)),
+            u32("parts", self.parts),
+        ]
+
+
+def run_split(gemm: Gemm, a: jax.Array, b: jax.Array, *operands: jax.Array) -> list[jax.Array]:
+    """Runs a fused GEMM that has `split_k`: the plain kernel first, and then the epilogue."""
+    (workspace,) = dataclasses.replace(gemm, fusion=None).run(a, b)
+    return FinishParts.after(gemm).run(a, b, workspace, *operands)

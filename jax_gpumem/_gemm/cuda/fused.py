@@ -1,0 +1,67 @@
+"""The host's side of ffi/kernels/gemm/fused_arrays.cuh."""
+
+import dataclasses
+
+from jax_gpumem._cuda.entry_point import Argument, braced
+from jax_gpumem._epilogue.expression import OPERAND
+from jax_gpumem._gemm.arrangement import Arrangement, Stack
+from jax_gpumem._gemm.cuda import arguments
+from jax_gpumem._gemm.cuda.scalar_code import function_source
+from jax_gpumem._gemm.fusion import Fusion, tma_operands
+
+HEADER = "gemm/scalar_math.cuh"
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedArrays:
+    problem: Arrangement
+    fusion: Fusion
+    first_buffer: int
+    """The number of the first operand's buffer. The results follow the last operand."""
+    tma_count: int
+    """How many of the operands that TMA could load have buffers."""
+
+    @property
+    def _order(self) -> list[int]:
+        """The kernel numbers the operands with those that TMA loads first."""
+        by_tma = tma_operands(self.problem, self.fusion)[: self.tma_count]
+        return by_tma + [i for i in range(len(self.fusion.operands)) if i not in by_tma]
+
+    def members(self) -> str:
+        """What the epilogue adds to the kernel's `Config`."""
+        expression, order = self.fusion.expression, self._order
+        nodes = tuple(
+            x._replace(numbers=(order.index(*x.numbers),)) if x.op == OPERAND else x
+            for x in expression.nodes
+        )
+        forms = [*(self._form(self.fusion.operands[i]) for i in order), "{}"]
+        return (
+            f"static constexpr u32 kOperands = {len(order)};\n"
+            f"static constexpr u32 kTmaOperands = {self.tma_count};\n"
+            f"static constexpr u32 kOperations = {expression.work};\n"
+            f"static constexpr u32 kResults = {len(expression.results)};\n"
+            f"static constexpr OperandForm kForms[] = {{{', '.join(forms)}}};\n"
+            + function_source(dataclasses.replace(expression, nodes=nodes), self.problem.c.dtype)
+        )
+
+    def argument(self, results_by_tma: bool, by_threads_too: bool = False) -> Argument:
+        operands = [
+            self._array(f"x{i}", i, self.fusion.operands[i], by_tma=turn < self.tma_count)
+            for turn, i in enumerate(self._order)
+        ]
+        results = (
+            self._array(f"c{i}", len(operands) + i, self.problem.c, results_by_tma, by_threads_too)
+            for i in range(len(self.fusion.expression.results))
+        )
+        return braced(braced(*results), braced(*operands))
+
+    def _array(
+        self, name: str, place: int, stack: Stack, by_tma: bool, by_threads: bool = False
+    ) -> Argument:
+        buffer = self.first_buffer + place
+        return arguments.global_array(name, buffer, self.problem, stack, by_tma, by_threads)
+
+    def _form(self, stack: Stack) -> str:
+        along_m, along_n = (str(x in stack.runs).lower() for x in (self.problem.m, self.problem.n))
+        batch_axes = arguments.batch_axes(self.problem, stack)
+        return f"{{{stack.dtype.itemsize}, {along_m}, {along_n}, {batch_axes}}}"

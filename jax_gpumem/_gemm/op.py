@@ -1,0 +1,47 @@
+"""What the ops that take a `GemmConfig` have in common."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+
+from jax_gpumem._card import Card
+from jax_gpumem._core.choice import Function
+from jax_gpumem._core.kernel_op import KernelOp
+from jax_gpumem._core.op import Site
+from jax_gpumem._core.request import Request
+from jax_gpumem._core.shardings import sharded_like
+from jax_gpumem._gemm import config_rules
+from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._options import Implementation
+
+
+def gemm_request(
+    op: str, implementation: Implementation | None, config: GemmConfig | None
+) -> Request:
+    request = Request.of(op, implementation, config)
+    if config is not None:
+        config_rules.check(config, request.card or Card.present())
+    return request
+
+
+class GemmOp[Problem](KernelOp[Problem]):
+    def check_config(self, config: GemmConfig, card: Card) -> None:
+        config_rules.check(config, card)
+
+    def when_empty(self, site: Site) -> Function:
+        (out,) = site.results
+        return lambda *_: sharded_like(jnp.zeros(out.shape, out.dtype), out)
+
+
+def numerics_for_policy(params: dict[str, Any]) -> dict[str, Any]:
+    """The parameters that JAX's products and convolutions share, for `Op.as_jax_op`."""
+    return {x: params.get(x) for x in ("precision", "preferred_element_type", "out_sharding")}
+
+
+def as_dot_general(*types: Any, **params: Any) -> tuple[Primitive, Sequence[Any], dict[str, Any]]:
+    """`Op.as_jax_op`, for a product that is to count as one of two matrices."""
+    numbers = {"dimension_numbers": (((1,), (0,)), ((), ()))}
+    return lax.dot_general_p, types[:2], numerics_for_policy(params) | numbers

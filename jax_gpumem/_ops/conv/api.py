@@ -1,0 +1,67 @@
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_gpumem._core.contraction import DEFAULT_PRECISION, Side
+from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._gemm.op import gemm_request
+from jax_gpumem._ops.conv.convolution import Convolution
+from jax_gpumem._ops.conv.primitive import convolve
+from jax_gpumem._options import Implementation
+
+
+def conv_general_dilated(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    window_strides: Sequence[int],
+    padding: str | Sequence[tuple[int, int]],
+    lhs_dilation: Sequence[int] | None = None,
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: lax.ConvGeneralDilatedDimensionNumbers = None,
+    feature_group_count: int = 1,
+    batch_group_count: int = 1,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
+    *,
+    implementation: Implementation | None = None,
+    config: GemmConfig | None = None,
+) -> jax.Array:
+    """`jax.lax.conv_general_dilated`, with its arguments, dtype rules and errors.
+
+    The kernel reads channels-last arrays in place, and copies others. `implementation` and `config`
+    are as in `matmul`, but there is no Pallas kernel.
+    """
+    request = gemm_request("conv_general_dilated", implementation, config)
+    jax_s_own = functools.partial(
+        lax.conv_general_dilated,
+        window_strides=window_strides,
+        padding=padding,
+        lhs_dilation=lhs_dilation,
+        rhs_dilation=rhs_dilation,
+        dimension_numbers=dimension_numbers,
+        feature_group_count=feature_group_count,
+        batch_group_count=batch_group_count,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
+    )
+    # Tracing it raises JAX's errors, and puts the arguments in canonical form.
+    traced = jax.make_jaxpr(jax_s_own)(lhs, rhs)
+    params = traced.eqns[-1].params
+    return convolve(
+        jnp.asarray(lhs),
+        jnp.asarray(rhs),
+        convolution=Convolution.of(params),
+        result=Side.OUT,
+        shape=traced.out_avals[0].shape,
+        request=request,
+        precision=params["precision"] or DEFAULT_PRECISION,
+        preferred_element_type=params["preferred_element_type"],
+        out_sharding=params["out_sharding"],
+    )

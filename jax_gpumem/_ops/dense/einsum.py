@@ -1,0 +1,59 @@
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._gemm.op import gemm_request
+from jax_gpumem._ops.dense.reroute import call_rerouted
+from jax_gpumem._options import Implementation
+
+
+def einsum(
+    subscripts: Any,
+    /,
+    *operands: Any,
+    out: None = None,
+    optimize: str | bool | list[tuple[int, ...]] = "auto",
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
+    reduction_order: Any = None,
+    implementation: Implementation | None = None,
+    config: GemmConfig | None = None,
+) -> jax.Array:
+    """`jax.numpy.einsum`, with its arguments, dtype rules and errors.
+
+    `implementation` and `config` are as in `matmul`, and apply to each product of two operands.
+    Sums and diagonals of a single operand are XLA's.
+    """
+    if out is not None:
+        raise NotImplementedError("The 'out' argument to einsum is not supported.")
+    labels: str | tuple[Any, ...]
+    if isinstance(subscripts, str):
+        arrays, labels = operands, subscripts
+    else:
+        # The other calling convention: array, labels, array, labels, ..., [result's labels].
+        arguments = (subscripts, *operands)
+        paired = len(arguments) // 2 * 2
+        arrays, labels = arguments[:paired:2], arguments[1::2] + arguments[paired:]
+    return call_rerouted(
+        gemm_request("einsum", implementation, config),
+        _jax_einsum,
+        *(x.__jax_array__() if getattr(x, "__jax_array__", None) else x for x in arrays),
+        labels=labels,
+        optimize=optimize,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
+        reduction_order=reduction_order,
+    )
+
+
+def _jax_einsum(*arrays: Any, labels: str | tuple[Any, ...], **keywords: Any) -> jax.Array:
+    if isinstance(labels, str):
+        return jnp.einsum(labels, *arrays, **keywords)
+    interleaved = [x for pair in zip(arrays, labels, strict=False) for x in pair]
+    return jnp.einsum(*interleaved, *labels[len(arrays) :], **keywords)

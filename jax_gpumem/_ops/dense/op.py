@@ -1,0 +1,191 @@
+"""The record of the dense product."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_gpumem._card import Card
+from jax_gpumem._core.choice import check_has_tma, check_measured
+from jax_gpumem._core.contraction import Contraction, Labels
+from jax_gpumem._core.define import define
+from jax_gpumem._core.kernel_op import Plan
+from jax_gpumem._core.op import Site
+from jax_gpumem._core.request import Request
+from jax_gpumem._errors import Obstacle, UnsupportedError
+from jax_gpumem._fusion.product import Kernel, ProductOp
+from jax_gpumem._gemm import support, tunings
+from jax_gpumem._gemm.against_xla import why_it_keeps_up
+from jax_gpumem._gemm.arrangement import Arrangement
+from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._gemm.fusion import Fusion
+from jax_gpumem._gemm.op import numerics_for_policy
+from jax_gpumem._gemm.product import describe_copies, run, run_fused
+from jax_gpumem._gemm.tunings import Tuning
+from jax_gpumem._ops.dense import rewrite
+from jax_gpumem._ops.dense.axes import dot_axes
+from jax_gpumem._ops.dense.kernel import plan_fused_kernel, plan_kernel
+from jax_gpumem._ops.dense.primitive import batched_parameters, dot_p, xla_dot
+from jax_gpumem._ops.dense.product import Product
+from jax_gpumem._ops.dense.tuning import DenseSearch
+from jax_gpumem._options import Implementation
+
+_WAY_OUT = "by name, or where autotune has checked them"
+
+
+class Dense(ProductOp[Arrangement]):
+    primitive = dot_p
+    rewrites = rewrite.REWRITES
+    axes = staticmethod(dot_axes)
+    checked_like = "dot_general"
+
+    def reference(self, *operands: jax.Array, request: Request, **params: Any) -> jax.Array:
+        return xla_dot(*operands, **params)
+
+    def as_jax_op(self, *types: Any, contraction: Contraction, **params: Any) -> Any:
+        numbers = {"dimension_numbers": contraction.dimension_numbers}
+        return lax.dot_general_p, types[:2], numerics_for_policy(params) | numbers
+
+    def signature(self, site: Site) -> str:
+        return f"{site.params['contraction']} {super().signature(site)}"
+
+    def fingerprint(self, params: dict[str, Any], card: Card | None) -> object:
+        return super().fingerprint(params, card), card and sorted(tunings.every(card).items())
+
+    def search(self, site: Site) -> Callable[[Implementation, Card], DenseSearch]:
+        return functools.partial(DenseSearch, _stored_product(site))
+
+    def check_while_tracing(self, site: Site) -> None:
+        super().check_while_tracing(site)
+        request = site.request
+        if request.implementation is None and (request.card or jax.default_backend() == "gpu"):
+            try:
+                support.check_not_too_long(_stored_product(site).operand_shapes)
+            except Obstacle as obstacle:
+                # XLA's own GPU product overflows too, with an error that names nothing.
+                raise UnsupportedError(
+                    f"{request.op} cannot run on a GPU: {obstacle}. Split that axis, or pass"
+                    ' implementation="xla" to leave it to XLA.'
+                ) from None
+
+    def admit(self, site: Site, card: Card) -> None:
+        _check_card(site, card)
+        if site.request.implementation is None and _tuning(site, "cuda", card) is None:
+            check_measured(card, _WAY_OUT)
+
+    def admit_fused(self, site: Site, card: Card) -> None:
+        _check_card(site, card)
+        if site.request.implementation is None:
+            check_measured(card)
+
+    def problem(
+        self,
+        site: Site,
+        implementation: Implementation,
+        stored_as: np.dtype | None = None,
+        apart: Sequence[Labels] = (),
+    ) -> Arrangement | None:
+        problem = _stored_product(site).arranged(implementation, stored_as, apart)
+        is_fused_cuda = stored_as is not None and implementation == "cuda"
+        return problem.with_result_unpadded() if problem and is_fused_cuda else problem
+
+    def plan(
+        self, site: Site, implementation: Implementation, problem: Arrangement, card: Card
+    ) -> Plan:
+        """With no epilogue, it follows what `autotune` found."""
+        request, tuning = site.request, _tuning(site, implementation, card)
+        rounds_first = implementation == "pallas" and problem.a.dtype == jnp.float32
+        if request.implementation is None:
+            _check_default_may_run(site, card, tuning, rounds_first)
+        config = tuning.config if tuning else request.config
+        kernel, problem, config = plan_kernel(
+            implementation, problem, config, card, request.interpret
+        )
+
+        def why_default() -> str:
+            return str(tuning) if tuning else self.why_default(site, problem, config, card, False)
+
+        notes = f"; {tuning}" if tuning and request.implementation else ""
+        notes += (
+            describe_copies(problem) + "; both operands are copied to round them" * rounds_first
+        )
+        function = functools.partial(run, kernel, problem, site.params["contraction"])
+        return Plan(function, why_default, config, notes)
+
+    def kernel(
+        self,
+        site: Site,
+        implementation: Implementation,
+        problem: Arrangement,
+        card: Card,
+        fusion: Fusion | None,
+    ) -> Kernel:
+        assert fusion is not None, "`plan` makes the kernel that has no epilogue"
+        kernel, config = plan_fused_kernel(implementation, problem, site.request, card, fusion)
+        contraction, shape = site.params["contraction"], site.results[0].shape
+
+        def launch(lhs: jax.Array, rhs: Any, _routing: Any, operands: Any) -> list[jax.Array]:
+            return run_fused(kernel, problem, contraction, lhs, rhs, operands, shape)
+
+        return Kernel(launch, config, describe_copies(problem))
+
+    def why_default(
+        self, site: Site, problem: Arrangement, config: GemmConfig, card: Card, fused: bool
+    ) -> str:
+        return why_it_keeps_up(problem, config, card, fused, site.request.plain_dtype)
+
+    def result_labels(self, site: Site) -> Labels:
+        return site.params["contraction"].out
+
+    def routing_count(self, params: dict[str, Any]) -> int:
+        return 0
+
+    def batcher(self, params: dict[str, Any]) -> Callable[..., Any]:
+        def batch(axis_data: Any, operands: Sequence[jax.Array], axes: Sequence[int | None]) -> Any:
+            if len({*axes[1:]}) > 1 or {*axes} == {None}:
+                raise Obstacle("vmap maps it, but not every product alike")
+            return operands, batched_parameters(axis_data, axes[:2], **params)
+
+        return batch
+
+    def fused_names(self, params: dict[str, Any]) -> tuple[str, str]:
+        return "fused_matmul", "gated_matmul"
+
+
+def _stored_product(site: Site) -> Product:
+    """With its operands as they lie in memory."""
+    contraction, (lhs, rhs), (out,) = site.params["contraction"], site.operands, site.results
+    return Product(lhs, rhs, out, contraction, site.params["precision"]).with_operands_as(
+        site.memory_order(0, contraction.lhs), site.memory_order(1, contraction.rhs)
+    )
+
+
+def _check_card(site: Site, card: Card) -> None:
+    if site.request.implementation == "pallas":
+        check_has_tma(card)
+    support.check_card_for_cuda_gemm(card)
+
+
+def _tuning(site: Site, implementation: Implementation, card: Card) -> Tuning | None:
+    if site.request.config is not None or site.request.interpret:
+        return None
+    return tunings.find(card, _stored_product(site).key, implementation)
+
+
+def _check_default_may_run(
+    site: Site, card: Card, tuning: Tuning | None, rounds_first: bool
+) -> None:
+    if tuning is not None:
+        if not tuning.beats_xla:
+            raise Obstacle(str(tuning))
+        return
+    check_measured(card, _WAY_OUT)
+    if rounds_first and site.request.config is None:
+        raise Obstacle("the kernel would have to round both operands first")
+
+
+DENSE = define(Dense())

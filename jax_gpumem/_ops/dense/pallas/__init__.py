@@ -1,0 +1,1 @@
+"""The dense product on Mosaic GPU, with its epilogues."""

@@ -1,0 +1,242 @@
+"""The Pallas GEMM, plain or with an epilogue, for Hopper and Blackwell."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_gpumem._card import MAX_SHARED_BYTES, Card
+from jax_gpumem._epilogue.expression import PRODUCT, Expression, Node
+from jax_gpumem._errors import Obstacle
+from jax_gpumem._gemm import budget, menu, planner
+from jax_gpumem._gemm.arrangement import Arrangement, Stack
+from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._gemm.fusion import Fusion
+from jax_gpumem._ops.dense.pallas import evaluate
+from jax_gpumem._ops.dense.pallas.operands import Operands, Reader
+from jax_gpumem.pallas import _tiling
+from jax_gpumem.pallas._pipeline import Consumer, Pipeline, Producer, load_AB, main_loop
+from jax_gpumem.pallas._scheduler import TileScheduler
+from jax_gpumem.pallas._shared_memory import Chunk, Ref, atom_width, rows_of_chunks, store_chunk
+from jax_gpumem.pallas._target import apply_options
+from jax_gpumem.pallas._tiling import Tile, Tiling
+
+PLAIN = Fusion(Expression((Node(PRODUCT, np.dtype(np.float32), numbers=(0,)),), (0,), 1), ())
+_MIN_STAGES = 2
+
+
+class Output:
+    """How accumulators reach the results. Here, every row of a tile is the tile's own."""
+
+    def row_step(self, tiling: Tiling) -> int:
+        """Each chunk starts at a multiple of this."""
+        return tiling.mma_rows
+
+    def staging(self, pipeline: Pipeline, dtype: np.dtype) -> Any:
+        return pipeline.staging(dtype)
+
+    def limits(self, tile: Tile, out: Ref) -> Sequence[int | jax.Array]:
+        """The row and the column before which the tile's stores stop."""
+        return out.shape
+
+    def product(self, tile: Tile, accumulated: jax.Array) -> jax.Array:
+        return accumulated
+
+    def store(
+        self, tile: Tile, out: Ref, value: jax.Array, chunk: Chunk, staging: Ref, turn: int
+    ) -> None:
+        store_chunk(out, value, chunk, staging, turn)
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """Which tiles a kernel computes, and how."""
+
+    name: str
+    pipeline: Pipeline
+    mesh: dict[str, Any]
+    for_each_tile: Callable[..., None]
+    """Takes what to do with a tile, and then a ref to each of `tables`."""
+    tables: Sequence[jax.Array] = ()
+    output: Output = dataclasses.field(default_factory=Output)
+
+
+def plan(
+    problem: Arrangement,
+    config: GemmConfig | None,
+    card: Card,
+    interpret: bool,
+    fusion: Fusion | None = None,
+) -> GemmConfig:
+    """Completes `config`, or picks one. Raises an `Obstacle` if the kernel cannot run."""
+    check_sizes(problem)
+    candidates = [config] if config else _defaults(problem, card, interpret)
+    return first_that_fits(problem, candidates, card, interpret, fusion or PLAIN)
+
+
+def check_sizes(problem: Arrangement) -> None:
+    if max(problem.k.size, *problem.c.shape) > _tiling.MAX_SIZE:
+        raise Obstacle(f"a dimension is above {_tiling.MAX_SIZE}")
+
+
+def first_that_fits(
+    problem: Arrangement,
+    candidates: Sequence[GemmConfig],
+    card: Card,
+    interpret: bool,
+    fusion: Fusion,
+) -> GemmConfig:
+    evaluate.check(fusion.expression)
+    for candidate in candidates:
+        fitted = _tiling.fitted(candidate, problem.a.dtype, card, interpret)
+        tiling = Tiling(card, fitted, problem.a.dtype, problem.k.size, False, False)
+        needed = _operands(problem, fusion, tiling, Output()).shared_bytes
+        # Stages give way, so that a config which suits a product suits its fused forms too.
+        for stages in range(tiling.stages, _MIN_STAGES - 1, -1):
+            fitted = dataclasses.replace(fitted, stages=stages)
+            if budget.reserved_shared_bytes(fitted, card) + needed <= MAX_SHARED_BYTES:
+                return fitted
+    raise Obstacle(
+        f"the epilogue's whole-matrix operands need {needed} bytes of shared memory, which leaves"
+        f" too little for {fitted}"
+    )
+
+
+def smallest_default(card: Card) -> GemmConfig:
+    """The one that leaves the most shared memory to an epilogue's operands."""
+    if card.has_tmem:
+        return menu.tiling(budget.TMEM_LANES, 64)
+    return menu.tiling(budget.WGMMA_ROWS, 128)
+
+
+def _defaults(problem: Arrangement, card: Card, interpret: bool) -> list[GemmConfig]:
+    if card.has_tmem:
+        return [_tiling.default_config(card, interpret), smallest_default(card)]
+    return [planner.choose_for_pallas(problem, card), smallest_default(card)]
+
+
+def _operands(problem: Arrangement, fusion: Fusion, tiling: Tiling, output: Output) -> Operands:
+    shape = tiling.mma_rows, atom_width(problem.c.dtype)
+    return Operands(problem, fusion.operands, tiling.consumers, shape, output.row_step(tiling))
+
+
+# Jitted so that a program with many products of one shape traces and lowers the kernel once.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def gemm(problem: Arrangement, config: GemmConfig, a: jax.Array, b: jax.Array) -> jax.Array:
+    return launch(problem, _dense_schedule(problem, config), PLAIN, a, b)[0]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def fused_gemm(
+    problem: Arrangement, config: GemmConfig, fusion: Fusion, *arrays: jax.Array
+) -> list[jax.Array]:
+    """Takes `a`, `b` and the operands, and gives an array like `c` for each result."""
+    return launch(problem, _dense_schedule(problem, config), fusion, *arrays)
+
+
+def _dense_schedule(problem: Arrangement, config: GemmConfig) -> Schedule:
+    pipeline = pipeline_for(problem, config, Pipeline)
+    batch = [run.size for run in problem.batch[::-1]]
+    scheduler = TileScheduler(pipeline, problem.m.size, problem.n.size, batch)
+    return Schedule("gpumem_pallas_gemm", pipeline, scheduler.mesh, scheduler.for_each_tile)
+
+
+def pipeline_for(problem: Arrangement, config: GemmConfig, kind: type[Pipeline]) -> Pipeline:
+    return kind(
+        problem.a.dtype,
+        min(stack.shape[stack.runs.index(problem.k)] for stack in (problem.a, problem.b)),
+        config,
+        transpose_a=not problem.is_k_major(problem.a),
+        transpose_b=problem.is_k_major(problem.b),
+    )
+
+
+def launch(
+    problem: Arrangement, schedule: Schedule, fusion: Fusion, *arrays: jax.Array
+) -> list[jax.Array]:
+    assert fusion.expression.products == 1
+    pipeline, output, batch = schedule.pipeline, schedule.output, problem.batch[::-1]
+    operands = _operands(problem, fusion, pipeline._tiling, output)
+
+    def matrix(ref: Ref, stack: Stack, tile: Tile) -> Ref:
+        index = dict(zip(batch, tile.batch[: len(batch)], strict=True))
+        return ref.at[tuple(index.get(run, slice(None)) for run in stack.runs)]
+
+    def body(a: Ref, b: Ref, *refs: Any) -> None:
+        *buffers, scratch, staging, operand_scratch = refs
+        tables, buffers = buffers[: len(schedule.tables)], buffers[len(schedule.tables) :]
+        sources, results = buffers[: len(fusion.operands)], buffers[len(fusion.operands) :]
+
+        def produce(producer: Producer) -> None:
+            def load(tile: Tile) -> None:
+                load_AB(producer, matrix(a, problem.a, tile), matrix(b, problem.b, tile), tile)
+
+            schedule.for_each_tile(load, *tables)
+
+        def consume(consumer: Consumer) -> None:
+            def finish(tile: Tile) -> None:
+                outs = [matrix(c, problem.c, tile) for c in results]
+                index = tile.batch[: len(batch)]
+                reader = operands.reader(sources, operand_scratch, consumer.index, index)
+                _finish_tile(consumer, tile, fusion.expression, reader, output, outs, staging)
+
+            schedule.for_each_tile(finish, *tables)
+
+        pipeline.run(scratch, produce, consume)
+
+    body.__name__ = schedule.name
+    result = jax.ShapeDtypeStruct(problem.c.shape, problem.c.dtype)
+    kernel = plgpu.kernel(
+        body,
+        out_type=[result] * len(fusion.expression.results),
+        scratch_types=[pipeline.scratch, output.staging(pipeline, result.dtype), operands.scratch],
+        **schedule.mesh,
+    )
+    a, b, *others = arrays
+    inputs = _rounded(a), _rounded(b), *schedule.tables, *operands.prepared(others)
+    return list(apply_options(kernel)(*inputs))
+
+
+def _finish_tile(
+    consumer: Consumer,
+    tile: Tile,
+    expression: Expression,
+    reader: Reader,
+    output: Output,
+    outs: Sequence[Ref],
+    staging: Ref,
+) -> None:
+    """Multiplies, and stores each result. Operands load behind the main loop or the last chunk."""
+    tiling, shape = consumer._roles.tiling, output.limits(tile, outs[0])
+    row, staging = tile.m + consumer.first_row, staging.at[consumer.index]
+    rows = rows_of_chunks((tiling.consumer_rows, tiling.config.tile_n), row, tile.n, staging)
+
+    def store(chunk: Chunk, following: Chunk | None) -> None:
+        operands = reader.read(chunk)
+        if following is not None:
+            reader.fetch(following, shape)
+        product = output.product(tile, chunk.of(accumulator))
+        values = evaluate.evaluate(expression, product, operands)
+        for i, (out, value) in enumerate(zip(outs, values, strict=True)):
+            output.store(tile, out, value, chunk, staging, chunk.turn * len(outs) + i)
+
+    reader.fetch(rows[0][0], shape)
+    with main_loop(consumer, tile) as accumulator:
+        for chunks in rows:
+            if chunks is not rows[0]:
+                reader.fetch(chunks[0], shape)
+            for chunk, following in itertools.zip_longest(chunks, chunks[1:]):
+                pl.when(chunk.is_inside(shape))(functools.partial(store, chunk, following))
+
+
+def _rounded(x: jax.Array) -> jax.Array:
+    """The tensor cores would truncate to TF32, and Mosaic's tensor maps cannot round."""
+    return lax.reduce_precision(x, 8, 10) if x.dtype == jnp.float32 else x

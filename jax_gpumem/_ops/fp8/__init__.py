@@ -1,0 +1,3 @@
+"""Products of scaled fp8 matrices, and the op that quantizes them."""
+
+from jax_gpumem._ops.fp8 import op  # noqa: F401 (it registers the op)

@@ -1,0 +1,103 @@
+"""The record of the product of scaled fp8 matrices."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import ShapedArray
+from jax.interpreters import ad
+
+from jax_gpumem._card import Card
+from jax_gpumem._core.contraction import Labels
+from jax_gpumem._core.define import define
+from jax_gpumem._core.op import Site
+from jax_gpumem._core.request import Request
+from jax_gpumem._errors import Obstacle
+from jax_gpumem._fusion.product import Kernel, ProductOp
+from jax_gpumem._gemm.against_xla import why_it_keeps_up
+from jax_gpumem._gemm.arrangement import Arrangement
+from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._gemm.fusion import Fusion
+from jax_gpumem._gemm.op import as_dot_general
+from jax_gpumem._gemm.product import describe_copies
+from jax_gpumem._ops.fp8 import cuda
+from jax_gpumem._ops.fp8.axes import scaled_axes
+from jax_gpumem._ops.fp8.primitive import (
+    refuse_derivative,
+    result_type,
+    scaled_p,
+    with_mapped_axis_first,
+    xla_scaled_dot,
+)
+from jax_gpumem._ops.fp8.product import ScaledProduct
+from jax_gpumem._options import Implementation
+
+
+class Scaled(ProductOp[Arrangement]):
+    primitive = scaled_p
+    axes = staticmethod(scaled_axes)
+    as_jax_op = staticmethod(as_dot_general)
+    checked_like = "dot_general"
+
+    def reference(self, *operands: jax.Array, request: Request, **params: Any) -> jax.Array:
+        return xla_scaled_dot(*operands, **params)
+
+    def result_types(self, *operands: ShapedArray, **params: Any) -> list[ShapedArray]:
+        return [result_type(*operands, **params)]
+
+    def problem(
+        self,
+        site: Site,
+        implementation: Implementation,
+        stored_as: np.dtype | None = None,
+        apart: Sequence[Labels] = (),
+    ) -> Arrangement | None:
+        if implementation == "pallas":
+            raise Obstacle("there is no Pallas kernel for fp8")
+        return _product(site).arranged(site.results[0].dtype if stored_as is None else stored_as)
+
+    def kernel(
+        self,
+        site: Site,
+        implementation: Implementation,
+        problem: Arrangement,
+        card: Card,
+        fusion: Fusion | None,
+    ) -> Kernel:
+        product = _product(site)
+        gemm = cuda.plan(problem, product.scales(), site.request.config, card, fusion)
+        notes = describe_copies(gemm.problem)
+        return Kernel(functools.partial(product.run, gemm), gemm.config, notes)
+
+    def why_default(
+        self, site: Site, problem: Arrangement, config: GemmConfig, card: Card, fused: bool
+    ) -> str:
+        if any(_product(site).scales()):
+            return "XLA would first multiply the values by their scales"
+        return why_it_keeps_up(problem, config, card, fused, site.request.plain_dtype)
+
+    def result_labels(self, site: Site) -> Labels:
+        return _product(site).contraction.out
+
+    def routing_count(self, params: dict[str, Any]) -> int:
+        return params["scaling"].extra_operands
+
+    def check_tangents(self, *tangents: Any, **params: Any) -> None:
+        of_floats = *tangents[:2], *tangents[2 + params["scaling"].grouped :]
+        if any(type(x) is not ad.Zero for x in of_floats):
+            refuse_derivative(**params)
+
+    def batcher(self, params: dict[str, Any]) -> Callable[..., Any] | None:
+        def batch(axis_data: Any, operands: Sequence[jax.Array], axes: Sequence[int | None]) -> Any:
+            return with_mapped_axis_first(axis_data.size, operands, axes, params["scaling"]), params
+
+        return None if params["scaling"].grouped else batch
+
+
+def _product(site: Site) -> ScaledProduct:
+    return ScaledProduct(site.operands, site.params["scaling"])
+
+
+SCALED = define(Scaled())

@@ -1,0 +1,144 @@
+"""The product of scaled fp8 matrices: what the primitive means, and its transformations."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
+
+from jax_gpumem._core.looped_vmap import in_a_loop
+from jax_gpumem._core.request import Request
+from jax_gpumem._errors import UnsupportedError
+from jax_gpumem._ops.fp8.exponents import Bands, are_moderate, times_power_of_two
+from jax_gpumem._ops.fp8.scaling import Block, spread
+from jax_gpumem._ops.ragged.forms import Form
+from jax_gpumem._ops.ragged.primitive import xla_ragged_dot
+
+# Operands: `lhs` [..., M, K] and `rhs` [..., N, K], each with all the batch axes or none; int32
+# sizes, if the rows of `lhs` are in groups, which `rhs` [G, N, K] counts; and the scales that there
+# are, with their operands' batch axes. Parameters: `scaling`, `preferred_element_type`, `request`.
+scaled_p = Primitive("gpumem_scaled_dot")
+
+
+class Scaling(NamedTuple):
+    """An operand with no block has no scales here, because an epilogue applies them.
+
+    The other's must then keep the sums within float32, as those of `normalized_rows` do.
+    """
+
+    lhs: Block | None
+    rhs: Block | None
+    grouped: bool
+
+    @property
+    def extra_operands(self) -> int:
+        return self.grouped + (self.lhs is not None) + (self.rhs is not None)
+
+    def scales[T](self, operands: Sequence[T]) -> list[T | None]:
+        """Those of each side, among the primitive's operands."""
+        rest = iter(operands[2 + self.grouped :])
+        return [block and next(rest) for block in (self.lhs, self.rhs)]
+
+
+def xla_scaled_dot(
+    *operands: jax.Array, scaling: Scaling, preferred_element_type: np.dtype
+) -> jax.Array:
+    """XLA multiplies values by their scales first, which is only safe for moderate scales."""
+    lhs_scales, rhs_scales = scales = scaling.scales(operands)
+
+    def directly() -> jax.Array:
+        return _sums(operands, scales, scaling).astype(preferred_element_type)
+
+    if lhs_scales is None or rhs_scales is None:
+        return directly()
+
+    def by_bands() -> jax.Array:
+        """Each pair of bands takes a product, with scales that have been brought near 1."""
+        lhs, rhs = Bands(lhs_scales), Bands(rhs_scales)
+
+        def add_pair(pair: jax.Array, total: jax.Array) -> jax.Array:
+            (a, a_exponent), (b, b_exponent) = lhs[pair // rhs.count], rhs[pair % rhs.count]
+            sums = _sums(operands, [a, b], scaling)
+            return total + times_power_of_two(sums, a_exponent + b_exponent)
+
+        zeros = jnp.zeros_like(directly(), jnp.float32)
+        total = lax.fori_loop(0, lhs.count * rhs.count, add_pair, zeros)
+        return total.astype(preferred_element_type)
+
+    return lax.cond(are_moderate(lhs_scales) & are_moderate(rhs_scales), directly, by_bands)
+
+
+def _sums(
+    operands: Sequence[jax.Array], scales: Sequence[jax.Array | None], scaling: Scaling
+) -> jax.Array:
+    # bfloat16 holds all fp8 values. XLA would multiply those as fp8, with short sums by default.
+    is_plain = scaling.lhs is None and scaling.rhs is None
+    lhs, rhs = (x.astype(jnp.bfloat16 if is_plain else jnp.float32) for x in operands[:2])
+    lhs, rhs = (
+        x if own is None or block is None else x * spread(own, block, x.shape)
+        for x, own, block in zip((lhs, rhs), scales, scaling[:2], strict=True)
+    )
+    precision = lax.Precision.HIGHEST if is_plain else lax.Precision.DEFAULT
+    numerics: dict[str, Any] = {"precision": precision, "preferred_element_type": jnp.float32}
+    if scaling.grouped:
+        numerics |= {"form": Form.ROWS_BY_TRANSPOSE, "indexed": None, "segments": None}
+        return xla_ragged_dot(lhs, rhs, operands[2], **numerics)
+    return jnp.matmul(lhs, rhs.mT, **numerics)
+
+
+def result_type(
+    *operands: ShapedArray, scaling: Scaling, preferred_element_type: np.dtype, **_: Any
+) -> Any:
+    """It is much quicker than tracing `xla_scaled_dot`."""
+    traced = jax.make_jaxpr(lambda *x: _sums(x, scaling.scales(x), scaling))(*operands)
+    return traced.out_avals[0].update(dtype=preferred_element_type)
+
+
+def refuse_derivative(*_: Any, request: Request, **__: Any) -> NoReturn:
+    """A tangent of fp8 values would be fp8 too, and mostly round to zero."""
+    raise UnsupportedError(
+        f"{request.op} has no derivative by fp8 values or their block scales. Train through"
+        " fp8_dot_general, or wrap its inputs in jax.lax.stop_gradient."
+    )
+
+
+def with_mapped_axis_first(
+    size: int, operands: Sequence[jax.Array], axes: Sequence[int | None], scaling: Scaling
+) -> list[jax.Array]:
+    """The operands of a product with one more batch axis. It has no groups."""
+    ranks = [x.ndim - (axis is not None) for x, axis in zip(operands, axes, strict=True)]
+    widest = ranks.index(max(ranks))
+    batch = [x for i, x in enumerate(operands[widest].shape) if i != axes[widest]][:-2]
+    results = list(operands)
+    for side, scales in enumerate(scaling.scales(range(len(operands)))):
+        places = [side] if scales is None else [side, scales]
+        # Where only an epilogue's operand is mapped, `lhs` gives the product its axis.
+        is_needed = side == 0 and all(axis is None for axis in axes)
+        if ranks[side] == 2 and all(axes[i] is None for i in places) and not is_needed:
+            continue
+        for i in places:
+            x = batching.bdim_at_front(operands[i], axes[i], size)
+            x = jnp.expand_dims(x, range(1, 1 + len(batch) + 2 - ranks[i]))
+            results[i] = jnp.broadcast_to(x, (size, *batch, *x.shape[-2:]))
+    return results
+
+
+def _batch(
+    axis_data: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], **params: Any
+) -> tuple[jax.Array, int | None]:
+    product = functools.partial(scaled_p.bind, **params)
+    if all(axis is None for axis in axes):
+        return product(*operands), None
+    if params["scaling"].grouped:
+        return in_a_loop(product, operands, axes), 0
+    return product(*with_mapped_axis_first(axis_data.size, operands, axes, params["scaling"])), 0
+
+
+ad.primitive_jvps[scaled_p] = refuse_derivative
+batching.fancy_primitive_batchers[scaled_p] = _batch

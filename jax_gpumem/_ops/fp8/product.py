@@ -1,0 +1,127 @@
+"""One use of the scaled primitive, as a kernel sees it."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.core import ShapedArray
+
+from jax_gpumem._core.contraction import Contraction, Labels
+from jax_gpumem._errors import Obstacle
+from jax_gpumem._gemm import support
+from jax_gpumem._gemm.arrangement import TMA_GRANULE, Arrangement, Run, Stack, padding
+from jax_gpumem._gemm.cuda.kernel import Gemm
+from jax_gpumem._gemm.product import run_fused
+from jax_gpumem._ops.fp8.planner import Scales
+from jax_gpumem._ops.fp8.primitive import Scaling
+from jax_gpumem._ops.fp8.scaling import BLOCK, Block
+from jax_gpumem._ops.ragged import planner as ragged_planner
+from jax_gpumem._ops.ragged.forms import Form
+
+_M, _N, _K = map(ord, "rnk")
+# Of single elements. Scales that lie along K cost the kernel a cache line each. With one for every
+# column too, that is more than a launch to transpose them, in a product this large.
+_PRODUCTS_WORTH_A_COPY = 2**35
+
+
+class ScaledProduct(NamedTuple):
+    operands: Sequence[ShapedArray]
+    """The primitive's."""
+    scaling: Scaling
+
+    @property
+    def contraction(self) -> Contraction:
+        if self.scaling.grouped:
+            return Contraction(*(tuple(map(ord, x)) for x in Form.ROWS_BY_TRANSPOSE.letters()))
+        lhs, rhs = (tuple(range(-x.ndim, -2)) for x in self.operands[:2])
+        return Contraction((*lhs, _M, _K), (*rhs, _N, _K), (*(lhs or rhs), _M, _N))
+
+    def arranged(self, result_dtype: np.dtype) -> Arrangement | None:
+        """None if it is empty, and needs no kernel."""
+        lhs, rhs, *_ = self.operands
+        if result_dtype not in support.DTYPES:
+            raise Obstacle(f"the result is {result_dtype}, not bfloat16, float16 or float32")
+        if not all(isinstance(size, int) for size in (*lhs.shape, *rhs.shape)):
+            raise Obstacle("the shapes are symbolic")
+        if lhs.size == 0 or rhs.size == 0:
+            return None
+        problem: Arrangement
+        if self.scaling.grouped:
+            sizes = dict(zip("rkgnk", (*lhs.shape, *rhs.shape), strict=True))
+            problem = ragged_planner.arrange(Form.ROWS_BY_TRANSPOSE, sizes, lhs.dtype, result_dtype)
+        else:
+            problem = self._dense(result_dtype)
+        support.check_merged_sizes(problem)
+        return dataclasses.replace(problem, b=dataclasses.replace(problem.b, dtype=rhs.dtype))
+
+    def scales(self) -> tuple[Scales | None, Scales | None]:
+        lhs, rhs = map(self._scales_of, range(2), self.scaling[:2])
+        return lhs, rhs
+
+    def run(
+        self,
+        gemm: Gemm,
+        lhs: jax.Array,
+        rhs: Sequence[jax.Array],
+        extra: Sequence[jax.Array],
+        operands: Sequence[tuple[jax.Array, Labels]] = (),
+    ) -> list[jax.Array]:
+        """`extra` is the rest of the primitive's operands, and `operands` are an epilogue's."""
+        extra = list(extra)
+        for i, scales in enumerate(filter(None, self.scales()), self.scaling.grouped):
+            extra[i] = extra[i].reshape(scales.shape).mT if scales.rows_last else extra[i]
+
+        def kernel(a: jax.Array, b: jax.Array, *rest: jax.Array) -> list[jax.Array]:
+            return gemm.run(a, b, *extra, *rest)
+
+        sizes = self.contraction.sizes(lhs.shape, rhs[0].shape)
+        shape = [sizes[label] for label in self.contraction.out]
+        return run_fused(kernel, gemm.problem, self.contraction, lhs, rhs, operands, shape)
+
+    @property
+    def _folds_batch(self) -> bool:
+        """Whether the batch of `lhs` only makes M longer."""
+        is_by_rows = self.scaling.lhs is None or self.scaling.lhs.rows == 1
+        return self.operands[1].ndim == 2 and is_by_rows
+
+    def _dense(self, result_dtype: np.dtype) -> Arrangement:
+        (lhs, rhs, *_), labels = self.operands, self.contraction
+        sizes = labels.sizes(lhs.shape, rhs.shape)
+
+        def run(*labels: int) -> Run:
+            return Run(labels, math.prod(sizes[x] for x in labels))
+
+        outer = labels.out[:-2]
+        m, n, k = run(*outer * self._folds_batch, _M), run(_N), run(_K)
+        batch = (run(*outer),) if outer and not self._folds_batch else ()
+
+        def stack(is_batched: bool, rows: Run, columns: Run, dtype: np.dtype) -> Stack:
+            runs = (*batch * is_batched, rows, columns)
+            return Stack(runs, dtype, False, padding(runs, batch, dtype, TMA_GRANULE))
+
+        a, b = stack(lhs.ndim > 2, m, k, lhs.dtype), stack(rhs.ndim > 2, n, k, rhs.dtype)
+        return Arrangement(False, a, b, stack(True, m, n, result_dtype), m, n, k, batch)
+
+    def _scales_of(self, side: int, block: Block | None) -> Scales | None:
+        scales = self.scaling.scales(self.operands)[side]
+        if scales is None or block is None:
+            return None
+        *batch, rows, blocks = scales.shape
+        if (blocks > 1 and block.columns != BLOCK) or (rows > 1 and block.rows.bit_count() > 1):
+            raise Obstacle(
+                f"a block is {block.rows} x {block.columns}, and the kernel takes a power of two by"
+                f" {BLOCK}, or whole axes"
+            )
+        if scales.size >= support.SIZE_LIMIT:
+            raise Obstacle("an operand has 2^31 scales or more")
+        matrices = math.prod(batch)
+        if side == 0 and self._folds_batch:
+            matrices, rows = 1, matrices * rows
+        lhs, rhs, *_ = self.operands
+        is_large = lhs.size * rhs.shape[-2] >= _PRODUCTS_WORTH_A_COPY
+        is_by_columns = self.scaling.rhs is not None and self.scaling.rhs.rows == 1
+        rows_last = is_large and is_by_columns and block.rows == 1 and min(rows, blocks) > 1
+        return Scales((matrices, rows, blocks), block.rows, rows_last)

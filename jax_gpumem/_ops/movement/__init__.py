@@ -1,0 +1,1 @@
+"""copy, transpose, take, segment_sum and scatter_reduce."""

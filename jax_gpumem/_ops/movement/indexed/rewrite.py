@@ -1,0 +1,156 @@
+"""Replaces JAX's scatter-adds, and those that a gather's gradient would make."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_gpumem._core.graph import Step, Value
+from jax_gpumem._errors import Obstacle
+from jax_gpumem._ops.movement.indexed import primitives
+from jax_gpumem._ops.movement.indexed.one_hot import one_hot_p, within_mode
+from jax_gpumem._ops.movement.indexing import Indexing
+from jax_gpumem._ops.movement.indices import at_least_32_bits
+from jax_gpumem._rewriting.candidate import Candidate
+from jax_gpumem._rewriting.rewrite import Pattern, Rewrite
+
+_MIB = 2**20
+# By the size of a float: where the kernel makes up for its sort. XLA adds 16-bit floats slowly.
+_LEAST_BYTES = {2: 16 * _MIB, 4: 256 * _MIB}
+_LEAST_ROW_BYTES = 256
+# The kernel passes over the whole table, which XLA updates in place.
+_MAX_TABLE_PER_ROW = 4
+_PROMISES = "indices_are_sorted", "unique_indices"
+_Mode = lax.GatherScatterMode
+
+
+def _scatter_add(candidate: Candidate) -> list[Step] | None:
+    """Ours clips or drops an index unseen, so JAX's stays, unused, for `checkify`."""
+    steps = _scatter_add_steps(candidate)
+    return steps and [candidate.program.unused_copy(candidate.step), *steps]
+
+
+def _scatter_add_steps(candidate: Candidate) -> list[Step] | None:
+    step, request = candidate.step, candidate.request
+    table, indices, rows = (x.aval for x in step.arguments)
+    into_zeros, numbers = _is_zeros(step.arguments[0]), step.params["dimension_numbers"]
+    if into_zeros and _is_one_in_each_row(candidate):
+        return _as_one_hot(candidate)
+    if not _are_rows(table, indices, rows, *numbers[:4]):
+        return None
+    _check(candidate, table, rows, into_zeros)
+
+    def function(table: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
+        ids, indexing = _ids(indices, size := table.shape[0], step.params)
+        if into_zeros:
+            return primitives.segment_sum(rows, ids, indexing=indexing, size=size, request=request)
+        return primitives.scatter(table, ids, rows, indexing=indexing, op="add", request=request)
+
+    return candidate.steps_of(function)
+
+
+def _gather(candidate: Candidate) -> list[Step] | None:
+    """It stays XLA's, which can fuse it. Only its derivative is ours."""
+    step, request = candidate.step, candidate.request
+    table, indices, rows = (x.aval for x in (*step.arguments, *step.results))
+    is_float = jnp.issubdtype(table.dtype, jnp.floating)
+    if not (is_float and _are_rows(table, indices, rows, *step.params["dimension_numbers"][:4])):
+        return None
+
+    def derivative(tangent: jax.Array, _out: Any, table: jax.Array, indices: jax.Array) -> Any:
+        ids, indexing = _ids(indices, table.shape[0], step.params)
+        zero = bytes(table.dtype.itemsize)
+        return primitives.take(tangent, ids, indexing=indexing, fill=zero, request=request)
+
+    try:
+        _check(candidate, table, rows, into_zeros=True)
+    except Obstacle:
+        return None
+    function = jax.custom_jvp(candidate.original)
+    function.defjvps(derivative, None)
+    return [dataclasses.replace(step, function=lambda *arrays: [function(*arrays)])]
+
+
+def _are_rows(table: Any, indices: Any, rows: Any, *numbers: tuple[int, ...]) -> bool:
+    """A gather's dimension numbers and a scatter's begin with the same four."""
+    picks = indices.ndim - 1
+    return (
+        numbers == (tuple(range(picks, rows.ndim)), (0,), (0,), ())
+        and rows.shape[picks:] == table.shape[1:]
+        and table.ndim > 1
+    )
+
+
+def _is_one_in_each_row(candidate: Candidate) -> bool:
+    """As in the gradient of a cross-entropy, where XLA's scatter stores all the logits again."""
+    table, indices, updates = (x.aval for x in candidate.step.arguments)
+    last, rest = (table.ndim - 1,), tuple(range(table.ndim - 1))
+    return (
+        # In the other modes, JAX's transpose reads what the scatter dropped, and a select's cannot.
+        candidate.step.params["mode"] in (_Mode.CLIP, _Mode.FILL_OR_DROP)
+        and tuple(candidate.step.params["dimension_numbers"]) == ((), last, last, rest, rest)
+        and table.ndim > 1
+        and updates.shape == (*table.shape[:-1], 1)
+        and indices.dtype == np.int32
+        and isinstance(table.shape[-1], int)
+        and table.shape[-1] < 2**31
+        and not table.sharding.mesh.explicit_axes
+    )
+
+
+def _as_one_hot(candidate: Candidate) -> list[Step]:
+    """It has no kernel, so an implementation that is named does not apply."""
+    request = dataclasses.replace(candidate.request, implementation=None, interpret=False)
+    names = "dimension_numbers", "mode", *_PROMISES
+    params = {name: candidate.step.params[name] for name in names}
+    return candidate.steps_of(functools.partial(one_hot_p.bind, request=request, **params))
+
+
+def _check(candidate: Candidate, table: Any, rows: Any, into_zeros: bool) -> None:
+    step = candidate.step
+    if candidate.request.implementation == "pallas":
+        raise Obstacle("there is no Pallas kernel for indexing")
+    if step.params["mode"] == _Mode.ONE_HOT:
+        raise Obstacle('only JAX implements the mode "one_hot"')
+    if any(any(x.aval.sharding.spec.partitions) for x in (*step.arguments, *step.results)):
+        raise Obstacle("an array is sharded explicitly")
+    if not all(isinstance(size, int) for size in (*table.shape, *rows.shape)):
+        raise Obstacle("the shapes are symbolic")
+    if not candidate.must_gain:
+        return
+    itemsize, elements = table.dtype.itemsize, rows.size
+    if not jnp.issubdtype(table.dtype, jnp.floating) or itemsize not in _LEAST_BYTES:
+        raise Obstacle(f"the kernel has not been measured ahead on {table.dtype}")
+    if step.params["unique_indices"]:
+        raise Obstacle("the indices are unique, so XLA needs no atomics")
+    row_bytes, least = math.prod(table.shape[1:]) * itemsize, _LEAST_BYTES[itemsize]
+    if elements * itemsize < least or row_bytes < _LEAST_ROW_BYTES or row_bytes % 16:
+        raise Obstacle(
+            f"XLA is as fast below {least // _MIB} MiB, or on rows that are unaligned or under"
+            f" {_LEAST_ROW_BYTES} bytes"
+        )
+    if not into_zeros and table.size > _MAX_TABLE_PER_ROW * elements:
+        raise Obstacle("most of the table is untouched, and XLA updates it in place")
+
+
+def _ids(indices: jax.Array, size: int, params: dict[str, Any]) -> tuple[Any, Indexing]:
+    ids = within_mode(at_least_32_bits(indices[..., 0]), size, params["mode"])
+    promises = {name: params[name] for name in _PROMISES}
+    clamps = params["mode"] == _Mode.PROMISE_IN_BOUNDS
+    return ids, Indexing(0, from_end=False, xla_widens=False, take_clamps=clamps, **promises)
+
+
+def _is_zeros(value: Value) -> bool:
+    while value.step and value.step.name in ("broadcast_in_dim", "pvary"):
+        value = value.step.arguments[0]
+    is_literal = value.constant is not None and not isinstance(value.constant, jax.Array)
+    return is_literal and not np.any(value.constant)
+
+
+GATHER = Rewrite(Pattern("gather"), "take", _gather)
+SCATTER_ADD = Rewrite(Pattern("scatter-add"), "scatter_reduce", _scatter_add)

@@ -1,0 +1,1 @@
+"""copy and transpose on Mosaic GPU."""

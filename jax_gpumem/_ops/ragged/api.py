@@ -1,0 +1,234 @@
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_gpumem._core.arguments import array_like, dtype_of, static_integer
+from jax_gpumem._core.auto_axes import can_use_auto_axes, in_auto_axes
+from jax_gpumem._core.contraction import DEFAULT_PRECISION, Side
+from jax_gpumem._core.request import Request
+from jax_gpumem._errors import Obstacle
+from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._gemm.op import gemm_request
+from jax_gpumem._ops.dense.reroute import call_rerouted
+from jax_gpumem._ops.movement.indices import integers
+from jax_gpumem._ops.ragged import primitive
+from jax_gpumem._ops.ragged.forms import Form, as_int32
+from jax_gpumem._ops.ragged.on_matrices import on_matrices
+from jax_gpumem._ops.ragged.primitive import with_rows_gathered
+from jax_gpumem._options import Implementation
+
+
+def ragged_dot(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    group_sizes: ArrayLike,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    group_offset: jax.Array | None = None,
+    out_sharding: Any = None,
+    *,
+    reduction_order: Any = None,
+    lhs_indices: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+    config: GemmConfig | None = None,
+) -> jax.Array:
+    """`jax.lax.ragged_dot`, with its arguments, dtype rules and errors.
+
+    A negative size counts as 0, groups are cut at the last row, and rows that are in no group give
+    zeros. `implementation` and `config` are as in `matmul`.
+
+    With `lhs_indices`, the product's rows are `lhs[lhs_indices]`, which the kernel gathers as it
+    loads them. An index that is negative or too large stands for a row of zeros.
+    """
+    request = gemm_request("ragged_dot", implementation, config)
+    numerics = {"precision": precision, "preferred_element_type": preferred_element_type}
+    xla_only = _given(
+        group_offset=group_offset, out_sharding=out_sharding, reduction_order=reduction_order
+    )
+    if _needs_only_auto_axes(request, xla_only):
+        ours = functools.partial(_of_rows, request, numerics, {})
+        return in_auto_axes(ours, out_sharding, lhs, rhs, group_sizes, lhs_indices)
+    return _of_rows(request, numerics, xla_only, lhs, rhs, group_sizes, lhs_indices)
+
+
+def _of_rows(
+    request: Request, numerics: dict[str, Any], xla_only: dict[str, Any], *arrays: Any
+) -> jax.Array:
+    lhs, rhs, group_sizes, lhs_indices = arrays
+    if lhs_indices is not None:
+        call = prepare(request, lhs, rhs, group_sizes, lhs_indices, **numerics)
+        if not xla_only:
+            return primitive.ragged_dot(call.lhs, call.rhs, *call.routing, **call.params)
+        (lhs,) = with_rows_gathered([call.lhs], Side.LHS, call.routing[1])
+    operands = lhs, rhs, group_sizes
+    return general(request, operands, Form.ROWS.dimension_numbers, numerics, xla_only)
+
+
+def ragged_dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    group_sizes: ArrayLike,
+    ragged_dot_dimension_numbers: lax.RaggedDotDimensionNumbers,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    group_offset: jax.Array | None = None,
+    out_sharding: Any = None,
+    *,
+    reduction_order: Any = None,
+    implementation: Implementation | None = None,
+    config: GemmConfig | None = None,
+) -> jax.Array:
+    """`jax.lax.ragged_dot_general`, with its arguments, dtype rules and errors.
+
+    Each set of group sizes in a batch takes a launch. The rest is as in `ragged_dot`.
+    """
+    return general(
+        gemm_request("ragged_dot_general", implementation, config),
+        (lhs, rhs, group_sizes),
+        ragged_dot_dimension_numbers,
+        {"precision": precision, "preferred_element_type": preferred_element_type},
+        _given(
+            group_offset=group_offset, out_sharding=out_sharding, reduction_order=reduction_order
+        ),
+    )
+
+
+def summed_ragged_dot(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    group_sizes: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: int,
+    *,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    implementation: Implementation | None = None,
+    config: GemmConfig | None = None,
+) -> jax.Array:
+    """`segment_sum(ragged_dot(lhs, rhs, group_sizes), segment_ids, num_segments)`.
+
+    It undoes `lhs_indices`, and its gradients gather the cotangent's rows in their loads. A row
+    whose id is negative or too large is dropped.
+    """
+    request = gemm_request("summed_ragged_dot", implementation, config)
+    lhs, rhs = array_like(request.op, "lhs", lhs), array_like(request.op, "rhs", rhs)
+    group_sizes = integers(request.op, "group_sizes", group_sizes)
+    _check_ranks(request, lhs, rhs, group_sizes)
+    if preferred_element_type is not None:
+        dtype_of(request.op, "preferred_element_type", preferred_element_type)
+    numerics = {"precision": precision, "preferred_element_type": preferred_element_type}
+    call = prepare(request, lhs, rhs, group_sizes, None, **numerics)
+    ids = _row_indices(request, "segment_ids", segment_ids)
+    if ids.shape != call.lhs.shape[:1]:
+        raise ValueError(
+            f"{request.op}'s segment_ids needs an id for each of lhs's {len(call.lhs)} rows; got"
+            f" {len(ids)}"
+        )
+    size = static_integer(request.op, "num_segments", num_segments)
+    if not 0 <= size < 2**31:
+        raise ValueError(
+            f"{request.op}'s num_segments must be at least 0 and below 2^31; got {size}"
+        )
+    params = call.params | {"indexed": Side.OUT, "segments": size}
+    return primitive.ragged_dot(call.lhs, call.rhs, *call.routing, ids, **params)
+
+
+class Call(NamedTuple):
+    """The primitive's operands and parameters, for a product of ragged rows."""
+
+    lhs: jax.Array
+    rhs: jax.Array
+    routing: tuple[jax.Array, ...]
+    params: dict[str, Any]
+    dtype: np.dtype
+    """The result's."""
+
+
+def prepare(
+    request: Request, lhs: Any, rhs: Any, sizes: Any, lhs_indices: Any, **numerics: Any
+) -> Call:
+    jax_s_own = functools.partial(lax.ragged_dot, **numerics)
+    result, params = _resolved(request, jax_s_own, (lhs, rhs, sizes))
+    lhs, rhs, sizes = map(jnp.asarray, (lhs, rhs, sizes))
+    _check_ranks(request, lhs, rhs, sizes)
+    routing: tuple[jax.Array, ...] = (as_int32(sizes),)
+    if lhs_indices is not None:
+        routing += (_row_indices(request, "lhs_indices", lhs_indices),)
+        params["indexed"] = Side.LHS
+    return Call(lhs, rhs, routing, params | {"form": Form.ROWS}, result.dtype)
+
+
+def _check_ranks(request: Request, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> None:
+    if (lhs.ndim, rhs.ndim, sizes.ndim) != (2, 3, 1):
+        raise ValueError(
+            f"{request.op} needs shapes [rows, k], [groups, k, n] and [groups]; got {lhs.shape},"
+            f" {rhs.shape} and {sizes.shape}"
+        )
+
+
+def _row_indices(request: Request, name: str, indices: Any) -> jax.Array:
+    if isinstance(indices, np.ndarray) and indices.dtype.kind in "iu":
+        # Unless 64-bit types are on, JAX would wrap them.
+        indices = np.where((indices >= 0) & (indices < 2**31), indices.astype(np.int32), -1)
+    indices = integers(request.op, name, indices)
+    if indices.ndim != 1:
+        raise ValueError(f"{request.op} needs a vector for {name}; got shape {indices.shape}")
+    return as_int32(indices)
+
+
+def _given(**keywords: Any) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if value is not None}
+
+
+def _needs_only_auto_axes(request: Request, xla_only: dict[str, Any]) -> bool:
+    return len(xla_only) == 1 and can_use_auto_axes(request, xla_only.get("out_sharding"))
+
+
+def _resolved(
+    request: Request, jax_s_own: Callable[..., jax.Array], operands: tuple[Any, ...]
+) -> tuple[jax.ShapeDtypeStruct, dict[str, Any]]:
+    """The result, and the parameters but for `form`. Tracing JAX's function raises its errors."""
+    traced, result = jax.make_jaxpr(jax_s_own, return_shape=True)(*operands)
+    params = traced.eqns[-1].params
+    dtype = params["preferred_element_type"]
+    return result, {
+        "request": request,
+        "indexed": None,
+        "segments": None,
+        "precision": params["precision"] or DEFAULT_PRECISION,
+        "preferred_element_type": None if dtype is None else jnp.dtype(dtype),
+    }
+
+
+def general(
+    request: Request,
+    operands: tuple[ArrayLike, ...],
+    numbers: lax.RaggedDotDimensionNumbers,
+    numerics: dict[str, Any],
+    xla_only: dict[str, Any],
+) -> jax.Array:
+    jax_s_own: Callable[..., jax.Array] = functools.partial(
+        lax.ragged_dot_general, ragged_dot_dimension_numbers=numbers, **numerics, **xla_only
+    )
+    result, params = _resolved(request, jax_s_own, operands)
+    lhs, rhs, sizes = map(jnp.asarray, operands)
+    if _needs_only_auto_axes(request, xla_only):
+        ours = lambda *arrays: general(request, arrays, numbers, numerics, {})  # noqa: E731
+        return in_auto_axes(ours, xla_only["out_sharding"], lhs, rhs, sizes)
+    if xla_only:
+        request.allow_fallback(Obstacle(f"only XLA implements {', '.join(xla_only)}"))
+        return jax_s_own(lhs, rhs, sizes)
+    dense = numbers.dot_dimension_numbers
+    if numbers.lhs_ragged_dimensions[0] in dense[1][0]:
+        # Groups of a batch axis change nothing.
+        return call_rerouted(
+            request, lax.dot_general, lhs, rhs, dimension_numbers=dense, **numerics
+        )
+    multiply = functools.partial(primitive.ragged_dot, **params)
+    return on_matrices(multiply, lhs, rhs, as_int32(sizes), numbers, result)

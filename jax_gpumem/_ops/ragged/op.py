@@ -1,0 +1,176 @@
+"""The record of the ragged product."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+
+from jax_gpumem._card import Card
+from jax_gpumem._core.choice import Choice, card_to_compile_for
+from jax_gpumem._core.contraction import Labels, Side
+from jax_gpumem._core.define import define
+from jax_gpumem._core.op import Site
+from jax_gpumem._core.request import Request
+from jax_gpumem._errors import Obstacle
+from jax_gpumem._fusion.product import Kernel, ProductOp
+from jax_gpumem._gemm import cost
+from jax_gpumem._gemm.against_xla import (
+    COPY_BYTE,
+    MARGIN,
+    check_worth_compiling,
+    copying_time,
+    perfect_time,
+)
+from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._gemm.fusion import Fusion
+from jax_gpumem._ops.movement import indexed
+from jax_gpumem._ops.ragged import planner, rewrite
+from jax_gpumem._ops.ragged.axes import ragged_axes
+from jax_gpumem._ops.ragged.fan_out import fan_out
+from jax_gpumem._ops.ragged.forms import Form
+from jax_gpumem._ops.ragged.kernel import plan_kernel
+from jax_gpumem._ops.ragged.planner import RaggedArrangement
+from jax_gpumem._ops.ragged.primitive import (
+    BY_ROWS,
+    as_jax_product,
+    indexing_steps,
+    ragged_p,
+    terms_of,
+    xla_ragged_dot,
+)
+from jax_gpumem._ops.ragged.product import RaggedProduct
+from jax_gpumem._options import Implementation
+
+
+class Ragged(ProductOp[RaggedArrangement]):
+    primitive = ragged_p
+    rewrites = rewrite.REWRITES
+    axes = staticmethod(ragged_axes)
+    as_jax_op = staticmethod(as_jax_product)
+    checked_like = "ragged_dot_general"
+    checked_steps = staticmethod(indexing_steps)
+
+    def reference(self, *operands: jax.Array, request: Request, **params: Any) -> jax.Array:
+        """Of one term."""
+        return xla_ragged_dot(*operands, is_from_accelerate=request.is_from_accelerate, **params)
+
+    def abstract_eval(self, *operands: ShapedArray, **params: Any) -> Any:
+        return super().abstract_eval(*terms_of(operands, params["indexed"])[0], **params)
+
+    def search(self, site: Site) -> NoReturn:
+        raise Obstacle("it is ragged")
+
+    def choose(self, site: Site) -> Choice:
+        if site.params["indexed"] is Side.OUT:
+            return _followed_by_sums(site)
+        if len(terms_of(site.operands, site.params["indexed"])) > 1:
+            return _choose_for_terms(site)
+        return super().choose(site)
+
+    def problem(
+        self,
+        site: Site,
+        implementation: Implementation,
+        stored_as: np.dtype | None = None,
+        apart: Sequence[Labels] = (),
+    ) -> RaggedArrangement | None:
+        params = (site.params[name] for name in ("form", "indexed", "precision"))
+        product = RaggedProduct(site.operands, site.results[0], *params)
+        return product.arranged(implementation, stored_as)
+
+    def kernel(
+        self,
+        site: Site,
+        implementation: Implementation,
+        problem: RaggedArrangement,
+        card: Card,
+        fusion: Fusion | None,
+    ) -> Kernel:
+        kernel = plan_kernel(site, implementation, problem, card, fusion)
+        return Kernel(kernel.run, kernel.config, kernel.copies)
+
+    def why_default(
+        self, site: Site, problem: RaggedArrangement, config: GemmConfig, card: Card, fused: bool
+    ) -> str:
+        """XLA makes a masked copy of the rows for each group, and multiplies them all."""
+        masking = cost.LAUNCH + problem.a.nbytes * problem.batch_size * COPY_BYTE / 2
+        theirs = masking + perfect_time(problem, card)
+        check_worth_compiling(theirs)
+        (ours,) = planner.microseconds(problem, cost.Table([config], card), card)
+        if ours + copying_time(problem) > MARGIN * theirs:
+            raise Obstacle("the groups are few, and the kernel's tiles would not fill the card")
+        return "XLA would multiply every row by every group's weights"
+
+    def result_labels(self, site: Site) -> Labels:
+        return tuple(map(ord, site.params["form"].letters()[-1]))
+
+    def routing_count(self, params: dict[str, Any]) -> int:
+        return 1 if params["indexed"] is None else 2
+
+    def multiply_each(
+        self, lhs: jax.Array, rhs: Sequence[jax.Array], routing: Sequence[jax.Array], **params: Any
+    ) -> list[jax.Array]:
+        if len(rhs) > 1:
+            return fan_out(lhs, *rhs, *routing, **params)
+        return super().multiply_each(lhs, rhs, routing, **params)
+
+    def fused_names(self, params: dict[str, Any]) -> tuple[str, str] | None:
+        return None if params["form"] is Form.DEPTH else ("fused_ragged_dot", "gated_ragged_dot")
+
+
+def _choose_for_terms(site: Site) -> Choice:
+    """The CUDA kernels add two terms of ragged rows as one longer K. Others take a launch each."""
+    request, indexed = site.request, site.params["indexed"]
+    terms = terms_of(site.operands, indexed)
+    alone = dataclasses.replace(site, operands=terms[0], values=terms_of(site.values, indexed)[0])
+    first = RAGGED.choose(alone)
+    is_joined = len(terms) == 2 and indexed is None and site.params["form"] is not Form.DEPTH
+    problem = RAGGED.problem(alone, "cuda") if first.implementation == "cuda" else None
+    if is_joined and problem is not None:
+        problem = dataclasses.replace(problem, terms=2)
+        kernel = plan_kernel(alone, "cuda", problem, card_to_compile_for(site.target))
+        reason = f"{first.reason}; it adds two products"
+        return Choice("cuda", reason, kernel.run_terms, kernel.config)
+
+    def function(*operands: jax.Array) -> jax.Array:
+        product = functools.partial(ragged_p.bind, request=request, **site.params)
+        return functools.reduce(jnp.add, itertools.starmap(product, terms_of(operands, indexed)))
+
+    reason = f"{first.reason}; XLA adds {len(terms)} such products"
+    return dataclasses.replace(first, reason=reason, function=function, keeps_types=True)
+
+
+def _followed_by_sums(site: Site) -> Choice:
+    """The product writes every row, and `segment_sum` adds them in a fixed order."""
+    request, (out,), size = site.request, site.results, site.params["segments"]
+    product = dataclasses.replace(
+        site,
+        operands=site.operands[:-1],
+        values=site.values[:-1],
+        results=(out.update(shape=(site.operands[0].shape[0], out.shape[1])),),
+        params=site.params | {"indexed": None, "segments": None},
+    )
+
+    def function(*operands: jax.Array) -> jax.Array:
+        rows = ragged_p.bind(*operands[:-1], request=request, **product.params)
+        sums = request_for_sums(request)
+        return indexed.segment_sum(rows, operands[-1], indexing=BY_ROWS, size=size, request=sums)
+
+    first = RAGGED.choose(product)
+    reason = f"{first.reason}; segment_sum then adds the rows"
+    return dataclasses.replace(first, reason=reason, function=function, keeps_types=True)
+
+
+def request_for_sums(request: Request) -> Request:
+    """Pallas has no kernel for them."""
+    implementation = "xla" if request.implementation == "pallas" else request.implementation
+    return Request(request.op, implementation, None, request.card, interpret=False)
+
+
+RAGGED = define(Ragged())

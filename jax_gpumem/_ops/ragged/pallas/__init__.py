@@ -1,0 +1,1 @@
+"""The ragged products on Mosaic GPU."""

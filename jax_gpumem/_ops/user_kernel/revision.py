@@ -1,0 +1,97 @@
+"""A program as its headers stood at one time, and the cubins that are built from it.
+
+JAX's caches are keyed while tracing, but which headers count is known only when lowering, for one
+architecture. So the key is a `Revision`, which is replaced once a header that it read has changed.
+"""
+
+import functools
+import time
+import warnings
+from typing import NamedTuple
+
+from jax_gpumem._cuda import compiler
+from jax_gpumem._ops.user_kernel import translation_unit
+from jax_gpumem._ops.user_kernel.outline import Outline
+from jax_gpumem._ops.user_kernel.program import Program, plain_name
+from jax_gpumem._ops.user_kernel.translation_unit import TranslationUnit
+from jax_gpumem._ops.user_kernel.watch import Watch
+
+
+class Build(NamedTuple):
+    name: str
+    source: str
+    cubin: bytes
+    symbol: str
+    grid_constants: tuple[bool, ...]
+    watch: Watch
+
+
+class Revision:
+    """It is equal only to itself."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._builds: dict[tuple[str, ...], Build] = {}
+        self.label = program.entry or _label(program)
+        """Names the kernel in messages."""
+
+    def build(self, arch: str) -> Build:
+        flags = compiler.flags_for(arch)
+        if flags not in self._builds:
+            self._builds[flags] = _build(self._program, flags)
+        build = self._builds[flags]
+        compiler.dump(build.name, build.source, build.cubin)
+        return build
+
+    def is_current(self) -> bool:
+        # Another thread may add a build meanwhile.
+        return all(build.watch.is_unchanged() for build in list(self._builds.values()))
+
+
+class _Latest:
+    """Holds the newest revision of a program."""
+
+    def __init__(self, program: Program) -> None:
+        self.revision = Revision(program)
+
+
+_latest = functools.lru_cache(maxsize=512)(_Latest)
+
+
+def current(program: Program) -> Revision:
+    latest = _latest(program)
+    if not latest.revision.is_current():
+        latest.revision = Revision(program)
+    return latest.revision
+
+
+def _label(program: Program) -> str:
+    outline = Outline([program.source.text])
+    if outline.has_kernel() or "include" not in program.source.text:
+        return outline.only_kernel()
+    # The kernel may be in a header, and none has been read yet.
+    return program.source.file.stem.strip("<>")
+
+
+def _build(program: Program, flags: tuple[str, ...]) -> Build:
+    now = time.time_ns()
+    with translation_unit.read(program, flags) as unit:
+        entry = program.entry or unit.outline.only_kernel()
+        cubin, symbol = _load_or_compile(unit, entry, flags)
+    name = plain_name(entry)
+    grid_constants = unit.outline.grid_constants(name)
+    return Build(name, unit.text(entry), cubin, symbol, grid_constants, Watch(unit, flags, now))
+
+
+def _load_or_compile(
+    unit: TranslationUnit, entry: str, flags: tuple[str, ...]
+) -> tuple[bytes, str]:
+    key = compiler.cache_key(entry, flags, unit.digest)
+    if stored := compiler.load(key):
+        return stored
+    compiled = unit.compile(entry)
+    if compiled.log:
+        warnings.warn(f"NVRTC, compiling {entry}:\n{compiled.log}", stacklevel=1)
+    if unit.is_unchanged():  # A header that was saved meanwhile would not match the key.
+        compiler.store(key, compiled)
+    return compiled.cubin, compiled.symbol

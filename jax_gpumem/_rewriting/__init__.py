@@ -1,0 +1,1 @@
+"""What a family needs in order to offer `accelerate` a rewrite."""

@@ -1,0 +1,125 @@
+"""Sorts equations by what a kernel's epilogue, and XLA's own fusion, can do with them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from jax_gpumem._core import calls
+from jax_gpumem._core.graph import Program, Step, Value
+from jax_gpumem._epilogue import extraction
+from jax_gpumem._epilogue.expression import DTYPES
+
+_PRODUCTS = ("dot_general", "ragged_dot_general")
+# They move no data.
+VIEWS = ("name", "pvary", "reshape", "reshard", "sharding_constraint", "squeeze", "transpose")
+_FUSIBLE = frozenset(
+    name
+    for kind in (
+        "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum",
+        "broadcast_in_dim concatenate dynamic_slice gather iota pad rev slice split stack unstack",
+    )
+    for name in kind.split()
+)
+
+
+def is_elementwise(equation: Any) -> bool:
+    """Whether an epilogue can hold it. A name or a sharding would be lost there."""
+    avals = [x.aval for x in (*equation.invars, *equation.outvars)]
+    if equation.effects or any(getattr(aval, "dtype", object) not in DTYPES for aval in avals):
+        return False
+    name = calls.name_of(equation)
+    if name in calls.CUSTOM:
+        return all(is_elementwise(x) or _spreads_a_scalar(x) for x in _contents(equation))
+    return name == "stop_gradient" or extraction.is_operation(equation)
+
+
+def is_inlined(equation: Any) -> bool:
+    """A small `jit`, as of an activation or a dense layer. Others stay, and are lowered once."""
+    if not _is_plain_jit(equation):
+        return False
+    light = (*VIEWS, "broadcast_in_dim", "reduce_sum")
+    rest = [x for x in _contents(equation) if not (calls.name_of(x) in light or is_elementwise(x))]
+    return len(rest) <= 1 and all(x.primitive.name in _PRODUCTS for x in rest)
+
+
+def is_fusible(equation: Any) -> bool:
+    """Whether XLA can merge it with its neighbours, so that what lies between is never stored."""
+    name = calls.name_of(equation)
+    if name == "jit" or name in calls.CUSTOM:
+        return all(map(is_fusible, _contents(equation)))
+    return name in _FUSIBLE or name in VIEWS or extraction.is_operation(equation)
+
+
+class Storage:
+    """Which values of a program XLA has to keep in memory."""
+
+    def __init__(self, program: Program, unstored_inputs: set[Value], fp8: set[Value]) -> None:
+        self.fp8 = fp8
+        """The values that XLA can multiply as fp8. See `fp8_values`."""
+        self.users = program.users()
+        self.outputs = set(program.outputs)
+        self._unstored_inputs = unstored_inputs
+
+    def is_written(self, value: Value) -> bool:
+        """Whether it is there before any user asks for it."""
+        while value.step and value.step.name in VIEWS:
+            value = value.step.arguments[0]
+        if value.step is None:
+            return value not in self._unstored_inputs
+        return not is_fusible(value.step.equation)
+
+    def is_made_on_demand(self, value: Value) -> bool:
+        """Whether XLA would rather compute it within a user than store it."""
+        is_shared = False
+        while not self.is_written(value):
+            is_shared |= self.only_user(value) is None
+            if value.step is None or value.step.name not in VIEWS:
+                return not is_shared or self._is_a_cheap_read(value)
+            value = value.step.arguments[0]
+        return False
+
+    def only_user(self, value: Value) -> Step | None:
+        users = self.users[value]
+        return users[0] if len(users) == 1 and value not in self.outputs else None
+
+    def is_demanded(self, value: Value) -> bool:
+        """Whether a user can only read it from memory."""
+        return value in self.outputs or any(
+            self.is_demanded(step.results[0])
+            if step.name in VIEWS
+            else not is_fusible(step.equation)
+            for step in self.users[value]
+        )
+
+    def _is_a_cheap_read(self, value: Value) -> bool:
+        """A slice or a cast of an array that is stored, which each user can repeat."""
+        while not self.is_written(value) and value.step:
+            if value.step.name not in (*VIEWS, "convert_element_type", "dynamic_slice", "slice"):
+                return False
+            value = value.step.arguments[0]
+        return True
+
+
+def _contents(equation: Any) -> Iterator[Any]:
+    """The equations of a call's body, with those of a `jit` in its place."""
+    for inner in calls.body_of(equation).eqns:
+        yield from _contents(inner) if _is_plain_jit(inner) else [inner]
+
+
+def _spreads_a_scalar(equation: Any) -> bool:
+    return equation.primitive.name == "broadcast_in_dim" and equation.invars[0].aval.ndim == 0
+
+
+def _is_plain_jit(equation: Any) -> bool:
+    """One that does nothing but call its body."""
+    if equation.primitive.name != "jit":
+        return False
+    params = equation.params
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    return not (
+        any(isinstance(x, jax.sharding.Sharding) for x in shardings)
+        or any((*params["in_layouts"], *params["out_layouts"], *params["donated_invars"]))
+        or params["compiler_options_kvs"]
+        or params["inline"] is jax.Inline.XLA_LATE
+    )

@@ -1,0 +1,54 @@
+"""How a family tells `accelerate` which of JAX's ops it can replace."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jax_gpumem._core.graph import Step
+from jax_gpumem._core.op import OPS
+from jax_gpumem._core.partition.factors import Factors
+from jax_gpumem._rewriting.candidate import Candidate
+from jax_gpumem._rewriting.kinds import Storage
+
+
+class Pattern:
+    """A step of the named primitive, whose first arguments come from steps that match in turn.
+
+    None stands for any argument. A step that something else also reads does not match, since the
+    replacement would not spare its work.
+    """
+
+    def __init__(self, name: str, *arguments: "Pattern | None") -> None:
+        self.name, self.arguments = name, arguments
+
+    def __len__(self) -> int:
+        return 1 + sum(map(len, filter(None, self.arguments)))
+
+    def match(self, last: Step, storage: Storage) -> list[Step] | None:
+        """The steps, each after those that it reads."""
+        if last.name != self.name:
+            return None
+        steps = []
+        for pattern, value in zip(self.arguments, last.arguments, strict=False):
+            if pattern is None:
+                continue
+            source = value.step if storage.only_user(value) is last else None
+            if not (found := source and pattern.match(source, storage)):
+                return None
+            steps += found
+        return [*dict.fromkeys(steps), last]
+
+
+class Rewrite(NamedTuple):
+    """Larger patterns are tried first, and the steps of one that declines are left to smaller."""
+
+    pattern: Pattern
+    op: str
+    """What `explain` calls the replacement."""
+    replace: Callable[[Candidate], list[Step] | None]
+    """Declines with None, or with an `Obstacle` where `explain` should say why."""
+    axes: Callable[[Step], Factors] | None = None
+    """The replacement's, for a product whose neighbours may have to stay XLA's on a mesh."""
+
+
+def every_rewrite() -> list[Rewrite]:
+    return sorted((x for op in OPS.values() for x in op.rewrites), key=lambda x: -len(x.pattern))

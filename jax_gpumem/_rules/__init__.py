@@ -1,1 +1,0 @@
-"""The JAX primitives: shapes, transforms, choice of implementation and lowering."""
