@@ -60,6 +60,7 @@ lint: | $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as main; main()' --no-cache
 	$(PYTHON) tools/lint_native.py
 
 bench: | $(ENVIRONMENT)

@@ -30,11 +30,10 @@ from jax_gpumem._ops.ragged.fused_api import fused_ragged_dot, gated_ragged_dot
 from jax_gpumem._ops.user_kernel.cuda_kernel import cuda_kernel
 from jax_gpumem._ops.user_kernel.tensor_map import TensorMap
 from jax_gpumem._options import options
+from jax_gpumem._version import __version__ as __version__
 
 if _typing.TYPE_CHECKING:
     from jax_gpumem import pallas
-
-__version__ = "0.1.0"
 
 __all__ = [
     "EXPORT_DISABLED_CHECKS",

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-import jax_gpumem
+from jax_gpumem import _version
 from jax_gpumem._autotune.trial import XLA, Candidate, Trial
 from jax_gpumem._card import Card
 from jax_gpumem._core import choice
@@ -62,7 +62,7 @@ def autotune(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
                 continue
             report(job.key, lasting=True)
             tuning = tunings.find(job.card, job.key, job.implementation)
-            if tuning is None or tuning.release != jax_gpumem.__version__:
+            if tuning is None or tuning.release != _version.__version__:
                 # The trial's arrays and programs belong to one device, whatever the caller's mesh.
                 with jax.set_mesh(None):
                     tuning = _measure(job, report)
@@ -112,13 +112,13 @@ def _measure(job: Job, report: Callable[[str], None]) -> Tuning:
     times = trial.microseconds(trial.admit([XLA, *map(ours, shortlist)]), _HEATS, _HEAT_PACE)
     finalists = _fastest_kernels(times)[:_FINALISTS]
     if not finalists:
-        return Tuning(None, None, round(times[XLA], 3), jax_gpumem.__version__)
+        return Tuning(None, None, round(times[XLA], 3), _version.__version__)
 
     variants = job.space.neighbours(finalists[0].config)
     admitted = trial.admit([XLA, *finalists, *map(ours, variants)])
     times = trial.microseconds(admitted, _FINALS, _FINAL_PACE)
     best = _fastest_kernels(times)[0]
-    return Tuning(best.config, round(times[best], 3), round(times[XLA], 3), jax_gpumem.__version__)
+    return Tuning(best.config, round(times[best], 3), round(times[XLA], 3), _version.__version__)
 
 
 def _fastest_kernels(times: dict[Candidate, float]) -> list[Candidate]:

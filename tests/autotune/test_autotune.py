@@ -12,7 +12,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_gpumem as gm
-from jax_gpumem import _timing
+from jax_gpumem import _timing, _version
 from jax_gpumem._autotune import trial
 from jax_gpumem._card import HOPPER, Card
 from jax_gpumem._gemm import candidates
@@ -173,7 +173,7 @@ def test_each_product_is_measured_once_per_release_and_kept_through_an_interrupt
     assert len(stored(folder)) == 1
     assert len(gm.autotune(jax.grad(loss), A, b=B)) == 4
     assert (len(stored(folder)), len(bench.timed)) == (2, 5)
-    monkeypatch.setattr(gm, "__version__", "99.0")
+    monkeypatch.setattr(_version, "__version__", "99.0")
     gm.autotune(matmul, A, B)
     assert len(bench.timed) == 7
 

@@ -74,7 +74,7 @@ def test_errors_are_jax_s(ours, theirs, args):
         (
             lambda: gm.scatter_reduce(X, IDS, X.T, "add"),
             ValueError,
-            r"types for broadcasting.*\[8,4\]",
+            r"must broadcast to .*\(4, 8\); got \(8, 4\)",
         ),
         (lambda: gm.segment_sum(X, X[:, 0], 3), TypeError, "integers for segment_ids; got float32"),
         (lambda: jax.jit(gm.segment_sum)(X, IDS), jax.errors.ConcretizationTypeError, "num_segm"),
