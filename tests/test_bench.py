@@ -19,6 +19,8 @@ from jax_gpumem.bench._families import FAMILIES, parse
 from jax_gpumem.bench._products import Product
 from tests.helpers import BF16, ON_CUDA, on_cpu
 
+pytestmark = pytest.mark.slow
+
 BRIEF = _timing.Pace(warm_up_seconds=0.01, window_seconds=0.002)
 SMALL = Product(32, 48, 64)
 MOVEMENTS = [
@@ -128,7 +130,6 @@ def test_one_wrong_element_stops_the_run(monkeypatch, error):
         main(["--case", str(SMALL), "--peers", "xla"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", MOVEMENTS)
 @pytest.mark.parametrize("implementation", ["xla", ON_CUDA])
 def test_movements_are_checked_too(implementation, monkeypatch, name):
@@ -142,7 +143,6 @@ def test_movements_are_checked_too(implementation, monkeypatch, name):
         measured(case, implementation, ["xla"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("implementation", ["xla", ON_CUDA])
 def test_layers_agree_with_their_peers(implementation, name):
@@ -229,7 +229,6 @@ def test_ragged_sizes_are_uneven_and_empty_groups_move_no_bytes():
     assert decoding.bytes_moved == 2 * (512 * 2048 + used * 2048 * 1536 + 512 * 1536)
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("drawn_by_numpy")
 @pytest.mark.parametrize("implementation", ["xla", ON_CUDA])
 def test_experts_are_set_against_xla_and_against_our_unfused_ops(implementation, tmp_path, capsys):

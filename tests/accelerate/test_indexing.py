@@ -13,6 +13,8 @@ from jax_gpumem._ops.movement.indexed import rewrite
 from tests.accelerate.checks import W, X, compare, gradient, ours, ours_in
 from tests.helpers import F32, assert_same, integers, on_cpu
 
+pytestmark = pytest.mark.slow
+
 by_name = pytest.mark.usefixtures("takes_all")
 
 # Repeated, negative, and beyond both ends of the 16 rows.
@@ -180,7 +182,6 @@ def test_the_one_hot_mode_stays_jax_s():
     assert compare(fn, W, X, IDS).keys() == {"remark"}
 
 
-@pytest.mark.slow
 def test_the_kernel_clamps_the_tangent_of_a_broken_promise(place):
     def tangent(transform, table, ids):
         return jax.jvp(transform(lambda x: x[ids]), (table,), (table,))[1]

@@ -14,7 +14,7 @@ from jax_gpumem._gemm.cuda import plan
 from tests.gemm_kernels import arranged, planned
 from tests.helpers import ORDERS, absent_card, needs_cuda_tools, spec, subscripts
 
-pytestmark = needs_cuda_tools
+pytestmark = [needs_cuda_tools, pytest.mark.slow]
 
 OLDER_CARDS = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_120a": 99}  # KiB of shared memory
 LARGE = spec(4096, 4096)
@@ -163,7 +163,6 @@ def test_what_a_kernel_lacks_is_named(keywords, fields, cause):
         explain_one(**{"implementation": "cuda"} | keywords, config=gm.GemmConfig(**fields))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_86", "sm_90a", "sm_100a"])
 @settings(max_examples=6)
 @given(problems)

@@ -10,7 +10,7 @@ from jax_gpumem._cuda import compiler
 from tests.cuda_tools import disassembled
 from tests.helpers import BF16, F16, F32, lower_for_hopper, needs_cuda_tools, spec
 
-pytestmark = needs_cuda_tools
+pytestmark = [needs_cuda_tools, pytest.mark.slow]
 
 IDS = spec(5000, dtype=np.int32)
 
@@ -55,7 +55,6 @@ def test_transposes_copy_asynchronously_and_store_whole_vectors(sass_of, dtype):
     assert set(re.findall(r"\bSTG\S*", sass)) == {"STG.E.128"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "width"), [(BF16, 64), (F16, 3), (F32, 64), (np.int8, 64), (np.float64, 64)]
 )

@@ -21,6 +21,8 @@ from tests.ragged.checks import (
 )
 from tests.simulator.in_jax import only_without_a_gpu
 
+pytestmark = pytest.mark.slow
+
 # M, N and K, then the sizes.
 CASES = {
     "empty groups": ((16, 32, 64), [8, 0, 8, 0]),
@@ -36,7 +38,6 @@ CASES = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_every_element_forward_and_backward(place, case):
     check(*case)
