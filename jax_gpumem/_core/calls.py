@@ -31,9 +31,13 @@ def name_of_object(held: Any) -> str | None:
     return _NAMES.get(type(held).__name__)
 
 
+def is_call(equation: Any) -> bool:
+    return name_of(equation) in (*PLAIN, *CUSTOM)
+
+
 def body_of(equation: Any) -> Any:
     """The jaxpr of a `PLAIN` or a `CUSTOM` call, or else None."""
-    if name_of(equation) not in (*PLAIN, *CUSTOM):
+    if not is_call(equation):
         return None
     params = equation.params["_prim"].params if "_prim" in equation.params else equation.params
     if "traced" in params:

@@ -19,6 +19,17 @@ class Value:
     """What computes it, unless it is an input or a constant."""
     constant: Any = None
 
+    @property
+    def name(self) -> str | None:
+        return self.step.name if self.step else None
+
+    @property
+    def arguments(self) -> Sequence["Value"]:
+        return self.step.arguments if self.step else ()
+
+    def compute(self, arguments: Sequence[Any]) -> Any:
+        return self.step(*arguments)[self.step.results.index(self)] if self.step else self.constant
+
 
 @dataclasses.dataclass(eq=False)
 class Step:
@@ -62,10 +73,14 @@ class Program:
     still run, since `checkify` reports their errors. `jit` drops them.
     """
 
-    def __init__(self, jaxpr: Any, is_inlined: Callable[[Any], bool]) -> None:
-        """`is_inlined` picks the `jit` equations whose bodies take their place."""
+    def __init__(self, jaxpr: Any, is_inlined: Callable[[Any], bool] = calls.is_call) -> None:
+        """`is_inlined` picks the calls whose bodies take their place, and lose any custom rules."""
         self._is_inlined = is_inlined
+        self.inlined: set[str] = set()
+        """The primitives of those calls."""
         self.inputs = [Value(aval) for aval in jaxpr.in_avals]
+        self.values = list(self.inputs)
+        """All that were traced, each after its arguments."""
         self._order: list[Step] = []
         self.outputs = self._add(jaxpr, self.inputs, source_info_util.new_name_stack(), self._order)
         self.steps = self._schedule()
@@ -112,6 +127,12 @@ class Program:
         steps = self._in_order(needed | self._unused)
         return run(steps, dict(zip(self.inputs, arrays, strict=True)), self.outputs)
 
+    def evaluate(self, wanted: Sequence[Value], given: dict[Value, Any]) -> list[Any]:
+        """Runs only the steps between those values."""
+        last = [x.step for x in wanted if x.step and x not in given]
+        needed = {*in_order(last, given.__contains__)}
+        return run([step for step in self._order if step in needed], dict(given), wanted)
+
     def _schedule(self) -> list[Step]:
         effects = [step for step in self._order if step.equation.effects]
         return self._in_order({*in_order([*effects, *(x.step for x in self.outputs if x.step)])})
@@ -123,25 +144,30 @@ class Program:
     def _add(
         self, jaxpr: Any, inputs: Sequence[Value], names: Any, steps: list[Step]
     ) -> list[Value]:
-        known = dict(zip(jaxpr.invars, inputs, strict=True))
-        for var, constant in zip(jaxpr.constvars, jaxpr.consts, strict=True):
-            known[var] = Value(var.aval, constant=constant)
+        def constant(aval: Any, array: Any) -> Value:
+            self.values.append(Value(aval, constant=array))
+            return self.values[-1]
 
         def read(atom: Any) -> Value:
-            is_literal = isinstance(atom, core.Literal)
-            return Value(atom.aval, constant=atom.val) if is_literal else known[atom]
+            return constant(atom.aval, atom.val) if isinstance(atom, core.Literal) else known[atom]
 
+        known = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, array in zip(jaxpr.constvars, jaxpr.consts, strict=True):
+            known[var] = constant(var.aval, array)
         for equation in jaxpr.eqns:
             arguments, inner = (
                 [*map(read, equation.invars)],
                 names + equation.source_info.name_stack,
             )
             if self._is_inlined(equation):
-                inner = inner.extend(equation.params["name"])
-                results = self._add(equation.params["jaxpr"], arguments, inner, steps)
+                self.inlined.add(name := calls.name_of(equation))
+                inner = inner.extend(equation.params["name"]) if name == "jit" else inner
+                arguments = calls.body_arguments(equation, arguments)
+                results = self._add(calls.body_of(equation), arguments, inner, steps)
             else:
                 steps.append(step := Step(equation, arguments, [], inner))
                 results = step.results = [Value(var.aval, step) for var in equation.outvars]
+                self.values += results
             known.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import lax
 
+from jax_gpumem._core.graph import Program, Step, Value
 from jax_gpumem._epilogue import expression as ir
-from jax_gpumem._epilogue.dataflow import Dataflow, Value
 from jax_gpumem._epilogue.expression import Expression, Node
 from jax_gpumem._errors import Obstacle
 
@@ -41,44 +41,48 @@ class Leaf(NamedTuple):
 class Extraction:
     expression: Expression
     leaves: tuple[Leaf, ...]
-    flow: Dataflow
+    program: Program
     prepared: tuple[Value, ...]
     views: tuple[frozenset[Axes | None], ...]
     """For each of the function's operands, the ways in which it is read. None is through XLA."""
 
     def prepare(self, operands: Sequence[Any]) -> list[Any]:
-        inputs = self.flow.inputs[self.expression.products :]
+        inputs = self.program.inputs[self.expression.products :]
         given = dict(zip(inputs, operands, strict=True))
         for value in self.prepared:
-            if value.primitive == "iota":  # It varies along one axis, so a vector will do.
-                shape, axis = value.aval.shape, value.equation.params["dimension"]
+            if (
+                value.step and value.name == "iota"
+            ):  # It varies along one axis, so a vector will do.
+                shape, axis = value.aval.shape, value.step.params["dimension"]
                 vector = [size if i == axis else 1 for i, size in enumerate(shape)]
                 given[value] = lax.broadcasted_iota(value.aval.dtype, vector, axis)
-        return self.flow.evaluate(self.prepared, given) if self.prepared else []
+        return self.program.evaluate(self.prepared, given) if self.prepared else []
 
 
 def extract(jaxpr: Any, products: int) -> Extraction:
     """Its first inputs are the products. Raises an `Obstacle` unless it is elementwise in them."""
     if jaxpr.effects:
         raise Obstacle("the epilogue has side effects")
-    flow = Dataflow(jaxpr)
-    shape = flow.inputs[0].aval.shape
+    program = Program(jaxpr)
+    shape = program.inputs[0].aval.shape
     whole = _without_units(range(len(shape)), shape)
-    reads = _trace_reads(flow, products, whole)
+    reads = _trace_reads(program, products, whole)
 
-    builder = _Builder(flow, products)
-    for value in flow.values:
+    builder = _Builder(program, products)
+    for value in program.values:
         for axes, arguments in reads[value].items():
             builder.add(value, axes, arguments)
-    results = [builder.node_of[output, whole] for output in flow.outputs]
+    results = [builder.node_of[output, whole] for output in program.outputs]
 
     through_xla = set(builder.prepared)
-    for value in reversed(flow.values):
+    for value in reversed(program.values):
         if value in through_xla:
             through_xla.update(value.arguments)
-    views = (frozenset([*reads[x], *[None] * (x in through_xla)]) for x in flow.inputs[products:])
+    views = (
+        frozenset([*reads[x], *[None] * (x in through_xla)]) for x in program.inputs[products:]
+    )
     expression = Expression(tuple(builder.nodes), tuple(results), products)
-    return Extraction(expression, tuple(builder.leaves), flow, (*builder.prepared,), (*views,))
+    return Extraction(expression, tuple(builder.leaves), program, (*builder.prepared,), (*views,))
 
 
 def check_size(extraction: Extraction) -> None:
@@ -96,21 +100,21 @@ def check_size(extraction: Extraction) -> None:
 _Reads = dict[Value, dict[Axes, list[Axes] | None]]
 
 
-def _trace_reads(flow: Dataflow, products: int, whole: Axes) -> _Reads:
-    involved = set(flow.inputs[:products])
-    for value in flow.values:
+def _trace_reads(program: Program, products: int, whole: Axes) -> _Reads:
+    involved = set(program.inputs[:products])
+    for value in program.values:
         if involved.intersection(value.arguments):
             involved.add(value)
 
     reads: _Reads = collections.defaultdict(dict)
-    shape = flow.inputs[0].aval.shape
-    for output in flow.outputs:
+    shape = program.inputs[0].aval.shape
+    for output in program.outputs:
         reads[output][whole if output.aval.shape == shape else ()] = None
     culprit = None
-    for value in reversed(flow.values):
+    for value in reversed(program.values):
         for axes in reads[value]:
-            arguments = _argument_axes(value, axes) if value.equation else None
-            if value in involved and value.equation:
+            arguments = _argument_axes(value, axes) if value.step else None
+            if value in involved and value.step:
                 culprit = _fault(value, arguments, involved) or culprit
             reads[value][axes] = arguments
             # Going on past a fault finds the first, which is the one that the user wrote.
@@ -118,7 +122,7 @@ def _trace_reads(flow: Dataflow, products: int, whole: Axes) -> _Reads:
                 reads[argument][arguments[i] if arguments else ()] = None
     if culprit:
         raise Obstacle(f"the epilogue {culprit}")
-    for output in flow.outputs:
+    for output in program.outputs:
         if output.aval.shape != shape:
             raise Obstacle(f"the epilogue returns shape {output.aval.shape}, not {shape}")
         if output.aval.dtype not in ir.DTYPES:
@@ -130,18 +134,17 @@ def _fault(value: Value, arguments: list[Axes] | None, involved: set[Value]) -> 
     """What is wrong with a value that involves the product."""
     for dtype in (x.aval.dtype for x in (value, *value.arguments)):
         if dtype not in ir.DTYPES:
-            return f"applies {value.primitive} with {dtype}, which the kernels lack"
+            return f"applies {value.name} with {dtype}, which the kernels lack"
     same_shape = all(x.aval.shape == value.aval.shape for x in involved & {*value.arguments})
-    if arguments is None or value.primitive == "transpose" or not same_shape:
-        return (
-            f"applies {value.primitive} to the product, which is no elementwise operation of ours"
-        )
+    if arguments is None or value.name == "transpose" or not same_shape:
+        return f"applies {value.name} to the product, which is no elementwise operation of ours"
     return None
 
 
 def _argument_axes(value: Value, axes: Axes) -> list[Axes] | None:
     """None unless the kernel can compute the value."""
-    name, params = value.primitive, value.equation.params
+    assert value.step is not None
+    name, params = value.name, value.step.params
     shapes = [x.aval.shape for x in value.arguments]
     if any(x.aval.dtype not in ir.DTYPES for x in (value, *value.arguments)):
         return None
@@ -156,7 +159,7 @@ def _argument_axes(value: Value, axes: Axes) -> list[Axes] | None:
             return None
         kept = (axis for axis, size in zip(axes, value.aval.shape, strict=True) if size != 1)
         return [tuple(None if size == 1 else next(kept) for size in shapes[0])]
-    if name in _IDENTITIES or is_operation(value.equation):
+    if name in _IDENTITIES or is_operation(value.step.equation):
         return [_without_units(axes[: len(shape)], shape) for shape in shapes]
     return None
 
@@ -185,8 +188,8 @@ def _without_units(axes: Sequence[int | None], shape: Sequence[Any]) -> Axes:
 class _Builder:
     """Gives equal nodes one number, so that a derivative shares the work of its function."""
 
-    def __init__(self, flow: Dataflow, products: int) -> None:
-        self._products, self._operands = flow.inputs[:products], flow.inputs[products:]
+    def __init__(self, program: Program, products: int) -> None:
+        self._products, self._operands = program.inputs[:products], program.inputs[products:]
         self.nodes: dict[Node, int] = {}
         self.node_of: dict[tuple[Value, Axes], int] = {}
         self.leaves: dict[Leaf, int] = {}
@@ -197,9 +200,9 @@ class _Builder:
             self.node_of[value, axes] = self._number(self._leaf(value, axes))
             return
         numbers = tuple(self.node_of[x] for x in zip(value.arguments, arguments, strict=True))
-        self.node_of[value, axes] = (
-            self._operation(value, numbers) if is_operation(value.equation) else numbers[0]
-        )
+        if value.step and is_operation(value.step.equation):
+            numbers = (self._operation(value.step, numbers),)
+        self.node_of[value, axes] = numbers[0]
 
     def _leaf(self, value: Value, axes: Axes) -> Node:
         dtype = np.dtype(value.aval.dtype)
@@ -207,16 +210,16 @@ class _Builder:
             return Node(ir.PRODUCT, dtype, numbers=(self._products.index(value),))
         if value.constant is not None and not axes and np.ndim(value.constant) == 0:
             return Node.constant(np.asarray(value.constant, dtype))
-        if value.primitive == "iota":
-            along = value.equation.params["dimension"]
+        if value.step and value.name == "iota":
+            along = value.step.params["dimension"]
             axes = tuple(axis if i == along else None for i, axis in enumerate(axes))
         if value not in self._operands and value not in self.prepared:
             self.prepared.append(value)
         leaf = Leaf([*self._operands, *self.prepared].index(value), axes)
         return Node(ir.OPERAND, dtype, numbers=(self.leaves.setdefault(leaf, len(self.leaves)),))
 
-    def _operation(self, value: Value, arguments: tuple[int, ...]) -> int:
-        name, dtype = str(value.primitive), np.dtype(value.aval.dtype)
+    def _operation(self, step: Step, arguments: tuple[int, ...]) -> int:
+        name, dtype = step.name, np.dtype(step.results[0].aval.dtype)
         if name in _COMPOSITES:
             return self._composite(name, dtype, arguments)
         if name == "convert_element_type":
@@ -229,7 +232,7 @@ class _Builder:
         one = self.nodes.get(Node.constant(np.ones((), dtype)))
         if name == "mul" and one in arguments:
             return arguments[arguments[0] == one]
-        numbers = tuple(int(value.equation.params[x]) for x in ir.PARAMETERS.get(name, ()))
+        numbers = tuple(int(step.params[x]) for x in ir.PARAMETERS.get(name, ()))
         if name == "square" or (name, numbers) == ("integer_pow", (2,)):
             name, arguments, numbers = "mul", arguments * 2, ()
         return self._number(Node(_SYNONYMS.get(name, name), dtype, arguments, numbers))

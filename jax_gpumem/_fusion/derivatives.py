@@ -103,7 +103,7 @@ def _jvp_by_slopes(
         found = [slopes_of(functools.partial(along, i), point[i]) for i in inputs]
         # A custom rule gives the values too, so they are those of a linearisation by every input.
         moved = {i: point[i] for i in inputs}
-        has_rules = "custom_jvp_call" in epilogue.extraction.flow.inlined
+        has_rules = "custom_jvp_call" in epilogue.extraction.program.inlined
         restricted = functools.partial(_with_moved, function, point)
         values = jax.linearize(restricted, moved)[0] if has_rules else restricted(moved)
         return [*values, *(slope for each in found for slope in each)]
@@ -163,7 +163,7 @@ def _single_views(epilogue: Epilogue, inputs: list[int], dtype: np.dtype) -> dic
     """How each of `inputs` is broadcast. Raises an `Obstacle` if slopes cannot do the job."""
     if dtype == jnp.float16:
         raise Obstacle("its derivatives could leave float16's range")
-    if "custom_vjp_call" in epilogue.extraction.flow.inlined:
+    if "custom_vjp_call" in epilogue.extraction.program.inlined:
         raise Obstacle("a custom_vjp has no forward derivative for the kernel to compute")
     whole = tuple(range(epilogue.jaxpr.in_avals[0].ndim))
     views: dict[int, Axes] = dict.fromkeys(range(epilogue.products), whole)

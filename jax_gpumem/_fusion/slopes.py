@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_gpumem._core.graph import Program, Value
 from jax_gpumem._epilogue import extraction
-from jax_gpumem._epilogue.dataflow import Dataflow, Value
 from jax_gpumem._epilogue.expression import Expression, Node
 
 # bfloat16 holds it too, and a true slope that is mistaken for it was as good as zero.
@@ -23,8 +23,8 @@ NOT_TAKEN = np.finfo(np.float32).tiny
 
 def slopes_of(function: Callable[[jax.Array], Sequence[jax.Array]], x: jax.Array) -> list[Any]:
     """Sends a tangent of ones through the linearised function, and notes where it arrives."""
-    flow = Dataflow(jax.make_jaxpr(jax.linearize(function, x)[1])(x))
-    (seed,) = flow.inputs
+    program = Program(jax.make_jaxpr(jax.linearize(function, x)[1])(x))
+    (seed,) = program.inputs
     arrays: dict[Value, Any] = {seed: jnp.ones_like(x)}
     # For each tangent, a mask of the elements that it reaches, or None if it reaches all.
     taken: dict[Value, jax.Array | None] = {seed: None}
@@ -39,14 +39,14 @@ def slopes_of(function: Callable[[jax.Array], Sequence[jax.Array]], x: jax.Array
             return lax.full_like(arrays[value], value in taken, bool)
         return mask
 
-    for value in flow.values[1:]:
+    for value in program.values[1:]:
         tangents = [x for x in value.arguments if x in taken]
         arguments = [arrays[x] for x in value.arguments]
         if not tangents:
             arrays[value] = value.compute(arguments)
             continue
         masks = [taken[x] for x in tangents]
-        if value.primitive == "select_n":
+        if value.name == "select_n":
             which, cases = arguments[0], value.arguments[1:]
             # The mask says where a case of zeros is chosen. Zeros could yet meet an infinity.
             chosen = [arrays[x if x in taken else tangents[0]] for x in cases]
@@ -59,13 +59,13 @@ def slopes_of(function: Callable[[jax.Array], Sequence[jax.Array]], x: jax.Array
         arrays[value] = value.compute(arguments)
         if any(x is None for x in masks):
             taken[value] = None
-        elif extraction.is_operation(value.equation):
+        elif value.step and extraction.is_operation(value.step.equation):
             mask = functools.reduce(jnp.logical_or, map(mask_of, tangents))
             is_smaller = mask.shape != value.aval.shape
             taken[value] = mask & lax.full_like(arrays[value], True, bool) if is_smaller else mask
         else:  # A broadcast or the like, which moves the mask as it does the tangent.
             taken[value] = value.compute(masks)
-    return [masked(x, NOT_TAKEN, np.float32) for x in flow.outputs]
+    return [masked(x, NOT_TAKEN, np.float32) for x in program.outputs]
 
 
 def times_tangent(slope: jax.Array, tangent: jax.Array, expression: Expression, node: int) -> Any:

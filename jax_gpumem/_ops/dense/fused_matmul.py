@@ -8,8 +8,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_gpumem._core.graph import Program
 from jax_gpumem._core.request import Request
-from jax_gpumem._epilogue.dataflow import Dataflow
 from jax_gpumem._fusion.api import accumulator_dtype, check_callable, fuse_tree, gate_and_up
 from jax_gpumem._fusion.primitive import Products
 from jax_gpumem._gemm.config import GemmConfig
@@ -93,9 +93,9 @@ def _products(
     matmul = functools.partial(
         call_rerouted, request, jnp.matmul, preferred_element_type=accumulator, **keywords
     )
-    flow = Dataflow(jax.make_jaxpr(matmul)(a, matrices[0]))
-    (dot,) = (value for value in flow.values if value.primitive == dot_p.name)
-    left, right = flow.inputs
-    (lhs,) = flow.evaluate(dot.arguments[:1], {left: jnp.asarray(a)})
-    rhs = [flow.evaluate(dot.arguments[1:], {right: jnp.asarray(x)})[0] for x in matrices]
-    return Products(DENSE, lhs, rhs, dict(dot.equation.params))
+    program = Program(jax.make_jaxpr(matmul)(a, matrices[0]))
+    (dot,) = (step for step in program.steps if step.name == dot_p.name)
+    left, right = program.inputs
+    (lhs,) = program.evaluate(dot.arguments[:1], {left: jnp.asarray(a)})
+    rhs = [program.evaluate(dot.arguments[1:], {right: jnp.asarray(x)})[0] for x in matrices]
+    return Products(DENSE, lhs, rhs, dict(dot.params))
