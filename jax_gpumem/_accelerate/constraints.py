@@ -9,7 +9,7 @@ from jax_gpumem._core.partition.constraint import carry_constraint_p
 
 
 def carry_constraints(program: Program) -> None:
-    """One that comes before an op will follow its gradient, so those count too."""
+    """A constraint before an op will follow that op's gradient, so it is carried too."""
     ours = filter(_is_ours, program.steps)
     touched = {x for step in ours for x in (*step.arguments, *step.results) if _may_be_auto(x)}
     for step in (x for x in program.steps if x.name in ("reshard", "sharding_constraint")):

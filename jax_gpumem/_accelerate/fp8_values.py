@@ -20,7 +20,7 @@ _KEEP_VALUES = (
 
 
 def fp8_values(program: Program, inputs: set[Value]) -> set[Value]:
-    """`inputs` are those that the calling program found."""
+    """The values that hold fp8 numbers. `inputs` are those that the calling program found."""
     found = set(inputs)
     for step in program.steps:
         values = (*step.arguments, *step.results)
@@ -45,7 +45,7 @@ def _of_body(jaxpr: Any, given: tuple[bool, ...]) -> list[bool]:
 
 
 def _kept_arguments(step: Step) -> list[Value]:
-    """Those whose values the step only moves, widens or scales."""
+    """The arguments whose values the step only moves, widens or scales."""
     if step.name in _KEEP_VALUES:
         return step.arguments[:1]
     if step.name not in ("div", "mul"):

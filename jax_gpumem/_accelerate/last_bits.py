@@ -22,7 +22,7 @@ _SMOOTH = frozenset(
 
 
 def steps_to_compute_once(program: Program) -> set[Step]:
-    """Those whose last bit may differ, and can reach a comparison, a rounding or a pole."""
+    """The steps whose last bit may differ, and can reach a comparison, a rounding or a pole."""
     sensitive: set[Value] = set()
     for step in reversed(program.steps):
         # A sum's last bits are arbitrary anyway, and what XLA cannot fuse reads one stored array.
@@ -36,7 +36,7 @@ def steps_to_compute_once(program: Program) -> set[Step]:
 
 
 def _is_smooth(step: Step, place: int) -> bool:
-    """In the argument at that place."""
+    """Whether the step is smooth in its argument at `place`."""
     if step.name == "integer_pow":
         return step.params["y"] >= 0
     if step.name == "convert_element_type":

@@ -17,7 +17,7 @@ from jax_gpumem._core.graph import Program, Step, Value, in_order
 from jax_gpumem._epilogue.expression import CALLED, FLOATS, MAX_OPERANDS, MAX_RESULTS
 from jax_gpumem._rewriting import kinds
 
-# More would not arrive by TMA.
+# A kernel loads at most this many whole matrices by TMA.
 _MAX_MATRICES = 2
 # With more, the epilogue would take longer than the pass that it saves.
 _MAX_STEPS = 48
@@ -96,14 +96,14 @@ class RegionFinder:
             return None
         if all(len(sources[x]) < len(roots) for x in results):
             return None
-        # That is an optimiser's step. XLA makes it in place, and would have to copy our results.
+        # XLA updates an optimiser's state in place, and would have to copy our results into it.
         updates_inputs = any(x.step is None and _is_whole(x, roots[0]) for x in operands)
         if updates_inputs and len(results) > 1 and self._storage.outputs & {*results}:
             return None
         return Region(products, steps, operands, results)
 
     def _cone(self, products: Sequence[Step], dtype: np.dtype) -> tuple[list[Step], set[Step]]:
-        """Its steps, and those that the kernel repeats so as to read less."""
+        """The cone's steps, and the earlier steps that the kernel repeats so as to read less."""
         first, place = products[0], self._place[products[0]]
         like, inside = first.results[0], {step.results[0] for step in products}
         cone, recomputed, matrices = list[Step](), set[Step](), set[Value]()
@@ -159,7 +159,7 @@ class RegionFinder:
         return steps, list(leaves)
 
     def _results(self, roots: list[Value], cone: list[Step], dtype: np.dtype) -> list[Value] | None:
-        """None if what XLA needs cannot be written in `dtype`."""
+        """The values that the kernel writes, or None if what XLA needs does not fit `dtype`."""
         values = [*roots, *(x for step in cone for x in step.results)]
         storable = [x for x in values if x.aval.dtype == dtype and not x.aval.weak_type]
         results = [x for x in storable if self._storage.is_demanded(x)]
@@ -194,7 +194,7 @@ class RegionFinder:
 def _nearest(
     starts: Sequence[Step], neighbours: Callable[[Step], Iterable[Step]], count: int
 ) -> list[Step]:
-    """So many steps, breadth first."""
+    """About `count` steps, found breadth first from `starts`."""
     found, pending = dict.fromkeys(starts), collections.deque(starts)
     while pending and len(found) < count:
         new = [step for step in neighbours(pending.popleft()) if step not in found]

@@ -14,7 +14,7 @@ from jax_gpumem._rewriting.rewrite import every_rewrite
 
 
 def products_tied_to_xla(program: Program) -> set[Step]:
-    """Ours would move an operand of each, which a product that is left to XLA also reads."""
+    """The products for which we would move an array that one of XLA's products also reads."""
     axes = {x.pattern.name: x.axes for x in every_rewrite() if x.axes}
     readers = collections.defaultdict(list)
     for step in (step for step in program.steps if step.name in axes):
