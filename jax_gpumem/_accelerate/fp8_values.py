@@ -57,6 +57,6 @@ def _kept_arguments(step: Step) -> list[Value]:
 
 
 def _is_scalar(value: Value) -> bool:
-    while value.step and value.step.name in _KEEP_VALUES and value.aval.size != 1:
-        value = value.step.arguments[0]
+    while value.name in _KEEP_VALUES and value.aval.size != 1:
+        value = value.arguments[0]
     return value.aval.size == 1

@@ -37,10 +37,10 @@ Origins = tuple[Origin, ...]
 @dataclasses.dataclass(frozen=True)
 class Rewriter:
     options: Options
-    """Those of the call. JAX traces a custom derivative later, and perhaps elsewhere."""
+    """The options at the call. JAX traces a custom derivative later, and perhaps elsewhere."""
     folds: bool = True
     origins_by_type: tuple[tuple[Any, Origin], ...] = ()
-    """Within a custom derivative, whose rules get its arguments again in orders of their own."""
+    """For a custom derivative's rules, which get its arguments in orders of their own."""
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The trace closes over the arguments, so they and the results can be of any kind."""
@@ -122,7 +122,7 @@ class Rewriter:
         return step.bind(*arrays, _prim=self._rewritten_object(step.params["_prim"], origins))
 
     def _rewritten_object(self, held: Any, origins: Origins) -> Any:
-        """See `calls.py`. JAX's own can wrap one another, and a user's own stays as it is."""
+        """See `_core/calls.py`. JAX's objects can wrap one another. A user's stays as it is."""
         if not type(held).__module__.startswith("jax."):
             return held
         rules, changes = self._for_rules_of(calls.name_of_object(held)), {}
@@ -189,7 +189,7 @@ def _as_array(result: Any) -> Any:
 
 
 def _origins(step: Step, storage: kinds.Storage) -> Origins:
-    """For the inputs of its body. XLA inlines a call, and a scan's slices are its to fuse."""
+    """One for each input of the body. XLA inlines a call, and a scan's slices are its to fuse."""
     if step.name == "scan":
         pairs = zip(step.arguments, step.params["jaxpr"].in_avals, strict=True)
         return tuple(Origin(is_unstored=x.aval.shape != aval.shape) for x, aval in pairs)

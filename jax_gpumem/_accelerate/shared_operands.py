@@ -37,6 +37,6 @@ def products_tied_to_xla(program: Program) -> set[Step]:
 
 def _source(value: Value) -> Value:
     """XLA merges the equal views and casts that each layer makes of its input."""
-    while value.step and value.step.name in (*kinds.VIEWS, "convert_element_type"):
-        value = value.step.arguments[0]
+    while value.name in (*kinds.VIEWS, "convert_element_type"):
+        value = value.arguments[0]
     return value

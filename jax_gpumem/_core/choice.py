@@ -26,12 +26,12 @@ class Choice:
     config: Config = None
     keeps_types: bool = False
     """Whether `function` launches its kernels only through primitives, which see to shardings."""
-    is_reworded: bool = False
+    changes_ops: bool = False
     """Whether XLA gets other ops than the caller's, and so may split them differently."""
 
     @property
     def is_plain_xla(self) -> bool:
-        return self.implementation == "xla" and not self.is_reworded
+        return self.implementation == "xla" and not self.changes_ops
 
 
 def card_to_compile_for(target: Target) -> Card:

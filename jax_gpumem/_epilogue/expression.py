@@ -57,7 +57,7 @@ class Node(NamedTuple):
     op: str
     dtype: np.dtype
     arguments: tuple[int, ...] = ()
-    """Earlier nodes."""
+    """The places of earlier nodes in the expression."""
     numbers: tuple[int, ...] = ()
     """Which product or operand it is, a constant's bits, or an operation's `PARAMETERS`."""
 
@@ -67,7 +67,7 @@ class Node(NamedTuple):
 
     @property
     def value(self) -> np.ndarray:
-        """A constant's."""
+        """The number that a constant node holds."""
         return np.array(self.numbers[0], f"u{self.dtype.itemsize}").view(self.dtype)
 
 
@@ -89,11 +89,11 @@ class Expression:
 
     @property
     def work(self) -> int:
-        """Its length, in short operations."""
+        """The time that it takes, counted in simple operations."""
         return self.operations + _CALL_WORK * len(self.calls)
 
     def depends_on_a_product(self) -> list[bool]:
-        """For each result."""
+        """Whether each result does."""
         depends: list[bool] = []
         for node in self.nodes:
             depends.append(node.op == PRODUCT or any(depends[x] for x in node.arguments))

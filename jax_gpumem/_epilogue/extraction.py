@@ -174,7 +174,7 @@ def is_operation(equation: Any) -> bool:
     plain = all(
         x is None or key in known or isinstance(x, lax.AccuracyMode) for key, x in params.items()
     )
-    # A bitcast between sizes does not.
+    # A bitcast between types of different sizes adds or removes an axis.
     keeps_rank = name != "bitcast_convert_type" or (
         equation.invars[0].aval.ndim == equation.outvars[0].aval.ndim
     )

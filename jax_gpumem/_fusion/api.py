@@ -19,7 +19,7 @@ def check_callable(name: str, function: Any) -> None:
 
 
 def gate_and_up(w_gate: ArrayLike, w_up: ArrayLike) -> list[jax.Array]:
-    """In one dtype."""
+    """The two weights of a gate, promoted to one dtype."""
     if np.shape(w_gate) != np.shape(w_up):
         raise ValueError(
             f"w_gate and w_up must have one shape; got {np.shape(w_gate)} and {np.shape(w_up)}"
@@ -47,5 +47,5 @@ def fuse_tree(products: Products, function: Callable[..., Any], dtype: np.dtype)
 
 
 def _as_a_kernel_takes(result: jax.Array, dtype: np.dtype) -> jax.Array:
-    """It rounds the floats that it knows, as it stores them."""
+    """A kernel rounds its own float types as it stores them. Other floats are cast here."""
     return result if result.dtype in FLOATS else result.astype(result_dtype(result.dtype, dtype))

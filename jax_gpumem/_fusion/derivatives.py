@@ -61,7 +61,7 @@ def _moving_inputs(tangents: Sequence[Any], epilogue: Epilogue) -> list[int]:
 def _tangents_of(
     products: Products, tangents: Sequence[Any], epilogue: Epilogue, dtype: np.dtype
 ) -> list[Any]:
-    """None for a product that does not move. They are made in `dtype`, so gradients are too."""
+    """Each product's tangent, or None. They are made in `dtype`, so gradients are too."""
     lhs_dot, rhs_dots, _ = epilogue.split(tangents)
     narrow = {"preferred_element_type": dtype}
     by_lhs = [] if type(lhs_dot) is ad.Zero else products.multiply_each(lhs_dot, **narrow)
@@ -128,13 +128,13 @@ def _jvp_by_slopes(
     dots = _tangents_of(products, tangents, epilogue, dtype)
     shape = written[0].shape
     for x in epilogue.split(tangents)[2]:
-        # Or XLA might fuse its cotangent's sum into what follows, in a pass of its own.
+        # Without the barrier, XLA might sum its cotangent in a pass of its own.
         is_broadcast = type(x) is not ad.Zero and x.shape != shape
         dots.append(lax.optimization_barrier(x) if is_broadcast else x)
 
     # Any product will do for a slope that does not depend on it.
     point = [*map(ad.zeros_like_aval, epilogue.jaxpr.in_avals[: epilogue.products]), *operands]
-    # That of a broadcast tangent, or its cotangent would be gathered before it is summed.
+    # A broadcast tangent needs this, or its cotangent would be gathered before it is summed.
     sharding = explicit_sharding(jax.typeof(written[0]))
     floats = [j for j in range(count) if written[j].dtype in FLOATS]
     totals: list[list[jax.Array]] = [[] for _ in range(count)]
@@ -188,7 +188,7 @@ def _tangents_alone(
     tangents: dict[int, jax.Array],
     wanted: list[bool],
 ) -> Arrays:
-    """It computes nothing else, which at a made-up `point` could trip a check for NaN."""
+    """Only the `wanted` tangents. At a made-up `point`, the rest could trip a NaN check."""
     if not any(wanted):
         return []
     traced = jax.make_jaxpr(lambda *xs: _jvp_along(function, *xs)[1])(point, tangents)

@@ -15,7 +15,7 @@ def without_unit_axes(array: jax.Array, axes: Axes) -> jax.Array:
 
 
 def spread(array: jax.Array, axes: Axes, shape: Sequence[int], sharding: Any = None) -> jax.Array:
-    """To the result's `shape`."""
+    """Broadcasts the operand to the result's `shape`."""
     along = [axis for axis in axes if axis is not None]
     array = lax.transpose(without_unit_axes(array, axes), tuple(np.argsort(along)))
     return lax.broadcast_in_dim(array, shape, sorted(along), out_sharding=sharding)

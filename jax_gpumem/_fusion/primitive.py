@@ -56,14 +56,14 @@ class Products:
         return self.op.primitive.bind(lhs, rhs, *self.routing, **self.params | changes)
 
     def multiply_each(self, lhs: jax.Array, **changes: Any) -> list[jax.Array]:
-        """With another left operand, such as a tangent."""
+        """These products, with another left operand such as a tangent."""
         return self.op.multiply_each(lhs, self.rhs, self.routing, **self.params | changes)
 
     def compute(self, **changes: Any) -> list[jax.Array]:
         return [self.multiply(self.lhs, rhs, **changes) for rhs in self.rhs]
 
     def unfused(self, obstacle: Obstacle | None) -> list[jax.Array]:
-        """For XLA to run the epilogue on. Those of `accelerate` are as the caller made them."""
+        """The products, for XLA's epilogue. After `accelerate` they round as the caller's did."""
         request = self.request
         if obstacle:
             remark = f"XLA runs the epilogue, because {obstacle}"

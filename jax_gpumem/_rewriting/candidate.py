@@ -26,12 +26,12 @@ class Candidate:
 
     @property
     def step(self) -> Step:
-        """The first."""
+        """The first of the steps."""
         return self.steps[0]
 
     @property
     def must_gain(self) -> bool:
-        """An implementation that is named takes all that it can."""
+        """Whether ours must be faster. A named implementation takes all that it can."""
         return self.request.implementation is None
 
     @property
@@ -42,14 +42,14 @@ class Candidate:
 
     @property
     def was_left_alone(self) -> bool:
-        """By an earlier `accelerate`, which could see the neighbours that its remark now hides."""
+        """Whether an earlier `accelerate` declined. Its remark now hides the neighbours."""
         return self.follower is not None and self.follower.equation.primitive is remark_p
 
     def original(self, *arrays: Any) -> Any:
         return self.step.bind(*arrays)[0]
 
     def check_parameters(self, *known: str) -> None:
-        """Newer versions of JAX add some, such as `reduction_order`."""
+        """Declines if another is set. Newer versions of JAX add some, such as `reduction_order`."""
         given = (name for name, value in self.step.params.items() if value is not None)
         if not self.step.results[0].aval.sharding.mesh.explicit_axes:
             known += ("out_sharding",)  # A gradient has one on any mesh, where it says nothing.

@@ -63,8 +63,8 @@ class Storage:
 
     def is_written(self, value: Value) -> bool:
         """Whether it is there before any user asks for it."""
-        while value.step and value.step.name in VIEWS:
-            value = value.step.arguments[0]
+        while value.name in VIEWS:
+            value = value.arguments[0]
         if value.step is None:
             return value not in self._unstored_inputs
         return not is_fusible(value.step.equation)

@@ -50,7 +50,7 @@ class _OneHot(Op):
             scatter = functools.partial(lax.scatter_add, **site.params)
             return Choice("xla", "it stays a scatter", scatter)
         reason = "it fills one element of each row, so accelerate made it a select, which fuses"
-        return Choice("xla", reason, functools.partial(as_select, **site.params), is_reworded=True)
+        return Choice("xla", reason, functools.partial(as_select, **site.params), changes_ops=True)
 
 
 define(_Indexed(primitives.take, plans.take, axes.take_axes, rewrite.GATHER))
