@@ -62,3 +62,13 @@ def test_jax_s_private_names_are_needed_only_by_their_features():
 def test_no_module_imports_jax_s_private_ones():
     sources = (ROOT / "jax_gpumem").rglob("*.py")
     assert [x.name for x in sources if "jax._src" in x.read_text()] == ["jax_private.py"]
+
+
+def test_tracing_starts_no_backend():
+    """A program may trace before `jax.distributed.initialize`, or before it sets its devices."""
+    run_python("""
+import jax, jax_gpumem as gm
+x = jax.ShapeDtypeStruct((8, 8), "bfloat16")
+jax.eval_shape(lambda x: gm.transpose(gm.fused_matmul(gm.matmul(x, x), x, abs)), x)
+jax.config.update("jax_num_cpu_devices", 4)
+""")

@@ -64,14 +64,14 @@ class Op:
 
     With None, every device gets whole arrays.
     """
-    when_split_apart = ""
+    when_split_apart = "each device runs another op"
     """What `explain` says where the shards run another op in its place."""
     as_jax_op: Callable[..., tuple[Primitive, Sequence[Any], dict[str, Any]]] | None = None
     """What a checkpoint policy is asked about, from the operands' types and the parameters."""
     checked_like: str | None = None
     """The primitive of JAX's whose check for NaN applies to the result."""
     checked_steps: Callable[..., Any] | None = None
-    """Called as the primitive is, it runs in JAX the hidden steps at which a check can fail."""
+    """If given, `checkify` checks this function of the same arguments, and not the result."""
 
     def choose(self, site: Site) -> Choice:
         raise NotImplementedError(f"{self} needs either an expansion or a choice")

@@ -22,6 +22,8 @@ from jax_gpumem._options import Implementation
 class Kernel(NamedTuple):
     run: Callable[..., list[jax.Array]]
     """Takes `lhs`, and lists of the `rhs`, the routing, and the epilogue's labelled operands."""
+    problem: Arrangement
+    """As the kernel takes it, which may spare a copy."""
     config: GemmConfig
     notes: str
 
@@ -72,7 +74,8 @@ class ProductOp[Problem: Arrangement](GemmOp[Problem]):
         def function(lhs: jax.Array, rhs: jax.Array, *routing: jax.Array) -> jax.Array:
             return kernel.run(lhs, [rhs], routing, ())[0]
 
-        why = functools.partial(self.why_default, site, problem, kernel.config, card, fused=False)
+        planned: Any = kernel.problem
+        why = functools.partial(self.why_default, site, planned, kernel.config, card, fused=False)
         return Plan(function, why, kernel.config, kernel.notes)
 
     def admit_fused(self, site: Site, card: Card) -> None:

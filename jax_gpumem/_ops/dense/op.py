@@ -1,5 +1,6 @@
 """The record of the dense product."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -62,11 +63,13 @@ class Dense(ProductOp[Arrangement]):
     def check_while_tracing(self, site: Site) -> None:
         super().check_while_tracing(site)
         request = site.request
-        if request.implementation is None and (request.card or jax.default_backend() == "gpu"):
-            try:
-                support.check_not_too_long(_stored_product(site).operand_shapes)
-            except Obstacle as obstacle:
-                # XLA's own GPU product overflows too, with an error that names nothing.
+        if request.implementation is not None:
+            return
+        try:
+            support.check_not_too_long(_stored_product(site).operand_shapes)
+        except Obstacle as obstacle:
+            # XLA's own GPU product overflows too, with an error that names nothing.
+            if request.card or jax.default_backend() == "gpu":
                 raise UnsupportedError(
                     f"{request.op} cannot run on a GPU: {obstacle}. Split that axis, or pass"
                     ' implementation="xla" to leave it to XLA.'
@@ -101,20 +104,16 @@ class Dense(ProductOp[Arrangement]):
         rounds_first = implementation == "pallas" and problem.a.dtype == jnp.float32
         if request.implementation is None:
             _check_default_may_run(site, card, tuning, rounds_first)
-        config = tuning.config if tuning else request.config
-        kernel, problem, config = plan_kernel(
-            implementation, problem, config, card, request.interpret
-        )
-
-        def why_default() -> str:
-            return str(tuning) if tuning else self.why_default(site, problem, config, card, False)
-
+        if tuning:
+            site = dataclasses.replace(
+                site, request=dataclasses.replace(request, config=tuning.config)
+            )
+        plan = super().plan(site, implementation, problem, card)
         notes = f"; {tuning}" if tuning and request.implementation else ""
-        notes += (
-            describe_copies(problem) + "; both operands are copied to round them" * rounds_first
+        notes += plan.notes + "; both operands are copied to round them" * rounds_first
+        return plan._replace(
+            notes=notes, why_default=tuning.__str__ if tuning else plan.why_default
         )
-        function = functools.partial(run, kernel, problem, site.params["contraction"])
-        return Plan(function, why_default, config, notes)
 
     def kernel(
         self,
@@ -124,14 +123,21 @@ class Dense(ProductOp[Arrangement]):
         card: Card,
         fusion: Fusion | None,
     ) -> Kernel:
-        assert fusion is not None, "`plan` makes the kernel that has no epilogue"
-        kernel, config = plan_fused_kernel(implementation, problem, site.request, card, fusion)
-        contraction, shape = site.params["contraction"], site.results[0].shape
+        request, contraction = site.request, site.params["contraction"]
+        if fusion is None:
+            plain, problem, config = plan_kernel(
+                implementation, problem, request.config, card, request.interpret
+            )
+        else:
+            fused, config = plan_fused_kernel(implementation, problem, request, card, fusion)
+        shape = site.results[0].shape
 
         def launch(lhs: jax.Array, rhs: Any, _routing: Any, operands: Any) -> list[jax.Array]:
-            return run_fused(kernel, problem, contraction, lhs, rhs, operands, shape)
+            if fusion is None:
+                return [run(plain, problem, contraction, lhs, *rhs)]
+            return run_fused(fused, problem, contraction, lhs, rhs, operands, shape)
 
-        return Kernel(launch, config, describe_copies(problem))
+        return Kernel(launch, problem, config, describe_copies(problem))
 
     def why_default(
         self, site: Site, problem: Arrangement, config: GemmConfig, card: Card, fused: bool

@@ -69,7 +69,7 @@ class Scaled(ProductOp[Arrangement]):
         product = _product(site)
         gemm = cuda.plan(problem, product.scales(), site.request.config, card, fusion)
         notes = describe_copies(gemm.problem)
-        return Kernel(functools.partial(product.run, gemm), gemm.config, notes)
+        return Kernel(functools.partial(product.run, gemm), gemm.problem, gemm.config, notes)
 
     def why_default(
         self, site: Site, problem: Arrangement, config: GemmConfig, card: Card, fused: bool

@@ -93,7 +93,7 @@ class Ragged(ProductOp[RaggedArrangement]):
         fusion: Fusion | None,
     ) -> Kernel:
         kernel = plan_kernel(site, implementation, problem, card, fusion)
-        return Kernel(kernel.run, kernel.config, kernel.copies)
+        return Kernel(kernel.run, problem, kernel.config, kernel.copies)
 
     def why_default(
         self, site: Site, problem: RaggedArrangement, config: GemmConfig, card: Card, fused: bool
