@@ -13,18 +13,10 @@ from jax_gpumem._cuda.resources import include_dir
 from jax_gpumem._errors import UnsupportedError
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._ops.conv.api import conv_general_dilated
-from jax_gpumem._ops.dense.dot_general import dot_general
-from jax_gpumem._ops.dense.einsum import einsum
+from jax_gpumem._ops.dense.api import dot_general, einsum, matmul
 from jax_gpumem._ops.dense.fused_matmul import fused_matmul, gated_matmul
-from jax_gpumem._ops.dense.matmul import matmul
-from jax_gpumem._ops.fp8.fp8_dot_general import fp8_dot_general
-from jax_gpumem._ops.fp8.quantize_api import quantize
-from jax_gpumem._ops.fp8.scaled_matmul import scaled_matmul, scaled_ragged_dot
-from jax_gpumem._ops.movement.copy import copy
-from jax_gpumem._ops.movement.scatter_reduce import scatter_reduce
-from jax_gpumem._ops.movement.segment_sum import segment_sum
-from jax_gpumem._ops.movement.take import take
-from jax_gpumem._ops.movement.transpose import transpose
+from jax_gpumem._ops.fp8.api import fp8_dot_general, quantize, scaled_matmul, scaled_ragged_dot
+from jax_gpumem._ops.movement.api import copy, scatter_reduce, segment_sum, take, transpose
 from jax_gpumem._ops.ragged.api import ragged_dot, ragged_dot_general, summed_ragged_dot
 from jax_gpumem._ops.ragged.fused_api import fused_ragged_dot, gated_ragged_dot
 from jax_gpumem._ops.user_kernel.cuda_kernel import cuda_kernel

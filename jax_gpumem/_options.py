@@ -26,7 +26,7 @@ def current_options() -> Options:
     return _context.value
 
 
-def exactly(options: Options) -> contextlib.AbstractContextManager[object]:
+def replace_options(options: Options) -> contextlib.AbstractContextManager[object]:
     """Replaces the options in force, where `options` adds to them."""
     return _context(options)
 

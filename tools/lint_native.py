@@ -20,8 +20,8 @@ from jax_gpumem._gemm.cuda import plan
 from jax_gpumem._gemm.cuda.finish_parts import FinishParts
 from jax_gpumem._gemm.fusion import Fusion, operand_stack
 from jax_gpumem._ops.conv import arrangement as conv_arrangement
-from jax_gpumem._ops.conv.convolution import Convolution
 from jax_gpumem._ops.conv.cuda import HopperConv
+from jax_gpumem._ops.conv.primitive import Convolution
 from jax_gpumem._ops.fp8 import cuda as scaled
 from jax_gpumem._ops.fp8.planner import Scales
 from jax_gpumem._ops.ragged import cuda as ragged

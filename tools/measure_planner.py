@@ -17,14 +17,14 @@ from typing import Any
 import jax
 
 from jax_gpumem._autotune.autotune import jobs_of
-from jax_gpumem._autotune.trial import Candidate, Trial
+from jax_gpumem._autotune.trial import Trial, TuningCandidate
 from jax_gpumem._gemm import planner
 from jax_gpumem._timing import Pace
 from jax_gpumem.bench._families import LARGEST_RANDOM, parse, random_products
 from jax_gpumem.bench._products import Product
 
 # Rounds, and their pace.
-_HEATS = 3, Pace(warm_up_seconds=0.05, window_seconds=0.004)
+_SCREENING_ROUNDS = 3, Pace(warm_up_seconds=0.05, window_seconds=0.004)
 _FINAL = 5, Pace(warm_up_seconds=0.05, window_seconds=0.02)
 
 
@@ -39,10 +39,10 @@ def measure(case: Product) -> dict[str, Any]:
 
     trial = Trial(space, report=lambda _: None)
     configs = space.shortlist()
-    admitted = trial.admit(Candidate("cuda", config) for config in configs)
-    times = trial.microseconds(admitted, *_HEATS)
+    admitted = trial.admit(TuningCandidate("cuda", config) for config in configs)
+    times = trial.microseconds(admitted, *_SCREENING_ROUNDS)
     # The least of many noisy times reads low, so the winner is timed afresh.
-    planned, best = Candidate("cuda", space.complete(None)), min(times, key=times.__getitem__)
+    planned, best = TuningCandidate("cuda", space.complete(None)), min(times, key=times.__getitem__)
     final = trial.microseconds(list({planned, best}), *_FINAL)
     return {
         "case": str(case),

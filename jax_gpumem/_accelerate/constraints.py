@@ -5,7 +5,7 @@ from typing import Any
 
 from jax_gpumem._core.graph import Program, Step, Value
 from jax_gpumem._core.op import OPS
-from jax_gpumem._core.partition.constraint import carry_constraint_p
+from jax_gpumem._core.partition.selects import carry_constraint_p
 
 
 def carry_constraints(program: Program) -> None:

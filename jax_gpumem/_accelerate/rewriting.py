@@ -16,7 +16,7 @@ from jax_gpumem._accelerate.fp8_values import fp8_values
 from jax_gpumem._accelerate.replacement import replace_ops
 from jax_gpumem._core import calls, checkpoint, jax_private
 from jax_gpumem._core.graph import Program, Step
-from jax_gpumem._options import Options, exactly
+from jax_gpumem._options import Options, replace_options
 from jax_gpumem._rewriting import kinds
 
 _CONTROL_FLOW = ("cond", "scan", "while")
@@ -69,7 +69,7 @@ class Rewriter:
         storage = kinds.Storage(program, unstored, fp8)
         for step in program.steps:
             step.function = self._with_bodies_rewritten(step, storage)
-        with exactly(self.options):
+        with replace_options(self.options):
             replace_ops(program, storage)
             if self.folds:
                 fold_epilogues(program, kinds.Storage(program, unstored, fp8))

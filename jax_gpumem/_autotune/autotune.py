@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jax_gpumem import _version
-from jax_gpumem._autotune.trial import XLA, Candidate, Trial
+from jax_gpumem._autotune.trial import XLA, Trial, TuningCandidate
 from jax_gpumem._card import Card
 from jax_gpumem._core import choice
 from jax_gpumem._core.explain import Explanation, explain, survey
@@ -23,8 +23,8 @@ from jax_gpumem._timing import Pace
 
 # Short windows pick the finalists. The least of many noisy times reads low, so the final is timed
 # afresh, and for longer.
-_HEATS, _HEAT_PACE = 3, Pace(warm_up_seconds=0.5, window_seconds=0.01)
-_FINALS, _FINAL_PACE = 6, Pace(warm_up_seconds=0.2, window_seconds=0.03)
+_SCREENING_ROUNDS, _SCREENING_PACE = 3, Pace(warm_up_seconds=0.5, window_seconds=0.01)
+_FINAL_ROUNDS, _FINAL_PACE = 6, Pace(warm_up_seconds=0.2, window_seconds=0.03)
 _FINALISTS = 3
 
 
@@ -77,10 +77,10 @@ def autotune(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
 
 def jobs_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Job | str]:
     """Each distinct product, or why it cannot be tuned."""
-    return list(dict.fromkeys(filter(None, survey(_job_or_excuse, fn, args, kwargs))))
+    return list(dict.fromkeys(filter(None, survey(_job_or_reason, fn, args, kwargs))))
 
 
-def _job_or_excuse(site: Site, _: choice.Choice) -> Job | str | None:
+def _job_or_reason(site: Site, _: choice.Choice) -> Job | str | None:
     """None for an op that is never tuned."""
     try:
         search = site.op.search(site)
@@ -107,21 +107,23 @@ def _job(site: Site, search: Callable[[Implementation, Card], SearchSpace]) -> J
 
 def _measure(job: Job, report: Callable[[str], None]) -> Tuning:
     trial = Trial(job.space, report)
-    ours = functools.partial(Candidate, job.implementation)
+    ours = functools.partial(TuningCandidate, job.implementation)
     shortlist = job.space.shortlist()
-    times = trial.microseconds(trial.admit([XLA, *map(ours, shortlist)]), _HEATS, _HEAT_PACE)
+    times = trial.microseconds(
+        trial.admit([XLA, *map(ours, shortlist)]), _SCREENING_ROUNDS, _SCREENING_PACE
+    )
     finalists = _fastest_kernels(times)[:_FINALISTS]
     if not finalists:
         return Tuning(None, None, round(times[XLA], 3), _version.__version__)
 
     variants = job.space.neighbours(finalists[0].config)
     admitted = trial.admit([XLA, *finalists, *map(ours, variants)])
-    times = trial.microseconds(admitted, _FINALS, _FINAL_PACE)
+    times = trial.microseconds(admitted, _FINAL_ROUNDS, _FINAL_PACE)
     best = _fastest_kernels(times)[0]
     return Tuning(best.config, round(times[best], 3), round(times[XLA], 3), _version.__version__)
 
 
-def _fastest_kernels(times: dict[Candidate, float]) -> list[Candidate]:
+def _fastest_kernels(times: dict[TuningCandidate, float]) -> list[TuningCandidate]:
     return sorted((x for x in times if x != XLA), key=times.__getitem__)
 
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax_gpumem import _timing
 from jax_gpumem._core.request import Config
 from jax_gpumem._core.search_space import SearchSpace
-from jax_gpumem._options import Implementation, current_options, exactly
+from jax_gpumem._options import Implementation, current_options, replace_options
 
 # Each is one more call in every candidate's program, and so slows its compilation.
 _MAX_INPUT_SETS = 64
@@ -26,19 +26,19 @@ Operands = tuple[jax.Array, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Candidate:
+class TuningCandidate:
     implementation: Implementation
     config: Config = None
 
 
-XLA = Candidate("xla")
+XLA = TuningCandidate("xla")
 
 
 class Trial:
     def __init__(self, space: SearchSpace, report: Callable[[str], None]) -> None:
         self._space, self._report = space, report
-        self._programs: dict[Candidate, jax.stages.Compiled] = {}
-        self._tried: set[Candidate] = set()
+        self._programs: dict[TuningCandidate, jax.stages.Compiled] = {}
+        self._tried: set[TuningCandidate] = set()
         self._seeds = itertools.count()
         self._draw_integers = jax.jit(self._integers_and_their_result)
         *read, written = (x.size * x.dtype.itemsize for x in (*space.operands, space.result))
@@ -46,15 +46,15 @@ class Trial:
         draw = jax.jit(functools.partial(self._operands, _timing.normal))
         self._inputs = [draw(next(self._seeds)) for _ in range(min(count, _MAX_INPUT_SETS))]
 
-    def admit(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+    def admit(self, candidates: Iterable[TuningCandidate]) -> list[TuningCandidate]:
         """Those that compile and give the right values. It warns of the others."""
         candidates = list(dict.fromkeys(candidates))
         new = [x for x in candidates if x not in self._tried]
         self._tried.update(new)
         options = current_options()
 
-        def compile_(candidate: Candidate) -> jax.stages.Compiled:
-            with exactly(options):
+        def compile_(candidate: TuningCandidate) -> jax.stages.Compiled:
+            with replace_options(options):
                 return self._compile(candidate)
 
         # NVRTC and XLA both release the interpreter's lock.
@@ -71,8 +71,8 @@ class Trial:
         return [x for x in candidates if x in self._programs]
 
     def microseconds(
-        self, candidates: Sequence[Candidate], rounds: int, pace: _timing.Pace
-    ) -> dict[Candidate, float]:
+        self, candidates: Sequence[TuningCandidate], rounds: int, pace: _timing.Pace
+    ) -> dict[TuningCandidate, float]:
         self._report(f"timing {len(candidates)} candidates")
         runs = {
             x: _timing.repeated(functools.partial(self._programs[x], self._inputs))
@@ -81,7 +81,7 @@ class Trial:
         windows = _timing.time_in_turns(runs, rounds, pace)
         return {x: statistics.fmean(windows[x]) / len(self._inputs) * 1e6 for x in candidates}
 
-    def _compile(self, candidate: Candidate) -> jax.stages.Compiled:
+    def _compile(self, candidate: TuningCandidate) -> jax.stages.Compiled:
         """One program is both checked and timed, which halves the compiling."""
         # Jitted, so that it is lowered once for all the sets.
         op = jax.jit(functools.partial(self._space.run, candidate.implementation, candidate.config))
@@ -93,7 +93,7 @@ class Trial:
         return jax.jit(on_every_set).lower(self._inputs).compile()
 
     def _check(
-        self, candidate: Candidate, future: concurrent.futures.Future[jax.stages.Compiled]
+        self, candidate: TuningCandidate, future: concurrent.futures.Future[jax.stages.Compiled]
     ) -> None:
         if candidate == XLA:
             self._programs[XLA] = future.result()

@@ -24,7 +24,7 @@ from jax_gpumem._core.op import Op, Site
 from jax_gpumem._core.request import Config, Request
 from jax_gpumem._core.target import Target
 from jax_gpumem._errors import MissingComponent, Obstacle
-from jax_gpumem._options import Implementation, Options, exactly
+from jax_gpumem._options import Implementation, Options, replace_options
 
 _EMPTY = "an empty array needs no kernel"
 
@@ -97,7 +97,7 @@ class KernelOp[Problem](Op, abc.ABC):
             return Choice("xla", str(obstacle), xla)
 
         def for_this_card(*operands: jax.Array) -> jax.Array | list[jax.Array]:
-            with exactly(Options(card, request.interpret)):
+            with replace_options(Options(card, request.interpret)):
                 return choice.function(*operands)
 
         reason = choice.reason + ("; it is interpreted on the CPU" if request.interpret else "")

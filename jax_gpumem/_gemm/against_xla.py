@@ -41,7 +41,8 @@ def why_it_keeps_up(
     """
     if problem.is_symbolic:
         raise Obstacle("the shapes are symbolic, so the faster of the two is not known")
-    ours, perfect = _predicted(problem, config, card), perfect_time(problem, card)
+    (kernel,) = cost.predicted(problem, cost.Table([config], card), card)
+    ours, perfect = kernel + copying_time(problem), perfect_time(problem, card)
     epilogue = fused * _separate_epilogue(problem, plain_dtype)
     allowed = max(MARGIN * perfect, perfect_time(problem, card, _slowdown(problem))) + epilogue
     check_worth_compiling(allowed)
@@ -59,13 +60,6 @@ def why_it_keeps_up(
 def check_worth_compiling(microseconds: float) -> None:
     if microseconds < _MIN_TIME:
         raise Obstacle("there is nothing to gain on products this small")
-
-
-def _predicted(problem: Arrangement, config: GemmConfig, card: Card) -> float:
-    """With the copies round the kernel."""
-    work, table = cost.Workload.of(problem), cost.Table([config], card)
-    (kernel,) = cost.microseconds(work, nominal(problem.m.size), table, card)
-    return kernel + copying_time(problem)
 
 
 def copying_time(problem: Arrangement) -> float:

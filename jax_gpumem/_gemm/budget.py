@@ -28,7 +28,7 @@ _STAGES_FOR_FULL_BANDWIDTH = 4
 # Of a consumer's 232 registers, those that addresses and counters leave for the result.
 _RESULT_REGISTERS = 192
 # The other kernels have no registers handed to their consumers.
-_UNAIDED_RESULT_REGISTERS = 128
+_PLAIN_RESULT_REGISTERS = 128
 # With more, the compiler's copies of float32 chunks spill.
 _MAX_HELD_REGISTERS = 64
 _REGISTERS_PER_CHUNK = 16
@@ -104,7 +104,7 @@ def accumulator_registers(config: GemmConfig) -> int:
 
 
 def most_accumulator_registers(config: GemmConfig) -> int:
-    return _UNAIDED_RESULT_REGISTERS if config.mma_sync or is_split(config) else _RESULT_REGISTERS
+    return _PLAIN_RESULT_REGISTERS if config.mma_sync or is_split(config) else _RESULT_REGISTERS
 
 
 def held_chunks(config: GemmConfig, result_itemsize: int, by_tma: bool) -> int:

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from jax_gpumem._card import Card
-from jax_gpumem._core.contraction import nominal
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import budget, config_rules, cost, menu
 from jax_gpumem._gemm.arrangement import Arrangement
@@ -16,9 +15,9 @@ Complete = Callable[[GemmConfig | None], GemmConfig]
 
 _CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2))
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
-# How many of each kind. Between kinds, the cost model is trusted only to within `_HOPELESS`.
+# How many of each kind. Between kinds, the cost model is trusted only to within `_MAX_SLOWDOWN`.
 _PERSISTENT, _PING_PONG, _SPLIT, _MMA_SYNC_ALONE, _MMA_SYNC_BESIDE_OTHERS = 7, 3, 10, 12, 2
-_HOPELESS = 2
+_MAX_SLOWDOWN = 2
 
 
 def shortlist(problem: Arrangement, card: Card, complete: Complete) -> list[GemmConfig]:
@@ -52,12 +51,11 @@ def shortlist(problem: Arrangement, card: Card, complete: Complete) -> list[Gemm
     def priced(configs: list[GemmConfig]) -> list[tuple[float, GemmConfig]]:
         if not configs:
             return []
-        work, table = cost.Workload.of(problem), cost.Table(configs, card)
-        times = cost.microseconds(work, nominal(problem.m.size), table, card)
+        times = cost.predicted(problem, cost.Table(configs, card), card)
         return sorted(zip(times, configs, strict=True), key=lambda x: x[0])
 
     cheapest = [x for count, xs in kinds for x in priced(_completed(xs, card, complete))[:count]]
-    limit = _HOPELESS * min(time for time, _ in cheapest)
+    limit = _MAX_SLOWDOWN * min(time for time, _ in cheapest)
     return list(dict.fromkeys([complete(None), *(x for time, x in cheapest if time <= limit)]))
 
 

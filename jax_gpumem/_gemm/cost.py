@@ -145,6 +145,11 @@ class Table:
         return np.ceil(blocks / np.maximum(sms // self.cluster_size, 1))
 
 
+def predicted(problem: Arrangement, table: Table, card: Card) -> np.ndarray:
+    """The microseconds that each config takes for this product."""
+    return microseconds(Workload.of(problem), nominal(problem.m.size), table, card)
+
+
 def microseconds(work: Workload, m: Sizes, table: Table, card: Card) -> np.ndarray:
     """For each config. If `m` is a column, there is a row of those for each of its values."""
     blocks = table.blocks(work, m)

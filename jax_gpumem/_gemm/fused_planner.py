@@ -21,7 +21,7 @@ _OPERATION, _RESULT, _DIRECT_READ = 0.8e-5, 4e-5, 15e-5
 # Of that time, what ping-pong does not hide behind the other warpgroup's main loop.
 _SHARE_IN_PING_PONG = 0.3
 # Beside more accumulators than this, only a light epilogue finds registers enough.
-_ROOMY_ACCUMULATORS, _LIGHT_WORK = 128, 40
+_MAX_HEAVY_ACCUMULATORS, _LIGHT_WORK = 128, 40
 _MAX_TMA_OPERANDS = 2
 # Buffers for those may take the place of stages, down to this many.
 _MIN_STAGES = 4
@@ -96,7 +96,7 @@ def _candidates(gated: bool, light: bool) -> cost.Table:
             config
             for config in menu.COOPERATIVE + menu.PING_PONG
             if (not gated or config.tile_n in GATED_WIDTHS)
-            and (light or budget.accumulator_registers(config) <= _ROOMY_ACCUMULATORS)
+            and (light or budget.accumulator_registers(config) <= _MAX_HEAVY_ACCUMULATORS)
         ]
     )
 

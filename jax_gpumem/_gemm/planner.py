@@ -112,8 +112,7 @@ def _hopper_table() -> Table:
 
 
 def _cheapest(problem: Arrangement, table: Table, card: Card) -> GemmConfig:
-    times = cost.microseconds(Workload.of(problem), nominal(problem.m.size), table, card)
-    return table.configs[np.argmin(times)]
+    return table.configs[np.argmin(cost.predicted(problem, table, card))]
 
 
 def _guess_for_blackwell(problem: Arrangement, card: Card) -> GemmConfig:
@@ -121,11 +120,8 @@ def _guess_for_blackwell(problem: Arrangement, card: Card) -> GemmConfig:
     cluster_m = 2 if nominal(problem.m.size) > budget.TMEM_LANES else 1
     wide = menu.tiling(budget.TMEM_LANES, 256, cluster_m)
     fills_card = budget.blocks(problem, wide) * cluster_m >= card.sm_count
-    return (
-        wide
-        if fills_card and nominal(problem.n.size) > 128
-        else dataclasses.replace(wide, tile_n=128)
-    )
+    is_wide = fills_card and nominal(problem.n.size) > 128
+    return wide if is_wide else dataclasses.replace(wide, tile_n=128)
 
 
 def _guesses_for_mma_sync(problem: Arrangement, card: Card) -> list[GemmConfig]:

@@ -35,10 +35,7 @@ class TileScheduler:
         if not all(1 <= size <= MAX_SIZE for size in sizes):
             raise ValueError(f"m, n and batch must be from 1 to {MAX_SIZE}; got {m}, {n}, {batch}")
         self._batch = batch
-        self._blocks = (
-            pl.cdiv(m, config.tile_m * config.cluster_m),
-            pl.cdiv(n, config.tile_n * config.cluster_n),
-        )
+        self._blocks = count_blocks(config, m, n)
         total = math.prod((*batch, *self._blocks))
         if total > MAX_SIZE:
             raise ValueError(f"there are {total} clusters of tiles; the limit is {MAX_SIZE}")
@@ -55,8 +52,14 @@ class TileScheduler:
             body(Tile(*corner(config, row, column), loop.local_index, tuple(batch)))
 
 
+def count_blocks(config: GemmConfig, m: int, n: int) -> tuple[int, int]:
+    """The rows and columns of blocks that cover an [m, n] result. A block is a cluster's tiles."""
+    height, width = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
+    return pl.cdiv(m, height), pl.cdiv(n, width)
+
+
 def persistent_mesh(pipeline: Pipeline, blocks: int) -> dict[str, Any]:
-    """Keywords for `plgpu.kernel`. A block is a cluster's tiles."""
+    """Keywords for `plgpu.kernel`, with no more clusters than there are `blocks`."""
     config = pipeline.config
     resident = max(1, pipeline._tiling.card.sm_count // (config.cluster_m * config.cluster_n))
     return {

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import jax_gpumem as gm
-from jax_gpumem._options import Options, exactly
+from jax_gpumem._options import Options, replace_options
 from tests.accelerate.checks import BIAS, W, X, assert_close, compare, normal, ours
 from tests.helpers import spec
 
@@ -158,7 +158,7 @@ def test_the_products_of_flax_s_fp8_recipes_stay_with_xla(recipe):
     def loss(variables, x):
         return jnp.square(model.apply(variables, x)).sum()
 
-    with exactly(Options()), gm.options(arch="sm_90a"):
+    with replace_options(Options()), gm.options(arch="sm_90a"):
         for fn in (
             gm.accelerate(loss),
             gm.accelerate(jax.grad(jax.jit(loss), (0, 1))),

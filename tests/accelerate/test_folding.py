@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 import jax_gpumem as gm
 from jax_gpumem._accelerate.regions import RegionFinder
-from jax_gpumem._options import Options, exactly
+from jax_gpumem._options import Options, replace_options
 from tests.accelerate.checks import (
     BIAS,
     EXPERTS,
@@ -127,7 +127,7 @@ def test_too_long_a_chain_is_left_to_xla():
 
 
 def test_the_default_leaves_a_function_with_branches_to_xla():
-    with exactly(Options()):
+    with replace_options(Options()):
         assert outline(lambda x: jnp.sin(x @ W + BIAS), X) == [(1, 1), "sin"]
 
 

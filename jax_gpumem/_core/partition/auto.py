@@ -16,14 +16,14 @@ from jax.interpreters import mlir
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jax_gpumem._core import jax_private
-from jax_gpumem._core.partition.call import Call
+from jax_gpumem._core.partition.call import ShardedCall
 from jax_gpumem._core.partition.layout import Layout, partition_spec
 from jax_gpumem._core.partition.moves import Spec
-from jax_gpumem._core.partition.selects import select, verdicts_of_readers
+from jax_gpumem._core.partition.selects import flags_of_readers, select
 from jax_gpumem._core.shardings import sharded_like
 
 
-class _Verdict(NamedTuple):
+class _Flags(NamedTuple):
     """The callback's last results, which are constants."""
 
     stands_alone: bool
@@ -61,19 +61,19 @@ def mesh_of(ctx: mlir.LoweringRuleContext) -> Mesh | None:
 
 
 def lower(
-    call: Call, mesh: Mesh, key: str, in_xla: mlir.LoweringRule, ctx: Any, *values: Any
+    call: ShardedCall, mesh: Mesh, key: str, in_xla: mlir.LoweringRule, ctx: Any, *values: Any
 ) -> Any:
     """`key` must change with anything that changes what the shards run.
 
     The callback comes too late to hand an op back to XLA. So an op that may yield is lowered both
     ways, the callback returns a constant that selects one, and XLA deletes the other.
     """
-    verdict = [ShapedArray((), bool)] * len(_Verdict._fields)
-    results = [*(ShapedArray(x.shape, x.dtype) for x in ctx.avals_out), *verdict]
+    flags = [ShapedArray((), bool)] * len(_Flags._fields)
+    results = [*(ShapedArray(x.shape, x.dtype) for x in ctx.avals_out), *flags]
 
     def arguments(*operands: jax.Array) -> list[jax.Array]:
-        beacons = [_beacon(ctx.module_context.axis_context)] if mesh.manual_axes else []
-        return [*call.stored(*operands), *beacons]
+        probes = [_order_probe(ctx.module_context.axis_context)] if mesh.manual_axes else []
+        return [*call.stored(*operands), *probes]
 
     @custom_partitioning
     def op(*_: jax.Array) -> tuple[jax.Array, ...]:
@@ -83,14 +83,14 @@ def lower(
     op.def_partition(
         functools.partial(_partition, call.allowing_finer_splits(), mesh),
         decode_shardings=False,
-        sharding_rule=_sharding_rule(call, has_beacon=bool(mesh.manual_axes)),
+        sharding_rule=_sharding_rule(call, has_probe=bool(mesh.manual_axes)),
     )
     types = jax.make_jaxpr(arguments)(*ctx.avals_in).out_avals
     stored = mlir.lower_fun(arguments)(ctx.replace(), *values)
     inner = ctx.replace(avals_in=types, avals_out=results)
     *ours, stands_alone, is_ours = jax_private.lower_custom_partitioning(inner, op, key, stored)
     if call.may_yield_to_xla:
-        if earlier := [x for value in values for x in verdicts_of_readers(value)]:
+        if earlier := [x for value in values for x in flags_of_readers(value)]:
             all_are_ours = functools.reduce(stablehlo.and_, earlier)
             is_ours = stablehlo.and_(is_ours, stablehlo.or_(stands_alone, all_are_ours))
         pairs = zip(ours, in_xla(ctx.replace(), *values), strict=True)
@@ -99,7 +99,7 @@ def lower(
     return typed(ctx.replace(avals_in=ctx.avals_out), *ours)
 
 
-def _sharding_rule(call: Call, has_beacon: bool) -> SdyShardingRule:
+def _sharding_rule(call: ShardedCall, has_probe: bool) -> SdyShardingRule:
     """Where XLA's op stands beside ours, it alone spreads shardings, as in the plain program."""
     factors, names = call.factors, dict[Any, str]()
 
@@ -108,39 +108,39 @@ def _sharding_rule(call: Call, has_beacon: bool) -> SdyShardingRule:
         return ArrayMapping(*(names.setdefault(label, f"f{len(names)}") for label in own))
 
     operands = [x.labels for x in factors.operands]
-    arrays = operands + [[None]] * has_beacon, [*factors.results, *[[]] * len(_Verdict._fields)]
+    arrays = operands + [[None]] * has_probe, [*factors.results, *[[]] * len(_Flags._fields)]
     mappings = [(*map(mapping, x),) for x in arrays]
     labels = {label for own in operands for label in own}
     summed = tuple(name for x, name in names.items() if x in labels and factors.is_summed(x))
     return SdyShardingRule(*mappings, reduction_factors=summed)
 
 
-def _partition(call: Call, mesh: Mesh, _: Any, arguments: Any, results: Any) -> Any:
+def _partition(call: ShardedCall, mesh: Mesh, _: Any, arguments: Any, results: Any) -> Any:
     count = len(call.factors.operands)
-    operands, beacons = arguments[:count], arguments[count:]
-    group = _group_of(beacons[0], mesh) if beacons else mesh
+    operands, probes = arguments[:count], arguments[count:]
+    group = _group_of(probes[0], mesh) if probes else mesh
     arrays = *operands, *results[: len(call.factors.results)]
     layout, stands_alone = _layout(call, mesh, group, arrays)
-    verdict = _Verdict(stands_alone, is_ours=layout is not None)
+    flags = _Flags(stands_alone, is_ours=layout is not None)
     manual = mesh.abstract_mesh.update(axis_types=(AxisType.Manual,) * len(mesh.axis_names))
 
     def run(*shards: jax.Array) -> tuple[jax.Array, ...]:
         with jax.sharding.use_abstract_mesh(manual), jax_private.without_tracebacks():
             if layout is None:
                 return tuple(jnp.zeros(x.shape, x.dtype) for x in results)
-            return *call.run(layout, *shards[:count]), *map(jnp.array, verdict)
+            return *call.run(layout, *shards[:count]), *map(jnp.array, flags)
 
     def shardings(specs: Sequence[jax.P]) -> tuple[NamedSharding, ...]:
         return tuple(NamedSharding(group or _submesh(mesh, mesh.auto_axes), x) for x in specs)
 
     if layout is None:
         return mesh, run, shardings([jax.P()] * len(results)), tuple(x.sharding for x in arguments)
-    taken = *shardings(layout.operand_specs), *(x.sharding for x in beacons)
-    return mesh, run, shardings((*layout.result_specs, *(jax.P() for _ in verdict))), taken
+    taken = *shardings(layout.operand_specs), *(x.sharding for x in probes)
+    return mesh, run, shardings((*layout.result_specs, *(jax.P() for _ in flags))), taken
 
 
 def _layout(
-    call: Call, mesh: Mesh, group: Mesh | None, arrays: Sequence[Any]
+    call: ShardedCall, mesh: Mesh, group: Mesh | None, arrays: Sequence[Any]
 ) -> tuple[Layout | None, bool]:
     """None if the op is left to XLA, and then whether it stands alone."""
     if group is None:
@@ -158,7 +158,7 @@ def _is_exact(mesh: Mesh, spec: Spec, array: jax.ShapeDtypeStruct) -> bool:
     return operator.eq(*tiles)
 
 
-def _beacon(axes: Any) -> jax.Array:
+def _order_probe(axes: Any) -> jax.Array:
     """A vector whose shards are in the order of the mesh, for `_group_of`."""
     names = axes.mesh.axis_names
     types = (AxisType.Manual if x in axes.manual_axes else AxisType.Auto for x in names)
@@ -168,13 +168,13 @@ def _beacon(axes: Any) -> jax.Array:
         return jax.lax.with_sharding_constraint(places, jax.P(mesh.auto_axes))
 
 
-def _group_of(beacon: jax.ShapeDtypeStruct, mesh: Mesh) -> Mesh | None:
+def _group_of(probe: jax.ShapeDtypeStruct, mesh: Mesh) -> Mesh | None:
     """The Auto axes of a partly manual mesh, in the order in which XLA counts their devices.
 
     There XLA shows only shardings within one group of devices, and each op has its own order.
     """
     own = _submesh(mesh, mesh.auto_axes)
-    places = [tile for (tile,) in jax_private.tile_of_each_device(beacon.sharding, rank=1)]
+    places = [tile for (tile,) in jax_private.tile_of_each_device(probe.sharding, rank=1)]
     if sorted(places) != list(range(own.size)):
         return None
     order = np.argsort([-places.index(stride) for stride in _strides(own)]).tolist()

@@ -22,7 +22,7 @@ from jax_gpumem._core.request import Request
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class ShardedCall:
     """It holds nothing of the module or the thread that it came from, and may outlive both.
 
     Its operands cross into the shards as they lie in memory, and are transposed again there, where
@@ -83,7 +83,7 @@ class Call:
         layout = placement.best_layout()
         if not self.may_yield_to_xla:
             return layout
-        return placement.no_dearer_than_xla(layout) if placement.is_settled(layout) else None
+        return placement.best_within_xla_traffic(layout) if placement.is_settled(layout) else None
 
     def allowing_finer_splits(self) -> Self:
         """Lets shards cut a granule, for where it is too late to leave the whole op to XLA."""

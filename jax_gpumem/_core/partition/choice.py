@@ -15,7 +15,7 @@ from jax_gpumem._core.choice import Choice
 from jax_gpumem._core.lowering import Lowering
 from jax_gpumem._core.op import Site
 from jax_gpumem._core.partition import auto, explicit
-from jax_gpumem._core.partition.call import Call
+from jax_gpumem._core.partition.call import ShardedCall
 from jax_gpumem._core.partition.fingerprint import fingerprint
 from jax_gpumem._core.partition.layout import Layout
 
@@ -39,7 +39,7 @@ def partitioned(site: Site, ctx: mlir.LoweringRuleContext) -> Lowering:
 
 
 def _explicit(site: Site, mesh: AbstractMesh) -> Lowering:
-    call = Call.at(site)
+    call = ShardedCall.at(site)
     placement = call.placed(mesh.shape, explicit.specs_of(call, site, mesh), may_pad=False)
     if site.request.implementation is None and not placement.can_follow():
         return _unsplit(site, "the kernel needs an axis whole that is sharded")
@@ -61,7 +61,7 @@ def _explicit(site: Site, mesh: AbstractMesh) -> Lowering:
 
 def _auto(site: Site, mesh: Mesh) -> Lowering:
     """The shards are not known yet, so the op is left to XLA only if no guess suits a kernel."""
-    call = Call.at(site)
+    call = ShardedCall.at(site)
     devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
     refusals = []
     for layout in _guesses(call.whole, devices):

@@ -8,7 +8,7 @@ from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jax_gpumem._core.op import Site
-from jax_gpumem._core.partition.call import Call
+from jax_gpumem._core.partition.call import ShardedCall
 from jax_gpumem._core.partition.factors import Factors
 from jax_gpumem._core.partition.layout import Layout
 from jax_gpumem._core.partition.moves import Spec
@@ -26,7 +26,7 @@ def mesh_of(arrays: Sequence[ShapedArray]) -> AbstractMesh | None:
     return mesh
 
 
-def specs_of(call: Call, site: Site, mesh: AbstractMesh) -> list[Spec]:
+def specs_of(call: ShardedCall, site: Site, mesh: AbstractMesh) -> list[Spec]:
     """Those of the call's operands, and then of its results."""
     pairs = zip(call.factors.operands, call.orders, strict=True)
     given = (
@@ -55,7 +55,7 @@ def operands_moved(
 
 
 def in_shard_map(
-    call: Call,
+    call: ShardedCall,
     layout: Layout,
     mesh: AbstractMesh,
     results: Sequence[ShapedArray],

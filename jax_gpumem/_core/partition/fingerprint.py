@@ -10,14 +10,14 @@ from jax.sharding import Mesh
 
 from jax_gpumem._core.choice import require_components
 from jax_gpumem._core.op import Site
-from jax_gpumem._core.partition.call import Call
+from jax_gpumem._core.partition.call import ShardedCall
 from jax_gpumem._cuda import nvrtc, resources
 from jax_gpumem._errors import MissingComponent
 
 _VARIABLES = "JAX_GPUMEM_BARRIER_TIMEOUT_MS", "NVIDIA_TF32_OVERRIDE"
 
 
-def fingerprint(site: Site, call: Call, mesh: Mesh) -> str:
+def fingerprint(site: Site, call: ShardedCall, mesh: Mesh) -> str:
     """The same in every process that would build the same."""
     types = [(x.shape, x.dtype) for x in (*site.operands, *site.results)]
     own = site.op.fingerprint(site.params, call.request.card)

@@ -39,7 +39,7 @@ class Placement:
         best = min(self._layouts(), key=lambda x: (*self._rank(x), self._bytes_sent(x)))
         return self._with_exchanges(best)
 
-    def no_dearer_than_xla(self, settled: Layout) -> Layout:
+    def best_within_xla_traffic(self, settled: Layout) -> Layout:
         """The best layout that sends no more than XLA's, which leaves some more factors whole.
 
         One gather serves a product and its gradients, so the three must also win together. They

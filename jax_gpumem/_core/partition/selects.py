@@ -1,10 +1,13 @@
-"""The selects between our op and XLA's: how they are made, and found again in the module."""
+"""The selects between our op and XLA's: how they are made, found again and constrained."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
+from jax.extend.mlir.dialects import sdy, stablehlo
+from jax.interpreters import mlir
+
+from jax_gpumem._core.identity import identity_primitive
 
 _MARK = "jax_gpumem.select"
 _VIEWS = "stablehlo.convert", "stablehlo.transpose"
@@ -16,21 +19,21 @@ def select(is_ours: Any, ours: Any, in_xla: Any) -> Any:
     return result
 
 
-def select_behind(value: Any) -> Any:
+def _select_behind(value: Any) -> Any:
     """The op of `select` that made the value, or None."""
-    op = producer(value, "stablehlo.select")
+    op = _producer(value, "stablehlo.select")
     return op if op and _MARK in op.attributes else None
 
 
-def producer(value: Any, *names: str) -> Any:
+def _producer(value: Any, *names: str) -> Any:
     """None unless it is an op with one of those names."""
     is_named = not isinstance(value.owner, ir.Block) and value.owner.operation.name in names
     return value.owner.operation if is_named else None
 
 
-def verdicts_of_readers(value: Any) -> Iterator[Any]:
+def flags_of_readers(value: Any) -> Iterator[Any]:
     """`is_ours`, for each op so far in the current block that reads a view of the same array."""
-    while view := producer(value, *_VIEWS):
+    while view := _producer(value, *_VIEWS):
         value = view.operands[0]
     pending, block = [value], ir.InsertionPoint.current.block
     while pending:
@@ -44,3 +47,24 @@ def verdicts_of_readers(value: Any) -> Iterator[Any]:
 
 def _users(value: Any) -> list[Any]:
     return [use.owner.operation for use in value.uses]
+
+
+# An identity that copies the sharding constraint before it to both sides of a select. XLA fixes
+# the sharding of only the op that a constraint follows. Its own op, behind the select, could then
+# be split further than in the plain program, and be gathered afterwards.
+carry_constraint_p = identity_primitive("gpumem_carry_constraint", marks_derivatives=True)
+
+
+def _lower_carry_constraint(_: Any, value: Any) -> list[Any]:
+    constraint = _producer(value, "sdy.sharding_constraint")
+    if not (select := constraint and _select_behind(constraint.operands[0])):
+        return [value]
+
+    def constrained(array: Any) -> Any:
+        return sdy.sharding_constraint(array, constraint.attributes["sharding"])
+
+    is_ours, *ways = select.operands
+    return [constrained(stablehlo.select(is_ours, *map(constrained, ways)))]
+
+
+mlir.register_lowering(carry_constraint_p, _lower_carry_constraint, cacheable=False)

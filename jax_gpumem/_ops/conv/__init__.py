@@ -1,3 +1,3 @@
 """Convolutions and their gradients."""
 
-from jax_gpumem._ops.conv import op, transforms  # noqa: F401 (they register the op)
+from jax_gpumem._ops.conv import op  # noqa: F401 (it registers the op)

@@ -7,11 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_gpumem._core.contraction import DEFAULT_PRECISION, Side
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.op import gemm_request
-from jax_gpumem._ops.conv.convolution import Convolution
-from jax_gpumem._ops.conv.primitive import convolve
+from jax_gpumem._ops.conv.primitive import convolve_like
 from jax_gpumem._options import Implementation
 
 
@@ -38,7 +36,7 @@ def conv_general_dilated(
     are as in `matmul`, but there is no Pallas kernel.
     """
     request = gemm_request("conv_general_dilated", implementation, config)
-    jax_s_own = functools.partial(
+    jax_function = functools.partial(
         lax.conv_general_dilated,
         window_strides=window_strides,
         padding=padding,
@@ -52,16 +50,6 @@ def conv_general_dilated(
         out_sharding=out_sharding,
     )
     # Tracing it raises JAX's errors, and puts the arguments in canonical form.
-    traced = jax.make_jaxpr(jax_s_own)(lhs, rhs)
-    params = traced.eqns[-1].params
-    return convolve(
-        jnp.asarray(lhs),
-        jnp.asarray(rhs),
-        convolution=Convolution.of(params),
-        result=Side.OUT,
-        shape=traced.out_avals[0].shape,
-        request=request,
-        precision=params["precision"] or DEFAULT_PRECISION,
-        preferred_element_type=params["preferred_element_type"],
-        out_sharding=params["out_sharding"],
-    )
+    traced = jax.make_jaxpr(jax_function)(lhs, rhs)
+    params, shape = traced.eqns[-1].params, traced.out_avals[0].shape
+    return convolve_like(params, shape, request, jnp.asarray(lhs), jnp.asarray(rhs))

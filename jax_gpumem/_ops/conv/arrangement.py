@@ -14,7 +14,7 @@ from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import support
 from jax_gpumem._gemm.arrangement import TMA_GRANULE, Arrangement, Run, Stack
 from jax_gpumem._gemm.budget import PANEL
-from jax_gpumem._ops.conv.convolution import Convolution
+from jax_gpumem._ops.conv.primitive import Convolution
 
 _DTYPES = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16)))
 _MAX_RANK, _MAX_STRIDE = 3, 8

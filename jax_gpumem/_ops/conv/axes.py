@@ -9,8 +9,7 @@ from jax_gpumem._core.contraction import Side
 from jax_gpumem._core.partition.factors import Factors, in_order
 from jax_gpumem._core.partition.shard import Shard
 from jax_gpumem._core.request import Request
-from jax_gpumem._ops.conv.convolution import Convolution, operand_sides
-from jax_gpumem._ops.conv.primitive import conv_p
+from jax_gpumem._ops.conv.primitive import Convolution, conv_p, operand_sides
 
 
 def conv_axes(

@@ -20,9 +20,8 @@ from jax_gpumem._gemm.product import run_fused
 from jax_gpumem._ops.conv import planner, rewrite
 from jax_gpumem._ops.conv.arrangement import ConvArrangement, arrange
 from jax_gpumem._ops.conv.axes import conv_axes
-from jax_gpumem._ops.conv.convolution import Convolution, operand_sides
 from jax_gpumem._ops.conv.cuda import HopperConv
-from jax_gpumem._ops.conv.primitive import conv_p, xla_conv
+from jax_gpumem._ops.conv.primitive import Convolution, conv_p, operand_sides, xla_conv
 from jax_gpumem._options import Implementation
 
 # By result: what `explain` calls the image, the other operand and the result.
@@ -72,8 +71,8 @@ class Conv(GemmOp[ConvArrangement]):
     def plan(
         self, site: Site, implementation: Implementation, problem: ConvArrangement, card: Card
     ) -> Plan:
-        (out,), tiling = site.results, planner.plan(problem, site.request.config, card)
-        kernel = HopperConv(problem, tiling.config, card, parts=tiling.parts)
+        (out,), priced = site.results, planner.plan(problem, site.request.config, card)
+        kernel = HopperConv(problem, priced.config, card, parts=priced.parts)
 
         def function(first: jax.Array, second: jax.Array) -> jax.Array:
             side, image, other = Side.LHS, first, second
@@ -89,8 +88,8 @@ class Conv(GemmOp[ConvArrangement]):
                 raise Obstacle(doubt)
             return "measured ahead of XLA on convolutions like this"
 
-        notes = f"; K is split into {tiling.parts} parts" * (tiling.parts > 1) + _copies(problem)
-        return Plan(function, why_default, tiling.config, notes)
+        notes = f"; K is split into {priced.parts} parts" * (priced.parts > 1) + _copies(problem)
+        return Plan(function, why_default, priced.config, notes)
 
 
 def _spread(image: jax.Array, spec: tuple[int, ...], problem: ConvArrangement) -> jax.Array:

@@ -32,7 +32,7 @@ CANDIDATES = (
 )
 
 
-class Tiling(NamedTuple):
+class PricedConfig(NamedTuple):
     config: GemmConfig
     parts: int
     """Of K, in a weight gradient."""
@@ -40,7 +40,7 @@ class Tiling(NamedTuple):
     """Predicted, without any copies."""
 
 
-def plan(problem: ConvArrangement, config: GemmConfig | None, card: Card) -> Tiling:
+def plan(problem: ConvArrangement, config: GemmConfig | None, card: Card) -> PricedConfig:
     """Completes `config`, or picks one. Raises an `Obstacle` if the kernel cannot take it."""
     if config is None:
         return min((_priced(problem, x, card) for x in CANDIDATES), key=lambda x: x.microseconds)
@@ -70,7 +70,7 @@ def why_xla_may_be_faster(problem: ConvArrangement) -> str | None:
     return None
 
 
-def _priced(problem: ConvArrangement, config: GemmConfig, card: Card) -> Tiling:
+def _priced(problem: ConvArrangement, config: GemmConfig, card: Card) -> PricedConfig:
     table, m = cost.Table([config], card), problem.m.size
     # The image is read once, not once for each tap, so that is priced apart.
     work = cost.Workload.of(problem)._replace(n=problem.c.shape[-1], k=problem.depth, a_batch=0)
@@ -86,7 +86,7 @@ def _priced(problem: ConvArrangement, config: GemmConfig, card: Card) -> Tiling:
     summing = (parts > 1) * (_SUM_KERNEL + parts * m * work.n * _WORKSPACE_ELEMENT)
     # Limits that are near each other slow a kernel more than one would.
     time = math.cbrt(sum(x**3 for x in limits)) + summing
-    return Tiling(budget.with_stages(config, card), parts, time)
+    return PricedConfig(budget.with_stages(config, card), parts, time)
 
 
 def _parts(work: cost.Workload, m: int, table: cost.Table, card: Card) -> int:

@@ -2,13 +2,12 @@
 
 import functools
 
-from jax_gpumem._core.contraction import DEFAULT_PRECISION, Side
+from jax_gpumem._core.contraction import Side
 from jax_gpumem._core.graph import Step
 from jax_gpumem._core.partition.factors import Factors
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._ops.conv.axes import conv_axes
-from jax_gpumem._ops.conv.convolution import Convolution
-from jax_gpumem._ops.conv.primitive import convolve
+from jax_gpumem._ops.conv.primitive import Convolution, convolve_like
 from jax_gpumem._rewriting.candidate import NUMERICS, Candidate
 from jax_gpumem._rewriting.rewrite import Pattern, Rewrite
 
@@ -19,16 +18,7 @@ def _convolution(candidate: Candidate) -> list[Step]:
     candidate.check_parameters(*vars(geometry), "out_sharding", *NUMERICS)
     if candidate.must_gain and follower and follower.name == "add":
         raise Obstacle("cuDNN can add what follows within its own kernel")
-    function = functools.partial(
-        convolve,
-        convolution=geometry,
-        result=Side.OUT,
-        shape=out.aval.shape,
-        request=candidate.request,
-        precision=step.params["precision"] or DEFAULT_PRECISION,
-        preferred_element_type=step.params["preferred_element_type"],
-        out_sharding=step.params["out_sharding"],
-    )
+    function = functools.partial(convolve_like, step.params, out.aval.shape, candidate.request)
     return candidate.steps_of(function)
 
 

@@ -35,7 +35,7 @@ from jax_gpumem._ops.dense.product import Product
 from jax_gpumem._ops.dense.tuning import DenseSearch
 from jax_gpumem._options import Implementation
 
-_WAY_OUT = "by name, or where autotune has checked them"
+_WHEN_UNMEASURED_KERNELS_RUN = "by name, or where autotune has checked them"
 
 
 class Dense(ProductOp[Arrangement]):
@@ -78,7 +78,7 @@ class Dense(ProductOp[Arrangement]):
     def admit(self, site: Site, card: Card) -> None:
         _check_card(site, card)
         if site.request.implementation is None and _tuning(site, "cuda", card) is None:
-            check_measured(card, _WAY_OUT)
+            check_measured(card, _WHEN_UNMEASURED_KERNELS_RUN)
 
     def admit_fused(self, site: Site, card: Card) -> None:
         _check_card(site, card)
@@ -189,7 +189,7 @@ def _check_default_may_run(
         if not tuning.beats_xla:
             raise Obstacle(str(tuning))
         return
-    check_measured(card, _WAY_OUT)
+    check_measured(card, _WHEN_UNMEASURED_KERNELS_RUN)
     if rounds_first and site.request.config is None:
         raise Obstacle("the kernel would have to round both operands first")
 

@@ -83,5 +83,5 @@ def _cheapest(problem: Arrangement, card: Card, has_scales: bool) -> GemmConfig:
     if isinstance(problem, RaggedArrangement):
         times = ragged_planner.microseconds(problem, table, card)
     else:
-        times = cost.microseconds(cost.Workload.of(problem), problem.m.size, table, card)
+        times = cost.predicted(problem, table, card)
     return table.configs[np.argmin(times)]

@@ -1,3 +1,3 @@
 """Products whose rows are in groups, each with its own weights."""
 
-from jax_gpumem._ops.ragged import op, transforms  # noqa: F401 (they register the op)
+from jax_gpumem._ops.ragged import op  # noqa: F401 (it registers the op)

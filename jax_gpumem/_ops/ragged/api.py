@@ -16,7 +16,7 @@ from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.op import gemm_request
 from jax_gpumem._ops.dense.reroute import call_rerouted
-from jax_gpumem._ops.movement.indices import integers
+from jax_gpumem._ops.movement.indexing import integers
 from jax_gpumem._ops.ragged import primitive
 from jax_gpumem._ops.ragged.forms import Form, as_int32
 from jax_gpumem._ops.ragged.on_matrices import on_matrices
@@ -139,7 +139,7 @@ def summed_ragged_dot(
     return primitive.ragged_dot(call.lhs, call.rhs, *call.routing, ids, **params)
 
 
-class Call(NamedTuple):
+class RaggedCall(NamedTuple):
     """The primitive's operands and parameters, for a product of ragged rows."""
 
     lhs: jax.Array
@@ -152,16 +152,16 @@ class Call(NamedTuple):
 
 def prepare(
     request: Request, lhs: Any, rhs: Any, sizes: Any, lhs_indices: Any, **numerics: Any
-) -> Call:
-    jax_s_own = functools.partial(lax.ragged_dot, **numerics)
-    result, params = _resolved(request, jax_s_own, (lhs, rhs, sizes))
+) -> RaggedCall:
+    jax_function = functools.partial(lax.ragged_dot, **numerics)
+    result, params = _resolved(request, jax_function, (lhs, rhs, sizes))
     lhs, rhs, sizes = map(jnp.asarray, (lhs, rhs, sizes))
     _check_ranks(request, lhs, rhs, sizes)
     routing: tuple[jax.Array, ...] = (as_int32(sizes),)
     if lhs_indices is not None:
         routing += (_row_indices(request, "lhs_indices", lhs_indices),)
         params["indexed"] = Side.LHS
-    return Call(lhs, rhs, routing, params | {"form": Form.ROWS}, result.dtype)
+    return RaggedCall(lhs, rhs, routing, params | {"form": Form.ROWS}, result.dtype)
 
 
 def _check_ranks(request: Request, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> None:
@@ -191,10 +191,10 @@ def _needs_only_auto_axes(request: Request, xla_only: dict[str, Any]) -> bool:
 
 
 def _resolved(
-    request: Request, jax_s_own: Callable[..., jax.Array], operands: tuple[Any, ...]
+    request: Request, jax_function: Callable[..., jax.Array], operands: tuple[Any, ...]
 ) -> tuple[jax.ShapeDtypeStruct, dict[str, Any]]:
     """The result, and the parameters but for `form`. Tracing JAX's function raises its errors."""
-    traced, result = jax.make_jaxpr(jax_s_own, return_shape=True)(*operands)
+    traced, result = jax.make_jaxpr(jax_function, return_shape=True)(*operands)
     params = traced.eqns[-1].params
     dtype = params["preferred_element_type"]
     return result, {
@@ -213,17 +213,17 @@ def general(
     numerics: dict[str, Any],
     xla_only: dict[str, Any],
 ) -> jax.Array:
-    jax_s_own: Callable[..., jax.Array] = functools.partial(
+    jax_function: Callable[..., jax.Array] = functools.partial(
         lax.ragged_dot_general, ragged_dot_dimension_numbers=numbers, **numerics, **xla_only
     )
-    result, params = _resolved(request, jax_s_own, operands)
+    result, params = _resolved(request, jax_function, operands)
     lhs, rhs, sizes = map(jnp.asarray, operands)
     if _needs_only_auto_axes(request, xla_only):
         ours = lambda *arrays: general(request, arrays, numbers, numerics, {})  # noqa: E731
         return in_auto_axes(ours, xla_only["out_sharding"], lhs, rhs, sizes)
     if xla_only:
         request.allow_fallback(Obstacle(f"only XLA implements {', '.join(xla_only)}"))
-        return jax_s_own(lhs, rhs, sizes)
+        return jax_function(lhs, rhs, sizes)
     dense = numbers.dot_dimension_numbers
     if numbers.lhs_ragged_dimensions[0] in dense[1][0]:
         # Groups of a batch axis change nothing.

@@ -21,10 +21,11 @@ from jax_gpumem._ops.ragged.forms import Form
 from jax_gpumem._ops.ragged.primitive import (
     as_jax_product,
     indexing_steps,
+    jvp,
     ragged_dot,
     split_routing,
+    transposed,
 )
-from jax_gpumem._ops.ragged.transforms import jvp, transposed
 
 # Operands: `lhs`, each `rhs`, and the routing. Parameters: `ragged_p`'s.
 fan_out_p = Primitive("gpumem_ragged_fan_out")

@@ -10,7 +10,7 @@ from jax_gpumem._fusion.api import accumulator_dtype, check_callable, fuse_tree,
 from jax_gpumem._fusion.primitive import Products
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.op import gemm_request
-from jax_gpumem._ops.ragged.api import Call, prepare
+from jax_gpumem._ops.ragged.api import RaggedCall, prepare
 from jax_gpumem._ops.ragged.op import RAGGED
 from jax_gpumem._options import Implementation
 
@@ -65,7 +65,7 @@ def gated_ragged_dot(
     return fuse_tree(_products(call, w_up), lambda gate, up: activation(gate) * up, call.dtype)
 
 
-def _products(call: Call, *more_rhs: jax.Array) -> Products:
+def _products(call: RaggedCall, *more_rhs: jax.Array) -> Products:
     lhs, *rest = varying_alike(call.lhs, call.rhs, *more_rhs, *call.routing)
     count = 1 + len(more_rhs)
     wide = {"preferred_element_type": accumulator_dtype(call.dtype, call.lhs, call.rhs)}

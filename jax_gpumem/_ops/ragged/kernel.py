@@ -1,24 +1,60 @@
-"""Plans the CUDA or the Pallas kernel for a ragged product."""
+"""Arranges a ragged product, and plans its CUDA or Pallas kernel."""
 
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from jax_gpumem._card import Card
-from jax_gpumem._core.contraction import Labels, Side
+from jax_gpumem._core.contraction import Contraction, Labels, Side
 from jax_gpumem._core.op import Site
+from jax_gpumem._errors import Obstacle
+from jax_gpumem._gemm import support
+from jax_gpumem._gemm.arrangement import SWIZZLE_ATOM, TMA_GRANULE
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.fusion import Fusion
 from jax_gpumem._gemm.product import FusedKernel, describe_copies, run, run_fused, to_stacks
-from jax_gpumem._ops.ragged import cuda
+from jax_gpumem._ops.ragged import cuda, planner
 from jax_gpumem._ops.ragged.planner import RaggedArrangement
-from jax_gpumem._ops.ragged.primitive import (
-    with_rows_gathered,
-)
-from jax_gpumem._ops.ragged.product import contraction_of
+from jax_gpumem._ops.ragged.primitive import with_rows_gathered
 from jax_gpumem._options import Implementation
+
+
+def arranged(
+    site: Site, implementation: Implementation, stored_as: np.dtype | None
+) -> RaggedArrangement | None:
+    """A kernel's view of the product, or None if it is empty and needs no kernel.
+
+    No kernel sums rows, and only the CUDA ones gather. They do so for 16-bit operands, since
+    float32 ones need a copy to round or transpose them.
+    """
+    (lhs, rhs, group_sizes, *indices), (out,) = site.operands, site.results
+    form, indexed = site.params["form"], site.params["indexed"]
+    dtype = support.operand_dtype(lhs.dtype, rhs.dtype, out.dtype, site.params["precision"])
+    letters = "g" + "".join(form.letters(indexed)[:2]) + "r" * len(indices)
+    extents = (size for x in (group_sizes, lhs, rhs, *indices) for size in x.shape)
+    sizes = dict(zip(letters, extents, strict=True))
+    if not all(isinstance(size, int) for size in sizes.values()):
+        raise Obstacle("the shapes are symbolic")
+    if 0 in sizes.values():
+        return None
+    is_cuda = implementation == "cuda"
+    gathers = is_cuda and indexed is not Side.OUT and dtype.itemsize == 2
+    problem = planner.arrange(
+        *(form, sizes, dtype, out.dtype if stored_as is None else stored_as),
+        granule=TMA_GRANULE if is_cuda else SWIZZLE_ATOM,
+        gathered=indexed if gathers else None,
+    )
+    stacks = {"left operand": problem.a, "right operand": problem.b, "result": problem.c}
+    support.check_not_too_long({f"the {name}": x.shape for name, x in stacks.items()})
+    return problem
+
+
+def _contraction_of(problem: RaggedArrangement) -> Contraction:
+    """The labels of the arrays that the kernel takes and gives."""
+    return Contraction(*(tuple(map(ord, x)) for x in problem.form.letters(problem.gathered)))
 
 
 class RaggedKernel(NamedTuple):
@@ -48,13 +84,13 @@ class RaggedKernel(NamedTuple):
         def kernel(*stacks: jax.Array) -> list[jax.Array]:
             return self.launch(*stacks[:matrices], *routing, *stacks[matrices:])
 
-        contraction, shape = contraction_of(self.problem), self.problem.c.unpadded_shape
+        contraction, shape = _contraction_of(self.problem), self.problem.c.unpadded_shape
         return run_fused(kernel, self.problem, contraction, lhs, rhs, operands, shape)
 
     def run_terms(self, *operands: jax.Array) -> jax.Array:
         """Takes the primitive's operands."""
         (*first, lhs, rhs, sizes), problem = operands, self.problem
-        contraction = contraction_of(problem)
+        contraction = _contraction_of(problem)
         stacks = to_stacks(problem, contraction, *first)
 
         def kernel(*second: jax.Array) -> jax.Array:

@@ -34,7 +34,7 @@ from jax_gpumem._ops.ragged import planner, rewrite
 from jax_gpumem._ops.ragged.axes import ragged_axes
 from jax_gpumem._ops.ragged.fan_out import fan_out
 from jax_gpumem._ops.ragged.forms import Form
-from jax_gpumem._ops.ragged.kernel import plan_kernel
+from jax_gpumem._ops.ragged.kernel import arranged, plan_kernel
 from jax_gpumem._ops.ragged.planner import RaggedArrangement
 from jax_gpumem._ops.ragged.primitive import (
     BY_ROWS,
@@ -44,7 +44,6 @@ from jax_gpumem._ops.ragged.primitive import (
     terms_of,
     xla_ragged_dot,
 )
-from jax_gpumem._ops.ragged.product import RaggedProduct
 from jax_gpumem._options import Implementation
 
 
@@ -80,9 +79,7 @@ class Ragged(ProductOp[RaggedArrangement]):
         stored_as: np.dtype | None = None,
         apart: Sequence[Labels] = (),
     ) -> RaggedArrangement | None:
-        params = (site.params[name] for name in ("form", "indexed", "precision"))
-        product = RaggedProduct(site.operands, site.results[0], *params)
-        return product.arranged(implementation, stored_as)
+        return arranged(site, implementation, stored_as)
 
     def kernel(
         self,

@@ -11,7 +11,7 @@ from jax_gpumem._ops.user_kernel import files, program, revision, tensor_map
 from jax_gpumem._ops.user_kernel.binding import Buffer, Scalar
 from jax_gpumem._ops.user_kernel.files import Source
 from jax_gpumem._ops.user_kernel.launch_shape import LaunchShape
-from jax_gpumem._ops.user_kernel.primitive import Call, kernel_p
+from jax_gpumem._ops.user_kernel.primitive import KernelCall, kernel_p
 from jax_gpumem._ops.user_kernel.sizes import Sizes, whole, wholes
 from jax_gpumem._ops.user_kernel.tensor_map import Recipe, TensorMap
 
@@ -85,7 +85,7 @@ def cuda_kernel(
         operands: list[jax.Array] = []
         arguments = tuple(_argument(f"argument {i}", x, operands) for i, x in enumerate(args))
         pairs = tuple(_alias(i, j, arguments, operands, out_shapes[j]) for i, j in aliased.items())
-        call = Call(current_revision(), shape, arguments, results, out_shapes, pairs)
+        call = KernelCall(current_revision(), shape, arguments, results, out_shapes, pairs)
         request = Request.of(f"cuda_kernel {call.revision.label}", "cuda")
         return jax.tree.unflatten(structure, kernel_p.bind(*operands, call=call, request=request))
 

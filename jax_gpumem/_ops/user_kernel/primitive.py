@@ -24,7 +24,7 @@ from jax_gpumem._ops.user_kernel.revision import Revision
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Call:
+class KernelCall:
     revision: Revision
     shape: LaunchShape
     arguments: tuple[binding.Buffer | binding.Scalar, ...]
@@ -44,7 +44,7 @@ kernel_p.multiple_results = True
 
 
 @kernel_p.def_abstract_eval
-def _abstract_eval(*operands: ShapedArray, call: Call, **_: Any) -> list[ShapedArray]:
+def _abstract_eval(*operands: ShapedArray, call: KernelCall, **_: Any) -> list[ShapedArray]:
     # Under shard_map, a result can differ wherever any operand does.
     varying = frozenset().union(*(operand.manual_axis_type.varying for operand in operands))
     manual = ManualAxisType(varying=varying)
@@ -56,7 +56,7 @@ def _abstract_eval(*operands: ShapedArray, call: Call, **_: Any) -> list[ShapedA
     ]
 
 
-def _refuse_derivative(*_: Any, call: Call, **__: Any) -> Any:
+def _refuse_derivative(*_: Any, call: KernelCall, **__: Any) -> Any:
     raise TypeError(
         f"the kernel {call.revision.label} has no derivative; give it one with jax.custom_vjp or"
         " jax.custom_jvp"
@@ -67,7 +67,7 @@ class _UserKernel(Op):
     primitive = kernel_p
 
     def choose(self, site: Site) -> Choice:
-        call: Call = site.params["call"]
+        call: KernelCall = site.params["call"]
         try:
             card = card_to_compile_for(site.target)
             require_components(card)
@@ -82,7 +82,7 @@ class _UserKernel(Op):
         return Choice("cuda", "the caller's own kernel", functools.partial(_launch, call, card))
 
 
-def _launch(call: Call, card: Card, *operands: jax.Array) -> list[jax.Array]:
+def _launch(call: KernelCall, card: Card, *operands: jax.Array) -> list[jax.Array]:
     build = call.revision.build(card.arch)
     types, shared_bytes = signature.read(build.cubin)
     shape = dataclasses.replace(call.shape, shared_bytes=shared_bytes or call.shape.shared_bytes)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import struct
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -49,12 +48,8 @@ class ParameterType:
         return f"{'const ' * self.is_const}{name}{'*' * self.is_pointer}"
 
 
-class Signature(NamedTuple):
-    parameters: list[ParameterType]
-    shared_bytes: int
-
-
-def read(cubin: bytes) -> Signature:
+def read(cubin: bytes) -> tuple[list[ParameterType], int]:
+    """The types of the kernel's parameters, and the value of the `shared_bytes` expression."""
     start = cubin.index(_MARKER) + len(_MARKER)
     shared_bytes, count = _HEAD.unpack_from(cubin, start)
     records = cubin[start + _HEAD.size :][: count * _PARAMETER.size]
@@ -62,4 +57,4 @@ def read(cubin: bytes) -> Signature:
         ParameterType(passing != b"v", passing == b"c", kind.decode(), size)
         for passing, kind, size in _PARAMETER.iter_unpack(records)
     ]
-    return Signature(parameters, shared_bytes)
+    return parameters, shared_bytes

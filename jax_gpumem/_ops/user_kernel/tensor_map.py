@@ -139,9 +139,9 @@ class TensorMap:
 
 def split(argument: Any) -> tuple[Any, Recipe | None]:
     """The array, and how to describe it if it is passed as a tensor map."""
-    return (
-        (argument.array, argument._recipe) if isinstance(argument, TensorMap) else (argument, None)
-    )
+    if isinstance(argument, TensorMap):
+        return argument.array, argument._recipe
+    return argument, None
 
 
 def completed(recipe: Recipe, name: str, shape: tuple[int, ...], dtype: np.dtype) -> Recipe:

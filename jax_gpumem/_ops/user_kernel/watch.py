@@ -22,7 +22,7 @@ class _Stamp(NamedTuple):
 class Watch:
     def __init__(self, unit: TranslationUnit, flags: tuple[str, ...], read_at_ns: int) -> None:
         self._program, self._flags, self._digest = unit.program, flags, unit.digest
-        self._stamps = _telling_stamps(unit, read_at_ns)
+        self._stamps = _reliable_stamps(unit, read_at_ns)
 
     def is_unchanged(self) -> bool:
         stamps = self._stamps
@@ -35,11 +35,11 @@ class Watch:
                     return False
         except (CompileError, OSError, ValueError):
             return False  # The next lowering reports it.
-        self._stamps = _telling_stamps(unit, now)
+        self._stamps = _reliable_stamps(unit, now)
         return True
 
 
-def _telling_stamps(unit: TranslationUnit, read_at_ns: int) -> dict[str, _Stamp | None] | None:
+def _reliable_stamps(unit: TranslationUnit, read_at_ns: int) -> dict[str, _Stamp | None] | None:
     """Stamps that any change to what the compiler reads would alter; None if there are no such."""
     texts = unit.text(""), *(header.text for header in unit.own_headers.values())
     if any("__has_include" in text for text in texts):

@@ -1,6 +1,6 @@
 """The primitives behind take, segment_sum and scatter_reduce. `indexing.py` has their shapes."""
 
-from jax_gpumem._ops.movement.indexed import derivatives, op, vmap  # noqa: F401 (they register)
+from jax_gpumem._ops.movement.indexed import op  # noqa: F401 (it registers the ops)
 from jax_gpumem._ops.movement.indexed.primitives import scatter, segment_sum, take
 
 __all__ = ["scatter", "segment_sum", "take"]

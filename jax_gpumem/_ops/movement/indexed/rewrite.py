@@ -14,8 +14,7 @@ from jax_gpumem._core.graph import Step, Value
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._ops.movement.indexed import primitives
 from jax_gpumem._ops.movement.indexed.one_hot import one_hot_p, within_mode
-from jax_gpumem._ops.movement.indexing import Indexing
-from jax_gpumem._ops.movement.indices import at_least_32_bits
+from jax_gpumem._ops.movement.indexing import Indexing, at_least_32_bits
 from jax_gpumem._rewriting.candidate import Candidate
 from jax_gpumem._rewriting.rewrite import Pattern, Rewrite
 

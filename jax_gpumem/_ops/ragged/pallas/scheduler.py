@@ -5,21 +5,20 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_gpumem._gemm.arrangement import SWIZZLE_ATOM, Arrangement
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._ops.ragged.forms import Form, group_bounds, unfused
 from jax_gpumem._ops.ragged.pallas.groups import Group, ceil_div, round_down
-from jax_gpumem.pallas._scheduler import corner
+from jax_gpumem.pallas._scheduler import corner, count_blocks
 from jax_gpumem.pallas._shared_memory import Ref
 from jax_gpumem.pallas._tiling import GRID, Tile, Tiling
 
 
 def most_blocks(problem: Arrangement, form: Form, config: GemmConfig) -> int:
     """Whatever the groups' sizes. A block is a cluster's tiles."""
-    rows, columns = _dense_blocks(problem, config)
+    rows, columns = count_blocks(config, problem.m.size, problem.n.size)
     if form is Form.DEPTH:
         return problem.batch_size * rows * columns
     # A group adds less than a block at its end, and less than an atom at its start.
@@ -42,7 +41,7 @@ def for_each_tile_of_rows(
     first_blocks: Ref,
 ) -> None:
     config, groups = tiling.config, problem.batch_size
-    dense_rows, columns = _dense_blocks(problem, config)
+    dense_rows, columns = count_blocks(config, problem.m.size, problem.n.size)
     rows = first_blocks[groups + 1]
     # With any other band, `planar_snake` may divide by zero in the case that it then discards.
     band = 1 << min(config.band, dense_rows + groups).bit_length() - 1
@@ -62,7 +61,7 @@ def for_each_tile_of_depth(
     problem: Arrangement, tiling: Tiling, body: Callable[[Tile], None], bounds: Ref
 ) -> None:
     config = tiling.config
-    rows, columns = _dense_blocks(problem, config)
+    rows, columns = count_blocks(config, problem.m.size, problem.n.size)
 
     def tile_at(block: jax.Array, step: jax.Array, first_stage: jax.Array) -> Tile:
         index, block = (f(block, jnp.int32(rows * columns)) for f in (lax.div, lax.rem))
@@ -97,13 +96,6 @@ def _last_at_most(table: Ref, length: int, value: jax.Array) -> jax.Array:
 
     steps, whole = jnp.int32((length - 1).bit_length()), (jnp.int32(0), jnp.int32(length))
     return lax.fori_loop(jnp.int32(0), steps, halve, whole)[0]
-
-
-def _dense_blocks(problem: Arrangement, config: GemmConfig) -> tuple[int, int]:
-    return (
-        pl.cdiv(problem.m.size, config.tile_m * config.cluster_m),
-        pl.cdiv(problem.n.size, config.tile_n * config.cluster_n),
-    )
 
 
 def _first_row(begin: jax.Array) -> jax.Array:

@@ -1,26 +1,33 @@
+"""The public fp8 functions. Each checks its arguments and binds a primitive."""
+
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import max_dim
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_gpumem._core.arguments import array_like, dtype_of
+from jax_gpumem._core.auto_axes import in_auto_axes
 from jax_gpumem._core.request import Request
 from jax_gpumem._core.varying import varying_alike
 from jax_gpumem._fusion.api import check_callable, fuse_tree
 from jax_gpumem._fusion.primitive import Products
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.op import gemm_request
-from jax_gpumem._ops.fp8.block_shapes import BlockShape, block_of_scales
+from jax_gpumem._ops.fp8.block_shapes import BlockShape, block_of, block_of_scales
 from jax_gpumem._ops.fp8.exponents import Factor, as_factor, multiplier, normalized_rows
 from jax_gpumem._ops.fp8.op import SCALED
 from jax_gpumem._ops.fp8.primitive import Scaling
-from jax_gpumem._ops.fp8.scaling import FP8, spread
-from jax_gpumem._ops.movement.indices import integers
+from jax_gpumem._ops.fp8.quantize import quantize_p
+from jax_gpumem._ops.fp8.scaling import BLOCK, FP8, spread
+from jax_gpumem._ops.fp8.training import fp8_dot
+from jax_gpumem._ops.movement.indexing import integers
 from jax_gpumem._ops.ragged.forms import as_int32
 from jax_gpumem._options import Implementation
 
@@ -199,3 +206,103 @@ def _take_out_factor(lhs: _Side, rhs: _Side, late: list[_Side]) -> Callable[[jax
         factor = Factor(*map(side.per_row, factor))
         factors.append(factor if side is lhs else Factor(*(x.mT for x in factor)))
     return multiplier(*factors)
+
+
+def quantize(
+    x: ArrayLike,
+    block_shape: BlockShape,
+    dtype: DTypeLike = jnp.float8_e4m3fn,
+    *,
+    implementation: Implementation | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """The fp8 values and the float32 scales of `x`, for `scaled_matmul`.
+
+    Each block's scale takes its largest finite magnitude to the largest of `dtype`. A block of
+    zeros has the scale 1. NaN and infinity become NaN, and do not affect their block's scale.
+
+    Args:
+      x: floats of shape `[..., rows, K]`.
+      block_shape: the rows and columns that share a scale, such as `(1, 128)` or `(128, 128)`. None
+        stands for a whole axis. A size other than 128 must divide its axis, or cover it.
+      dtype: `float8_e4m3fn` or `float8_e5m2`.
+
+    Returns:
+      Values of the shape of `x`, and scales with one row and column for each of the blocks.
+    """
+    request, x = Request.of("quantize", implementation), array_like("quantize", "x", x)
+    dtype = dtype_of("quantize", "dtype", dtype)
+    if dtype not in FP8:
+        raise TypeError(f"quantize's dtype must be float8_e4m3fn or float8_e5m2; got {dtype}")
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"quantize takes floats for x; got {x.dtype}")
+    if x.ndim < 2:
+        raise ValueError(f"quantize's x needs the shape [..., rows, K]; got {x.shape}")
+    block = block_of("quantize", "block_shape", block_shape, x.shape)
+    for size, extent in zip(block, x.shape[-2:], strict=True):
+        # The scales' shape alone could pass for that of other blocks, which do divide the axis.
+        if size not in (BLOCK, max_dim(extent, 1)) and extent % size != 0:
+            raise ValueError(
+                f"quantize needs each size in block_shape to be {BLOCK} or to divide its axis; got"
+                f" {size} for an axis of {extent}"
+            )
+    values, scales = quantize_p.bind(x, block=block, dtype=dtype, request=request)
+    return values, scales
+
+
+def fp8_dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    out_sharding: Any = None,
+    implementation: Implementation | None = None,
+    config: GemmConfig | None = None,
+) -> jax.Array:
+    """`jax.lax.dot_general` on operands that are rounded to e4m3, and so are its gradients.
+
+    It fits flax's `dot_general=`. `lhs` gets a scale for each 1 x 128 block, and `rhs`, which is
+    taken to be the weight, one for each 128 x 128. Derivatives treat the rounding as the identity.
+    `precision` has no effect.
+    """
+    request = gemm_request("fp8_dot_general", implementation, config)
+    lhs, rhs = array_like(request.op, "lhs", lhs), array_like(request.op, "rhs", rhs)
+    try:
+        (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimension_numbers
+    except (TypeError, ValueError):
+        raise TypeError(
+            "fp8_dot_general needs two pairs for dimension_numbers, the contracted axes and the"
+            f" batch axes; got {dimension_numbers!r}"
+        ) from None
+    keywords = {
+        "precision": precision,
+        "preferred_element_type": preferred_element_type,
+        "out_sharding": out_sharding,
+    }
+    # Tracing JAX's own function raises its errors.
+    jax_function = functools.partial(
+        lax.dot_general, dimension_numbers=dimension_numbers, **keywords
+    )
+    (out,) = jax.make_jaxpr(jax_function)(lhs, rhs).out_avals
+    for name, dtype in {"lhs": lhs.dtype, "rhs": rhs.dtype, "the result": out.dtype}.items():
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise TypeError(f"fp8_dot_general takes and gives floats; {name} is {dtype}")
+
+    def product(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        a, b = _matrices(lhs, lhs_batch, lhs_summed), _matrices(rhs, rhs_batch, rhs_summed).mT
+        return fp8_dot(a, b, dtype=out.dtype, rhs_columns=BLOCK, request=request).reshape(out.shape)
+
+    if not out.sharding.mesh.explicit_axes:
+        return product(lhs, rhs)
+    return in_auto_axes(product, out.sharding, lhs, rhs)  # It merges axes, and cuts blocks.
+
+
+def _matrices(x: jax.Array, batch: Sequence[int], summed: Sequence[int]) -> jax.Array:
+    """[..., rows, K]. If K comes first, it ends in a transposition that `quantize` sees through."""
+    free = [axis for axis in range(x.ndim) if axis not in (*batch, *summed)]
+    is_k_first = bool(free and summed) and max(summed) < max(free)
+    first, second = (summed, free) if is_k_first else (free, summed)
+    sizes = [math.prod(x.shape[i] for i in axes) for axes in (*([i] for i in batch), first, second)]
+    x = x.transpose(*batch, *first, *second).reshape(sizes)
+    return x.mT if is_k_first else x
