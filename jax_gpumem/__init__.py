@@ -67,7 +67,7 @@ __all__ = [
 EXPORT_DISABLED_CHECKS = _launcher.EXPORT_DISABLED_CHECKS
 """Pass as `disabled_checks=` to `jax.export.export`, which otherwise refuses our custom call."""
 
-# Now rather than at the first op: a deserialised module calls the launcher without any op.
+# This cannot wait for the first op, because a deserialised module calls the launcher without one.
 _launcher.register()
 
 

@@ -7,9 +7,9 @@ from typing import Any, Self
 import jax
 
 AMPERE, HOPPER = (8, 0), (9, 0)
-# An H100 SXM's. It only steers the choice of tile: the launcher fits the grid to the real card.
+# This is an H100 SXM's. It only steers the choice of tile: the launcher fits the grid to the card.
 _ASSUMED_SM_COUNT = 132
-# For one block. The launcher knows the real figure of a card that is not listed.
+# The most shared memory for one block. The launcher knows the figure of a card that is not listed.
 MAX_SHARED_BYTES = 227 * 1024
 _LESS_SHARED_KIB = {
     (7, 5): 64,

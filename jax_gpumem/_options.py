@@ -27,7 +27,7 @@ def current_options() -> Options:
 
 
 def replace_options(options: Options) -> contextlib.AbstractContextManager[object]:
-    """Replaces the options in force, where `options` adds to them."""
+    """Replaces all the options in force, whereas the public `options` only adds to them."""
     return _context(options)
 
 

@@ -12,12 +12,12 @@ from jax import lax
 from jax.typing import DTypeLike
 
 PEAK_FLOPS, PEAK_BYTES_PER_SECOND = 700e12, 3e12
-# Several times the L2 cache, so that no op finds its inputs there.
+# The inputs rotate through several times the L2 cache, so that no op finds them there.
 _ROTATION_BYTES = 200e6
 # One call should outlast its own dispatch, even at the card's best rates.
 _CALL_SECONDS = 1e-3
 
-# Makes this many calls, and waits for the device.
+# A `Run` makes the given number of calls, and waits for the device.
 Run = Callable[[int], None]
 
 
@@ -27,7 +27,7 @@ class Pace(NamedTuple):
 
 
 def input_sets(flops: int, input_bytes: int, result_bytes: int) -> int:
-    """On how many sets of inputs one call has to run an op."""
+    """The number of input sets on which one timed call must run an op."""
     fastest = max(flops / PEAK_FLOPS, (input_bytes + result_bytes) / PEAK_BYTES_PER_SECOND)
     return math.ceil(max(2, _ROTATION_BYTES / input_bytes, _CALL_SECONDS / fastest))
 

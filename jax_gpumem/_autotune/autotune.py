@@ -76,12 +76,12 @@ def autotune(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
 
 
 def jobs_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Job | str]:
-    """Each distinct product, or why it cannot be tuned."""
+    """A job for each distinct product in `fn`, or the reason that it cannot be tuned."""
     return list(dict.fromkeys(filter(None, survey(_job_or_reason, fn, args, kwargs))))
 
 
 def _job_or_reason(site: Site, _: choice.Choice) -> Job | str | None:
-    """None for an op that is never tuned."""
+    """Returns None for an op that is never tuned."""
     try:
         search = site.op.search(site)
         return _job(site, search) if search else None
@@ -128,7 +128,7 @@ def _fastest_kernels(times: dict[TuningCandidate, float]) -> list[TuningCandidat
 
 
 def _report(prefix: str, text: str, lasting: bool = False) -> None:
-    """On a terminal, a line that is not lasting gives way to the next. A log gets none of those."""
+    """Prints progress. Only a terminal shows lines that are not `lasting`, each over the last."""
     if sys.stderr.isatty():
         print(f"\r\033[K{prefix}: {text}", end="\n" * lasting, file=sys.stderr, flush=True)
     elif lasting:

@@ -18,7 +18,7 @@ from jax_gpumem._core.request import Config
 from jax_gpumem._core.search_space import SearchSpace
 from jax_gpumem._options import Implementation, current_options, replace_options
 
-# Each is one more call in every candidate's program, and so slows its compilation.
+# Each set of inputs adds a call to every candidate's program, and so slows its compilation.
 _MAX_INPUT_SETS = 64
 _MAX_COMPILING_THREADS = 16
 
@@ -47,7 +47,7 @@ class Trial:
         self._inputs = [draw(next(self._seeds)) for _ in range(min(count, _MAX_INPUT_SETS))]
 
     def admit(self, candidates: Iterable[TuningCandidate]) -> list[TuningCandidate]:
-        """Those that compile and give the right values. It warns of the others."""
+        """Returns the candidates that compile and give the right values, and warns of the rest."""
         candidates = list(dict.fromkeys(candidates))
         new = [x for x in candidates if x not in self._tried]
         self._tried.update(new)
@@ -83,7 +83,7 @@ class Trial:
 
     def _compile(self, candidate: TuningCandidate) -> jax.stages.Compiled:
         """One program is both checked and timed, which halves the compiling."""
-        # Jitted, so that it is lowered once for all the sets.
+        # The op is jitted so that it is lowered once for all the sets.
         op = jax.jit(functools.partial(self._space.run, candidate.implementation, candidate.config))
 
         def on_every_set(inputs: list[Operands]) -> tuple[jax.Array, jax.Array]:

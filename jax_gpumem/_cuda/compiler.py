@@ -13,7 +13,7 @@ _INCLUDE = re.compile(r'#include "(.+)"')
 
 
 def cubin_for(name: str, source: str, arch: str) -> bytes:
-    """For a source of ours, whose kernels are `extern "C"` and whose headers are in ffi/."""
+    """Compiles one of our own sources, whose kernels are `extern "C"` and headers are in ffi/."""
     cubin = _load_or_compile(name, source, flags_for(arch))
     dump(name, source, cubin)
     return cubin
@@ -24,7 +24,7 @@ def compile_uncached(name: str, source: str, arch: str) -> nvrtc.Compiled:
 
 
 def forget_loaded_kernels() -> None:
-    """The next use of each goes to the disk cache again."""
+    """Empties the in-memory cache, so that each kernel's next use goes to the disk cache."""
     _load_or_compile.cache_clear()
 
 
@@ -64,7 +64,7 @@ def _compile(name: str, source: str, flags: tuple[str, ...]) -> nvrtc.Compiled:
 
 @functools.lru_cache(maxsize=512)
 def _load_or_compile(name: str, source: str, flags: tuple[str, ...]) -> bytes:
-    # The headers' contents, not their place: two environments can share a cache.
+    # The key has the headers' contents but not their paths, so two environments can share a cache.
     key = cache_key(name, source, flags, _headers_digest(source))
     if stored := load(key):
         return stored[0]
@@ -74,7 +74,7 @@ def _load_or_compile(name: str, source: str, flags: tuple[str, ...]) -> bytes:
 
 
 def _headers_digest(source: str) -> str:
-    """Covers the headers of ours that `source` includes, directly or through others."""
+    """A hash of the headers of ours that `source` includes, directly or through others."""
     texts: dict[str, str] = {}
     pending = [source]
     while pending:
@@ -86,7 +86,7 @@ def _headers_digest(source: str) -> str:
 
 
 def dump(name: str, source: str, cubin: bytes) -> None:
-    """Writes both into JAX_GPUMEM_DUMP_DIR, if that is set."""
+    """Writes the source and the cubin into JAX_GPUMEM_DUMP_DIR, if that is set."""
     if not (chosen := os.environ.get("JAX_GPUMEM_DUMP_DIR")):
         return
     folder = Path(os.path.expanduser(chosen))

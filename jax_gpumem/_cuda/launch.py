@@ -50,7 +50,7 @@ class _TensorMap:
     l2_promotion_bytes: int = 0
     round_to_tf32: bool = False
     element_type: str | None = None
-    """Reductions and `nan_fill` need it. A copy only moves bits."""
+    """Only reductions and `nan_fill` need the type, since a copy just moves bits."""
     nan_fill: bool | None = None
     steps: tuple[int, ...] | None = None
 

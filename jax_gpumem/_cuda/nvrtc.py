@@ -37,14 +37,14 @@ class Preprocessed(NamedTuple):
 
 def advice_to_install() -> str:
     """Names the extra that matches JAX's CUDA plugin, because the two plugins conflict."""
-    # If it has both, JAX takes the newer.
+    # If both are installed, JAX takes the newer.
     found = [x for x in ("cuda13", "cuda12") if importlib.util.find_spec(f"jax_{x}_plugin")]
     return f"install jax_gpumem with its [{found[0] if found else 'cuda13'}] extra"
 
 
 @functools.cache
 def _bindings() -> Any:
-    # Not cuda.core: importing it takes longer than a whole first call from the cache may.
+    # We avoid cuda.core, whose import takes longer than a whole first call from the cache may.
     try:
         from cuda.bindings import nvrtc
 
@@ -84,7 +84,7 @@ def version() -> tuple[int, ...]:
 
 
 def compute_capabilities() -> list[tuple[int, int]]:
-    """Those that this NVRTC can compile for."""
+    """The compute capabilities that this NVRTC can compile for."""
     (numbers,) = _checked(*_bindings().nvrtcGetSupportedArchs())
     return [divmod(number, 10) for number in numbers]
 
@@ -156,7 +156,7 @@ def _program(source: str, file_name: str, headers: Sequence[tuple[str, str]]) ->
 
 
 def _run(program: Any, flags: Sequence[str]) -> tuple[Any, str]:
-    """The status and the log."""
+    """Runs the compiler, and returns its status and its log."""
     nvrtc = _bindings()
     (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), list(map(os.fsencode, flags)))
     return status, _text(_read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))

@@ -10,7 +10,7 @@ from jax_gpumem._errors import MissingComponent
 # 12.6 lacks the `sync_restrict` fences. 12.8 makes each wgmma wait for the one before it, and
 # cannot compile the Blackwell kernels.
 OLDEST_NVRTC = 12, 9
-# The launcher calls cuKernelGetParamInfo, which came with this.
+# The launcher calls cuKernelGetParamInfo, which came with this version.
 OLDEST_DRIVER = 12, 4
 
 

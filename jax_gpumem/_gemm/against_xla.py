@@ -18,13 +18,13 @@ from jax_gpumem._gemm.config import GemmConfig
 _MIN_TIME = 8
 # What the cost model gives an endless product, for each operation on 16-bit operands in one SM.
 _FLOP = 1 / 6.2e6
-# How far the kernel may be behind a perfect one.
+# The kernel may take this many times as long as a perfect one.
 MARGIN = 1.1
 # With unaligned 16-bit rows, XLA multiplies at least this many times slower than a perfect kernel.
 # Each operand adds to that, by the bytes to which its rows are aligned.
 _UNALIGNED_SLOWDOWN, _OPERAND_SLOWDOWN = 1.6, {2: 0.9, 4: 0.9, 8: 0.3, 16: 0}
 _MIN_UNALIGNED_K = 256
-# Reading a byte and writing it again.
+# The time to read a byte and write it again.
 COPY_BYTE = 2 / 2.5e6
 
 
@@ -35,7 +35,7 @@ def why_it_keeps_up(
     fused: bool,
     plain_dtype: np.dtype | None,
 ) -> str:
-    """Raises an `Obstacle` if XLA may be faster.
+    """Gives the reason to run the kernel by default, or raises an `Obstacle` if XLA may be faster.
 
     `plain_dtype` is that of the product in the caller's own code, if `accelerate` took it.
     """
@@ -68,7 +68,7 @@ def copying_time(problem: Arrangement) -> float:
 
 
 def _separate_epilogue(problem: Arrangement, plain_dtype: np.dtype | None) -> float:
-    """XLA stores the product for it: as the caller's code has it, or else in float32."""
+    """The time of XLA's own epilogue, which rereads the product in `plain_dtype` or float32."""
     itemsize = 4 if plain_dtype is None else plain_dtype.itemsize
     elements = problem.c.nbytes / problem.c.dtype.itemsize
     return cost.LAUNCH + itemsize * elements * COPY_BYTE

@@ -87,11 +87,11 @@ class Arrangement:
     n: Run
     k: Run
     batch: tuple[Run, ...]
-    """Fastest first."""
+    """The batch axes, innermost first."""
 
     @property
     def copied_bytes(self) -> float:
-        """Transposed bytes count extra, so that padding wins where either would do."""
+        """The cost of the copies. Transposed bytes count extra, so that padding is preferred."""
         copies = (stack for stack in (self.a, self.b, self.c) if stack.copied)
         return sum(stack.nbytes * (1.5 if stack.transposed else 1) for stack in copies)
 
@@ -110,7 +110,7 @@ class Arrangement:
         return any(row % TMA_GRANULE.row_bytes != 0 for row in rows)
 
     def with_result_unpadded(self) -> "Arrangement":
-        """For a kernel that can store rows of any length."""
+        """Drops the result's padding, for a kernel that can store rows of any length."""
         c = dataclasses.replace(self.c, padding=(0,) * len(self.c.runs))
         return dataclasses.replace(self, c=c)
 
@@ -231,7 +231,7 @@ def _view(
 def padding(
     runs: Sequence[Run], batch: Sequence[Run], dtype: np.dtype, granule: Granule
 ) -> tuple[Size, ...]:
-    """What makes each matrix of a stack whole granules."""
+    """The zeros to append to each axis, so that each matrix of a stack is whole granules."""
     steps = [1 if run in batch else granule.rows for run in runs[:-1]]
     steps.append(_row_step(runs[-1].size * dtype.itemsize, granule) // dtype.itemsize)
     return tuple(-run.size % step for run, step in zip(runs, steps, strict=True))

@@ -19,17 +19,17 @@ WGMMA_ROWS = 64
 MAX_WORKSPACE_BYTES = 32 * 2**20
 
 _WARP_THREADS, _WARPGROUP_THREADS = 32, 128
-# Two per stage, and the whole padded to the tiles' alignment.
+# There are two barriers per stage, and together they are padded to the tiles' alignment.
 _BARRIER_BYTES = 1024
 _MAX_DEFAULT_STAGES = 8
-# With no more, several small CTAs share an SM and hide each other's barriers.
+# With no more stages than this, several small CTAs share an SM and hide each other's barriers.
 _MAX_DEFAULT_MMA_SYNC_STAGES = 4
 _STAGES_FOR_FULL_BANDWIDTH = 4
 # Of a consumer's 232 registers, those that addresses and counters leave for the result.
 _RESULT_REGISTERS = 192
-# The other kernels have no registers handed to their consumers.
+# In the split and mma.sync kernels, no producer hands its registers over to the consumers.
 _PLAIN_RESULT_REGISTERS = 128
-# With more, the compiler's copies of float32 chunks spill.
+# If more registers hold a finished tile, the compiler's copies of float32 chunks spill.
 _MAX_HELD_REGISTERS = 64
 _REGISTERS_PER_CHUNK = 16
 _CHUNKS_AHEAD = 2
@@ -62,7 +62,7 @@ def cta_group(config: GemmConfig, card: Card | None) -> int:
 
 
 def blocks(problem: Arrangement, config: GemmConfig) -> int:
-    """The units of work: each is a cluster's `cluster_m` by `cluster_n` tiles."""
+    """Counts the result's blocks. A block is a cluster's `cluster_m` by `cluster_n` tiles."""
     rows = math.ceil(nominal(problem.m.size) / (config.tile_m * config.cluster_m))
     columns = math.ceil(nominal(problem.n.size) / (config.tile_n * config.cluster_n))
     return rows * columns * problem.batch_size
@@ -73,7 +73,7 @@ def k_blocks(problem: Arrangement) -> float:
 
 
 def with_k_parts_cut(config: GemmConfig, problem: Arrangement) -> GemmConfig:
-    """Leaves no part of K empty, and the partial sums within `MAX_WORKSPACE_BYTES`."""
+    """Reduces the split of K, so that no part is empty and the sums fit `MAX_WORKSPACE_BYTES`."""
     most_parts = math.ceil(k_blocks(problem) / config.k_group_size)
     cluster_k = min(config.cluster_k, most_parts)
     affordable = MAX_WORKSPACE_BYTES // (4 * math.prod(problem.c.unpadded_shape))
@@ -82,7 +82,7 @@ def with_k_parts_cut(config: GemmConfig, problem: Arrangement) -> GemmConfig:
 
 
 def consumers(config: GemmConfig) -> int:
-    """The warpgroups that run wgmma."""
+    """The number of warpgroups that run wgmma."""
     rows = config.tile_n if swaps_operands(config) else config.tile_m
     return 1 if rows == WGMMA_ROWS and not config.ping_pong else 2
 
@@ -98,7 +98,7 @@ def threads(config: GemmConfig) -> int:
 
 
 def accumulator_registers(config: GemmConfig) -> int:
-    """Per thread. For mma.sync, that is with as many warps as a CTA can give their registers."""
+    """The accumulators per thread. For mma.sync, it assumes the most warps that a CTA can have."""
     warpgroups = 2 if config.mma_sync else 1 if config.ping_pong else consumers(config)
     return config.tile_m * config.tile_n // (warpgroups * _WARPGROUP_THREADS)
 
@@ -124,7 +124,7 @@ def loaded_rows(extent: int, k_major: bool) -> int:
 
 
 def shared_bytes(config: GemmConfig, card: Card, k_major: tuple[bool, bool]) -> int:
-    """`k_major` is that of each operand."""
+    """The kernel's dynamic shared memory. `k_major` says if K is contiguous in each operand."""
     assert config.stages is not None
     stages = config.stages * _stage_bytes(config, card, k_major)
     if not is_split(config):
@@ -135,13 +135,13 @@ def shared_bytes(config: GemmConfig, card: Card, k_major: tuple[bool, bool]) -> 
 
 
 def matrix_buffer_bytes(config: GemmConfig, card: Card, matrices: int) -> int:
-    """For those operands of an epilogue that arrive by TMA."""
+    """The shared memory for this many epilogue operands that arrive by TMA."""
     warps = 4 if card.has_tmem else 4 * consumers(config)
     return matrices and warps * _CHUNKS_AHEAD * matrices * CHUNK_ROWS * ROW_BYTES + _BARRIER_BYTES
 
 
 def reserved_shared_bytes(config: GemmConfig, card: Card | None) -> int:
-    """What the stages may take in any product.
+    """The most shared memory that the config takes, for any product.
 
     A split kernel has no staging, but becomes the persistent one where K is too short to split.
     """
@@ -150,7 +150,7 @@ def reserved_shared_bytes(config: GemmConfig, card: Card | None) -> int:
 
 
 def pipeline_bytes(config: GemmConfig, card: Card | None) -> int:
-    """The least that the stages and their barriers take."""
+    """The least shared memory that the stages and their barriers take."""
     assert config.stages is not None
     return config.stages * _stage_bytes(config, card, (True, True)) + _BARRIER_BYTES
 
@@ -165,7 +165,7 @@ def most_stages(config: GemmConfig, card: Card | None) -> int:
 
 
 def stages_in_half_an_sm(config: GemmConfig) -> int:
-    """For the split kernel. The system takes a kilobyte for each CTA."""
+    """The most stages with which two split CTAs share an SM. CUDA takes a kilobyte for each."""
     room = (MAX_SHARED_BYTES - 1024) // 2 - _BARRIER_BYTES
     return room // _stage_bytes(config, None, _WORST_ORDER)
 

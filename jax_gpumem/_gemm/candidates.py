@@ -15,7 +15,8 @@ Complete = Callable[[GemmConfig | None], GemmConfig]
 
 _CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2))
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
-# How many of each kind. Between kinds, the cost model is trusted only to within `_MAX_SLOWDOWN`.
+# How many configs of each kind are timed. The cost model compares kinds only roughly, so a config
+# is dropped only if it is predicted to take over `_MAX_SLOWDOWN` times as long as the best.
 _PERSISTENT, _PING_PONG, _SPLIT, _MMA_SYNC_ALONE, _MMA_SYNC_BESIDE_OTHERS = 7, 3, 10, 12, 2
 _MAX_SLOWDOWN = 2
 
@@ -62,7 +63,7 @@ def shortlist(problem: Arrangement, card: Card, complete: Complete) -> list[Gemm
 def neighbours(
     config: GemmConfig, problem: Arrangement, card: Card, complete: Complete
 ) -> list[GemmConfig]:
-    """Those that differ from a completed config in one thing that the cost model ignores."""
+    """The configs that differ from a completed one in one thing that the cost model ignores."""
     assert config.stages is not None
     changes: list[dict[str, int | None]] = [
         {"eviction_hint": not config.eviction_hint},

@@ -31,7 +31,7 @@ _MMA_SYNC: Choices = {
     **dict.fromkeys(("cluster_m", "cluster_n", "cluster_k", "k_group_size"), (1,)),
     "ping_pong": (False,),
 }
-# What every persistent kernel has.
+# Every persistent kernel, on any card and in Pallas, takes these values.
 _PLAIN: Choices = {
     "tile_m": (64, 128, 256),
     "tile_n": (64, 128, 192, 256),

@@ -21,15 +21,15 @@ LAUNCH = 2.27
 _MULTIPLY = 1.67e-5
 _WRITE_ROW = 8.95e-4
 _FETCH_LINE = 3.78e-4
-# The second is longer for a row of zeros, and where the stage comes from several CTAs.
+# Writing takes longer for a row of zeros, and where the stage comes from several CTAs.
 _FILL_ROW = 2.21e-4
 _SHARE_STAGE = 0.0705
 # A row that straddles two lines costs two, and this many more if it splits their sectors.
 _SPLIT_SECTORS = 1.61
-# Steps are this many times as long with three stages, with several CTAs on an SM, and in layers.
+# Steps are this many times as long with three stages, several CTAs on an SM, or `cluster_k` > 1.
 _SHORT_RING = 1.09
 _CROWDED = 1.2
-_LAYERED = 1.14
+_CLUSTER_SPLIT = 1.14
 # A load's round trip, which the other stages hide.
 _LATENCY = 0.673
 # The whole card's limits: a byte of memory, a line of L2, and power, as a share of full speed.
@@ -39,28 +39,28 @@ _L2_LINE = 6.08e-6
 _POWER = 0.806
 # Where the weights' rows straddle lines, a tile reads as if it were this much wider.
 _OVERFETCHED_COLUMNS = 8
-# What an eviction hint leaves of the time for writing.
+# An eviction hint cuts the time for writing to this share.
 _HINTED_WRITE = 0.833
 # Between two tiles: a fixed time, and one for each element.
 _NEXT_TILE = 0.125
 _PAUSE = 2.42e-5
 _PING_PONG_PAUSE = 1.36e-5
-# For each element of the last tile, whose store nothing overlaps.
+# The time to store each element of the last tile, which nothing overlaps.
 _STORE = 2.82e-5
-# Those are this many times as long where TMA cannot store the rows.
+# Pauses and stores are this many times as long where TMA cannot store the rows.
 _UNALIGNED_STORE = 1.38
 _MULTICAST_START = 0.199
-# A split kernel's CTAs start with an empty pipeline, and end by adding their layers.
+# A split kernel's CTAs start with an empty pipeline, and end by adding their partial sums.
 _RESTART = 1.59
 _FINISH = 0.358
-_FINISH_LAYER = 0.0441
+_FINISH_PART = 0.0441
 _FINISH_ELEMENT = 1.33e-4
 _SUM_KERNEL = 2.26
 _WORKSPACE_ELEMENT = 1.20e-6
 # Memory takes about this many times as long to write sectors that arrive in parts.
 _UNALIGNED_WRITE = 2
 _SECTOR_BYTES = 32
-# An estimate.
+# This one is an estimate, and was not fitted.
 _MMA_SYNC_SLOWDOWN = 1.6
 # A cluster lies within one GPC. By its size, the share of the SMs that such clusters can fill.
 _FILLED_SHARE = np.array([0, 132, 132, 117, 120, 110, 102, 105, 120]) / 132
@@ -134,7 +134,7 @@ class Table:
         self.ctas_per_sm = np.where(self.persistent, 1, MAX_SHARED_BYTES // np.array(stage_bytes))
 
     def blocks(self, work: Workload, m: Sizes) -> np.ndarray:
-        """The clusters' units of work."""
+        """For each config, the number of blocks, which are the clusters' units of work."""
         rows = np.ceil(m / (self.tile_m * self.cluster_m))
         columns = np.ceil(work.n / (self.tile_n * self.cluster_n))
         return rows * (columns * work.batch * self.split_k)
@@ -151,7 +151,7 @@ def predicted(problem: Arrangement, table: Table, card: Card) -> np.ndarray:
 
 
 def microseconds(work: Workload, m: Sizes, table: Table, card: Card) -> np.ndarray:
-    """For each config. If `m` is a column, there is a row of those for each of its values."""
+    """The time of each config. If `m` is a column, the result has a row for each of its values."""
     blocks = table.blocks(work, m)
     turns = table.turns(blocks, card)
     waves = np.ceil(turns / table.ctas_per_sm)
@@ -177,7 +177,7 @@ def microseconds(work: Workload, m: Sizes, table: Table, card: Card) -> np.ndarr
 
     stored = np.minimum(m, table.tile_m) * np.minimum(work.n, table.tile_n)
     last_tile = stored * np.where(table.cluster_k > 1, _FINISH_ELEMENT, _STORE * storing)
-    finish = last_tile + (_FINISH + _FINISH_LAYER * table.cluster_k + _RESTART)
+    finish = last_tile + (_FINISH + _FINISH_PART * table.cluster_k + _RESTART)
     ending = np.where(table.persistent, last_tile, waves * finish - _RESTART)
     workspace = m * (table.split_k * (_WORKSPACE_ELEMENT * work.n * work.batch)) + _SUM_KERNEL
     start = LAUNCH + _MULTICAST_START * table.multicasts
@@ -185,7 +185,7 @@ def microseconds(work: Workload, m: Sizes, table: Table, card: Card) -> np.ndarr
 
 
 def _step(work: Workload, m: Sizes, table: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The time of its multiplication, its whole time, and the lines that one CTA fetches."""
+    """For one step along K: its time to multiply, its whole time, and the lines for one CTA."""
     multiply = table.tile_m * table.tile_n * np.where(table.stages < 4, _SHORT_RING, 1) * _MULTIPLY
     multiply *= np.where(table.mma_sync, _MMA_SYNC_SLOWDOWN, 1)
     write_a, lines_a = _load(work, m, table.tile_m, work.a_is_k_major)
@@ -193,7 +193,7 @@ def _step(work: Workload, m: Sizes, table: Table) -> tuple[np.ndarray, np.ndarra
     write = write_a + (write_b + _SHARE_STAGE * table.multicasts)
     lines = lines_a / table.cluster_n + lines_b / table.cluster_m
     step = np.maximum(np.maximum(multiply, write), _FETCH_LINE * lines)
-    return multiply, step * np.where(table.cluster_k > 1, _LAYERED, 1), lines
+    return multiply, step * np.where(table.cluster_k > 1, _CLUSTER_SPLIT, 1), lines
 
 
 def _load(

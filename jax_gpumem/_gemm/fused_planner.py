@@ -18,19 +18,19 @@ GATED_WIDTHS = (128, 256)
 # Microseconds for one element on one SM, as measured on an H100: an operation, rounding and storing
 # a result, and waiting for a whole matrix that TMA has not fetched ahead.
 _OPERATION, _RESULT, _DIRECT_READ = 0.8e-5, 4e-5, 15e-5
-# Of that time, what ping-pong does not hide behind the other warpgroup's main loop.
+# Ping-pong hides all but this share of that time behind the other warpgroup's main loop.
 _SHARE_IN_PING_PONG = 0.3
 # Beside more accumulators than this, only a light epilogue finds registers enough.
 _MAX_HEAVY_ACCUMULATORS, _LIGHT_WORK = 128, 40
 _MAX_TMA_OPERANDS = 2
-# Buffers for those may take the place of stages, down to this many.
+# Buffers for operands that come by TMA may take the place of stages, down to this many stages.
 _MIN_STAGES = 4
-# Once a product runs at the power limit, these trail the same tile in a 1 x 2 cluster by so much.
+# At the card's power limit, these tiles are this many times slower than in a 1 x 2 cluster.
 _SLOWDOWN_AT_THE_POWER_LIMIT = {
     menu.tiling(128, 128, ping_pong=True): 1.1,
     menu.tiling(128, 128, 2, ping_pong=True): 1.05,
 }
-# That takes so many microseconds, and blocks of K.
+# A product reaches that limit beyond this many microseconds and blocks of K.
 _SUSTAINED_TIME, _SUSTAINED_K = 25, 8
 
 
@@ -54,7 +54,7 @@ def choose_config(problem: Arrangement, fusion: Fusion, card: Card) -> GemmConfi
 def exposed_microseconds(
     problem: Arrangement, fusion: Fusion, table: cost.Table, blocks: np.ndarray, card: Card
 ) -> np.ndarray:
-    """What the epilogue adds to the time of each config, which has so many `blocks`."""
+    """The time that the epilogue adds to each config. `blocks` counts each one's units of work."""
     turns = table.turns(blocks, card)
     exposed = 1 + (turns - 1) * np.where(table.ping_pong, _SHARE_IN_PING_PONG, 1)
     return exposed * [_epilogue_microseconds(problem, fusion, x, card) for x in table.configs]
@@ -104,7 +104,7 @@ def _candidates(gated: bool, light: bool) -> cost.Table:
 def _epilogue_microseconds(
     problem: Arrangement, fusion: Fusion, config: GemmConfig, card: Card
 ) -> float:
-    """For one tile."""
+    """The time of the epilogue for one tile."""
     expression = fusion.expression
     each = _OPERATION * expression.work + _RESULT * len(expression.results)
     if matrices := len(tma_operands(problem, fusion)):

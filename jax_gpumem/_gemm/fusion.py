@@ -19,7 +19,7 @@ class Fusion:
 
 
 def operand_stack(problem: Arrangement, labels: Labels, dtype: np.dtype) -> Stack:
-    """For an operand that has these of the result's axes."""
+    """The buffer of an epilogue's operand that has these of the result's axes."""
     c = problem.c
     kept = [i for i, run in enumerate(c.runs) if set(run.labels) & set(labels)]
     runs, padding = tuple(c.runs[i] for i in kept), tuple(c.padding[i] for i in kept)
@@ -28,7 +28,7 @@ def operand_stack(problem: Arrangement, labels: Labels, dtype: np.dtype) -> Stac
 
 
 def tma_operands(problem: Arrangement, fusion: Fusion) -> list[int]:
-    """The whole matrices that TMA can cut into the same chunks as the result."""
+    """The indices of the matrix operands that TMA can cut into the same chunks as the result."""
     itemsize = problem.c.dtype.itemsize
     return [
         i
@@ -40,7 +40,7 @@ def tma_operands(problem: Arrangement, fusion: Fusion) -> list[int]:
 
 
 def as_one_product(problem: Arrangement, products: int) -> Arrangement:
-    """For counting tiles and their cost: with its right operands side by side."""
+    """Puts the right operands side by side, to count and price the tiles as one product's."""
     if products == 1:
         return problem
     return dataclasses.replace(problem, n=Run(problem.n.labels, products * problem.n.size))

@@ -20,7 +20,7 @@ def tiling(
     )
 
 
-# Hopper's are those that won most often, in timings of random shapes.
+# Hopper's configs are those that won most often, in timings of random shapes.
 COOPERATIVE = tuple(
     tiling(*x)
     for x in (
@@ -35,7 +35,7 @@ PING_PONG = tuple(
         *((128, 64), (64, 256), (64, 192), (64, 128), (64, 64)),
     )
 )
-# For a result that is far larger than the operands and the L2 cache.
+# This config suits a result that is far larger than the operands and the L2 cache.
 _WRITE_BOUND = dataclasses.replace(COOPERATIVE[0], eviction_hint=True)
 
 
@@ -43,9 +43,9 @@ def _split() -> Iterator[GemmConfig]:
     # Tiles, with their stages. Several CTAs of the smallest fit on an SM.
     small = (16, 64, 7), (16, 128, 6), (32, 64, 7), (32, 128, 8), (64, 32, 12), (128, 16, 8)
     large = (64, 64, 7), (128, 64, 8), (128, 128, 6), (128, 192, 4), (128, 256, 4), (64, 256, 5)
-    for (m, n, stages), layers in itertools.product(small + large, (1, 2, 3, 4, 6, 8)):
-        if layers > 1 or (m, n, stages) in small:
-            yield tiling(m, n, stages=stages, cluster_k=layers)
+    for (m, n, stages), cluster_k in itertools.product(small + large, (1, 2, 3, 4, 6, 8)):
+        if cluster_k > 1 or (m, n, stages) in small:
+            yield tiling(m, n, stages=stages, cluster_k=cluster_k)
     for m, n, stages in (64, 128, 8), (128, 64, 8), (128, 128, 6):
         for parts in 4, 5, 7, 10, 13, 16, 22, 32:
             yield tiling(m, n, stages=stages, split_k=parts)
@@ -68,5 +68,5 @@ FOR_MMA_SYNC = tuple(
 
 
 def compiled_part(config: GemmConfig) -> GemmConfig:
-    """Equal for split configs that share a cubin: the parts of K are run-time values."""
+    """A key that is equal for configs that share a cubin, where K is split at run time."""
     return dataclasses.replace(config, cluster_k=1, split_k=min(config.split_k, 2))

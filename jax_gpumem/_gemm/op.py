@@ -42,6 +42,6 @@ def numerics_for_policy(params: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_dot_general(*types: Any, **params: Any) -> tuple[Primitive, Sequence[Any], dict[str, Any]]:
-    """`Op.as_jax_op`, for a product that is to count as one of two matrices."""
+    """An `Op.as_jax_op` by which checkpoint policies see a product as a plain matmul."""
     numbers = {"dimension_numbers": (((1,), (0,)), ((), ()))}
     return lax.dot_general_p, types[:2], numerics_for_policy(params) | numbers

@@ -19,14 +19,14 @@ _SWEEP = np.array([8, 16, 32, 48, 64, 96, 128, 192, *range(256, _SWEPT_M + 1, 12
 _WEIGHTS = sum(
     np.diff(scale(_SWEEP), axis=0, prepend=scale(1)) / scale(_SWEPT_M) for scale in (abs, np.log)
 )
-# Beyond this, a narrow tile was never the fastest.
+# Beyond this size, a narrow tile was never the fastest.
 _MAX_NARROW_EXTENT = 256
-# Beyond this, there are tiles enough without a second row of them that reads the weights again.
+# Beyond this N, one row of tiles fills the card, and a second would only read the weights again.
 _WIDE_N = 2048
-# In blocks of K: too few for a tile's height to matter, and few enough for the result to dominate.
+# Up to these many blocks of K, a tile's height does not matter, and writing the result dominates.
 _SHORT_K, _WRITE_BOUND_K = 8, 4
 _L2_BYTES = 50e6
-# With fewer, a warp waits for loads that it has only just started.
+# With fewer stages, a warp waits for loads that it has only just started.
 _MIN_MMA_SYNC_STAGES = 3
 
 
@@ -51,7 +51,7 @@ def choose_for_pallas(problem: Arrangement, card: Card) -> GemmConfig:
 
 
 def _times_on_hopper(work: Workload, m: np.ndarray, card: Card) -> np.ndarray:
-    """A row for each M. Configs that are not offered there come after all the others."""
+    """The configs' times, in a row for each M. Those that do not suit an M come last."""
     table = _hopper_table()
     times = cost.microseconds(work, m, table, card)
     above, up_to = _heights_served(work, table)
@@ -64,7 +64,7 @@ def _times_on_hopper(work: Workload, m: np.ndarray, card: Card) -> np.ndarray:
 
 
 def _heights_served(work: Workload, table: Table) -> tuple[np.ndarray, np.ndarray]:
-    """For each config, the M that it must be above, and the largest."""
+    """The range of M that each config serves: an exclusive lower and an inclusive upper bound."""
     # Decoding gets the smallest tile that holds its rows.
     above = np.minimum(table.tile_m / 2, 32) * (table.tile_m > 16) * (work.k_blocks > _SHORT_K)
     up_to = table.tile_m if work.n > _WIDE_N else _MAX_NARROW_EXTENT
@@ -99,7 +99,7 @@ def _worth_compiling(work: Workload, sweep_times: np.ndarray) -> np.ndarray:
 
 @functools.cache
 def _kernels() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each cubin for Hopper: its first config, their count, and if it has parts."""
+    """For each Hopper cubin: its first config, how many it has, and if it needs a workspace."""
     table = _hopper_table()
     parts = [menu.compiled_part(x) for x in table.configs]
     starts = np.flatnonzero([i == 0 or x != parts[i - 1] for i, x in enumerate(parts)])

@@ -21,7 +21,7 @@ def run(
     lhs: jax.Array,
     rhs: jax.Array,
 ) -> jax.Array:
-    """Where the arrangement copies nothing, XLA turns all but the kernel into bitcasts."""
+    """Runs `kernel`. Where the arrangement copies nothing, XLA turns the rest into bitcasts."""
     sizes = contraction.sizes(lhs.shape, rhs.shape)
     result = kernel(*to_stacks(problem, contraction, lhs, rhs))
     return _from_stack(result, problem.c, contraction.out, sizes)
@@ -51,7 +51,7 @@ def run_fused(
     stacks = [_to_stack(*a, problem.a), *(_to_stack(*x, problem.b) for x in b)]
     for array, labels in operands:
         stack = operand_stack(problem, labels, array.dtype)
-        # It may have only a part of a run.
+        # An operand may have only some of a run's axes, and is broadcast along the rest.
         missing = tuple(x for run in stack.runs for x in run.labels if x not in labels)
         array = lax.broadcast(array, [sizes[x] for x in missing])
         stacks.append(_to_stack(array, missing + labels, stack))
@@ -59,7 +59,7 @@ def run_fused(
 
 
 def describe_copies(problem: Arrangement) -> str:
-    """For `Plan.notes`."""
+    """Lists the arrays that are copied, in the form of `Plan.notes`."""
     lhs, rhs = (problem.b, problem.a) if problem.swapped else (problem.a, problem.b)
     stacks = {"the left operand": lhs, "the right operand": rhs, "the result": problem.c}
     return "".join(

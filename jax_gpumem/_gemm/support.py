@@ -79,7 +79,7 @@ def _is_provably_positive(size: Size) -> bool:
 
 
 def check_merged_sizes(problem: Arrangement) -> None:
-    """Symbolic sizes pass here; the launcher checks them."""
+    """Checks the 32-bit limits. Symbolic sizes pass here, and the launcher checks them."""
     for stack in (problem.a, problem.b, problem.c):
         if max(map(nominal, stack.shape)) >= SIZE_LIMIT:
             raise Obstacle(

@@ -52,7 +52,7 @@ class Tuning:
         )
 
 
-# By product and implementation.
+# The keys are a product's key and an implementation.
 Tunings = dict[tuple[str, str], Tuning]
 
 
@@ -66,7 +66,7 @@ _writing = threading.Lock()
 
 
 def path_for(card: Card) -> Path | None:
-    """None for an architecture that was only named, unless the card that is present has it."""
+    """The card's tuning file; None if only an architecture was named, and no such card is here."""
     if card.name is None:
         present = Card.present()
         if present is None or present.compute_capability != card.compute_capability:
@@ -77,7 +77,7 @@ def path_for(card: Card) -> Path | None:
 
 
 def make_chosen_folder() -> None:
-    """A folder that is about to be filled is new, and must not be reported as misspelt."""
+    """Makes JAX_GPUMEM_TUNING_DIR before `autotune` fills it, lest it be reported as misspelt."""
     if folder := _chosen_folder():
         # Reading and storing report the cause.
         with contextlib.suppress(OSError):
@@ -144,7 +144,7 @@ def _fingerprint(path: Path) -> object:
 
 @functools.lru_cache(maxsize=16)
 def _load(path: Path, card: Card, _fingerprint: object) -> Tunings:
-    """Reads, and warns of, each state of a file once."""
+    """Reads a file, and warns of its faults, once for each `_fingerprint` that it has."""
     try:
         if (document := _read(path)) is None:
             _warn_of_a_wrong_folder()

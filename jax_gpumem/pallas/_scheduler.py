@@ -15,7 +15,7 @@ from jax_gpumem._options import current_options
 from jax_gpumem.pallas._pipeline import Pipeline
 from jax_gpumem.pallas._tiling import CLUSTER_M, CLUSTER_N, GRID, MAX_SIZE, WARPGROUP, Tile
 
-# Few enough that a small product gives each CTA several tiles, as a large one does on a card.
+# The interpreter runs few clusters, so that a small product gives each CTA several tiles.
 _INTERPRETED_CLUSTERS = 2
 
 

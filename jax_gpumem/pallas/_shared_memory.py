@@ -22,7 +22,7 @@ def atom_width(dtype: DTypeLike) -> int:
 
 
 def check_whole_atoms(name: str, shape: Sequence[int], dtype: DTypeLike) -> None:
-    """Mosaic finds this only while lowering, and its interpreter never does."""
+    """Mosaic finds a partial atom only while lowering, and its interpreter never does."""
     width = atom_width(dtype)
     if len(shape) < 2 or shape[-2] % SWIZZLE_ATOM.rows or shape[-1] % width:
         raise ValueError(
@@ -57,7 +57,7 @@ def swizzled(shape: Sequence[int], dtype: DTypeLike) -> Any:
 def swizzled_by(
     row_bytes: int, shape: Sequence[int], dtype: DTypeLike, rows: int = SWIZZLE_ATOM.rows
 ) -> Any:
-    """TMA can start at any multiple of `rows`."""
+    """A shared-memory type, swizzled by `row_bytes`. TMA can start at any multiple of `rows`."""
     atom = rows, row_bytes // jnp.dtype(dtype).itemsize
     tiling = plgpu.TilingTransform(atom)  # type: ignore[abstract]
     swizzle = plgpu.SwizzleTransform(row_bytes)  # type: ignore[abstract]
@@ -77,12 +77,12 @@ class Chunk(NamedTuple):
 
     @property
     def turn(self) -> int:
-        """How many come before it in its row."""
+        """The number of chunks before this one in its row."""
         return self.left // self.shape[1]
 
     @property
     def window(self) -> tuple[Any, Any]:
-        """Its index in the result."""
+        """The slices of the result that the chunk covers."""
         height, width = self.shape
         return pl.ds(self.row + self.top, height), pl.ds(self.column + self.left, width)
 

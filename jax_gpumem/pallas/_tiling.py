@@ -70,7 +70,7 @@ def _check_for_blackwell(config: GemmConfig, dtype: np.dtype, interpret: bool) -
 class Tiling:
     card: Card
     config: GemmConfig
-    """From `fitted`."""
+    """A config that `fitted` has completed."""
     dtype: np.dtype
     depth: int
     transpose_a: bool
@@ -110,14 +110,14 @@ class Tiling:
         return self.stages
 
     def blocks_of(self, tile: Tile) -> jax.Array:
-        """How many blocks of K it takes, which is at least 1."""
+        """The number of blocks of K in a tile, which is at least 1."""
         return jnp.int32(self.k_blocks)
 
     def block_start(self, tile: Tile, k_block: jax.Array) -> jax.Array:
         return k_block * self.tile_k
 
     def load_barrier(self, tile: Tile, k_block: jax.Array, stage: jax.Array) -> jax.Array:
-        """Which of the full barriers hears of a block's bytes."""
+        """The index of the full barrier that counts a block's bytes."""
         return stage
 
     def stage(self, tile: Tile, k_block: jax.Array | int) -> jax.Array:

@@ -24,10 +24,10 @@ from jax_gpumem._core.shardings import sharded_like
 
 
 class _Flags(NamedTuple):
-    """The callback's last results, which are constants."""
+    """Constants that the partitioning callback returns after the op's own results."""
 
     stands_alone: bool
-    """If not, it yields with any earlier op that reads one of its operands.
+    """If false, the op also goes to XLA when an earlier op that reads one of its operands does.
 
     XLA shares a gather between its own products, but not always between one of those and ours.
     """
@@ -35,7 +35,7 @@ class _Flags(NamedTuple):
 
 
 def mesh_of(ctx: mlir.LoweringRuleContext) -> Mesh | None:
-    """The program's devices, or None where XLA could not call back.
+    """A mesh of the program's devices, or None where XLA could not call back.
 
     Each of the caller's axes is cut into primes, because XLA may use a part of one after a reshape.
     """
@@ -63,7 +63,7 @@ def mesh_of(ctx: mlir.LoweringRuleContext) -> Mesh | None:
 def lower(
     call: ShardedCall, mesh: Mesh, key: str, in_xla: mlir.LoweringRule, ctx: Any, *values: Any
 ) -> Any:
-    """`key` must change with anything that changes what the shards run.
+    """Lowers to a custom partitioning, whose `key` must change whenever the shards' code does.
 
     The callback comes too late to hand an op back to XLA. So an op that may yield is lowered both
     ways, the callback returns a constant that selects one, and XLA deletes the other.
@@ -100,7 +100,7 @@ def lower(
 
 
 def _sharding_rule(call: ShardedCall, has_probe: bool) -> SdyShardingRule:
-    """Where XLA's op stands beside ours, it alone spreads shardings, as in the plain program."""
+    """Shardy's rule. If XLA's op is lowered too, only that op propagates shardings."""
     factors, names = call.factors, dict[Any, str]()
 
     def mapping(labels: Sequence[Any]) -> ArrayMapping:
@@ -142,7 +142,7 @@ def _partition(call: ShardedCall, mesh: Mesh, _: Any, arguments: Any, results: A
 def _layout(
     call: ShardedCall, mesh: Mesh, group: Mesh | None, arrays: Sequence[Any]
 ) -> tuple[Layout | None, bool]:
-    """None if the op is left to XLA, and then whether it stands alone."""
+    """The layout, which is None if the op is left to XLA, and `_Flags.stands_alone`."""
     if group is None:
         return None if call.may_yield_to_xla else call.on(mesh.shape), True
     specs = [_spec(x, group) for x in arrays]
@@ -159,7 +159,7 @@ def _is_exact(mesh: Mesh, spec: Spec, array: jax.ShapeDtypeStruct) -> bool:
 
 
 def _order_probe(axes: Any) -> jax.Array:
-    """A vector whose shards are in the order of the mesh, for `_group_of`."""
+    """A vector that is sharded in the mesh's order, from which `_group_of` reads XLA's order."""
     names = axes.mesh.axis_names
     types = (AxisType.Manual if x in axes.manual_axes else AxisType.Auto for x in names)
     mesh = axes.mesh.abstract_mesh.update(axis_types=tuple(types))
@@ -184,7 +184,7 @@ def _group_of(probe: jax.ShapeDtypeStruct, mesh: Mesh) -> Mesh | None:
 
 
 def _submesh(mesh: Mesh, names: Sequence[str]) -> Mesh:
-    """Only its shape matters."""
+    """A mesh with only these axes. Its shape matters, but not which devices it has."""
     shape = [mesh.shape[name] for name in names]
     return Mesh(mesh.devices.flat[: math.prod(shape)].reshape(shape), tuple(names))
 

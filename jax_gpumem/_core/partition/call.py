@@ -23,7 +23,7 @@ from jax_gpumem._core.request import Request
 
 @dataclasses.dataclass(frozen=True)
 class ShardedCall:
-    """It holds nothing of the module or the thread that it came from, and may outlive both.
+    """It refers to neither the module nor the thread that made it, and so may outlive both.
 
     Its operands cross into the shards as they lie in memory, and are transposed again there, where
     the kernel's lowering can see through that.
@@ -31,10 +31,10 @@ class ShardedCall:
 
     request: Request
     whole: Layout
-    """Its factors take the operands in their memory orders."""
+    """The unsplit layout, whose factors take the operands in their memory orders."""
     orders: Sequence[tuple[int, ...]]
     nbytes: Sequence[int]
-    """Those of its operands, and then of its results."""
+    """The size of each operand, and then of each result."""
 
     @classmethod
     def at(cls, site: Site) -> Self:
@@ -49,7 +49,7 @@ class ShardedCall:
         ]
         sizes = factors.sizes(site.operands, site.results)
         whole = Layout(dataclasses.replace(factors, operands=stored), sizes, mesh={}, split={})
-        # Inside, the lowering may no longer be shown the devices.
+        # The card is fixed now, because a shard's lowering may not be shown the devices.
         card = site.request.card if site.request.interpret else site.target.card
         arrays = *(site.operands[x.source] for x in stored), *site.results
         nbytes = list(map(nbytes_of, arrays))
@@ -69,7 +69,7 @@ class ShardedCall:
         return not is_named and (self.request.is_from_accelerate or self.factors.has_a_match_in_xla)
 
     def placed(self, mesh: Mapping[str, int], specs: Sequence[Spec], may_pad: bool) -> Placement:
-        """`specs` are those of its operands, and then of its results."""
+        """Places the call on a mesh. `specs` shard its operands, and then its results."""
         operands, results = self.factors.operands, self.factors.results
         roles = *((x.labels, x.follows_sum) for x in operands), *((x, False) for x in results)
         arrays = [
@@ -79,7 +79,7 @@ class ShardedCall:
         return Placement(self.on(mesh), arrays[: len(operands)], arrays[len(operands) :], may_pad)
 
     def layout_for(self, placement: Placement) -> Layout | None:
-        """None if the op is left to XLA. After `accelerate`, it sends no more than before."""
+        """The layout to run, or None to leave the op to XLA. `accelerate` must add no traffic."""
         layout = placement.best_layout()
         if not self.may_yield_to_xla:
             return layout
@@ -94,7 +94,7 @@ class ShardedCall:
         return dataclasses.replace(self, whole=dataclasses.replace(self.whole, factors=factors))
 
     def stored(self, *operands: jax.Array) -> list[jax.Array]:
-        """From the primitive's operands."""
+        """Converts the primitive's operands to the form in which they cross into the shards."""
         return [
             lax.expand_dims(lax.transpose(operands[x.source], order), [-1] * x.is_indices)
             for x, order in zip(self.factors.operands, self.orders, strict=True)

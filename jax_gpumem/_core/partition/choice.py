@@ -78,7 +78,7 @@ def _auto(site: Site, mesh: Mesh) -> Lowering:
 
 
 def _guesses(whole: Layout, devices: int) -> Iterator[Layout]:
-    """The whole op, and then its share along each factor."""
+    """Layouts that XLA might pick: the unsplit op, and then a split along each factor."""
     yield whole
     for label, size in whole.sizes.items():
         granule = whole.factors.granules.get(label, 1)
@@ -87,7 +87,7 @@ def _guesses(whole: Layout, devices: int) -> Iterator[Layout]:
 
 
 def _unsplit(site: Site, cause: str) -> Lowering:
-    """XLA can split its own op. A kernel that was named takes whole arrays."""
+    """Falls back to XLA's op, which XLA can split, or gives a named kernel the whole arrays."""
     whole = lowering.whole(site)
     if whole.choice.is_plain_xla:
         return whole

@@ -18,7 +18,7 @@ from jax_gpumem._core.shardings import partitions, sharded_like
 
 
 def mesh_of(arrays: Sequence[ShapedArray]) -> AbstractMesh | None:
-    """None unless the types tell all that there is to know."""
+    """The arrays' Explicit mesh, or None unless their types give their whole shardings."""
     meshes = (x.sharding.mesh for x in arrays)
     mesh = next((x for x in meshes if x.explicit_axes), None)
     if mesh is None or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
@@ -27,7 +27,7 @@ def mesh_of(arrays: Sequence[ShapedArray]) -> AbstractMesh | None:
 
 
 def specs_of(call: ShardedCall, site: Site, mesh: AbstractMesh) -> list[Spec]:
-    """Those of the call's operands, and then of its results."""
+    """The shardings of the call's operands, and then of its results."""
     pairs = zip(call.factors.operands, call.orders, strict=True)
     given = (
         [*_spec(site.operands[x.source], order, mesh), *[()] * x.is_indices] for x, order in pairs
@@ -38,7 +38,7 @@ def specs_of(call: ShardedCall, site: Site, mesh: AbstractMesh) -> list[Spec]:
 def operands_moved(
     factors: Factors, operands: Sequence[ShapedArray], result: ShapedArray
 ) -> set[int] | None:
-    """The places of those that `in_shard_map` would move, or None if the shardings disagree."""
+    """The indices of the operands that `in_shard_map` would move; None if shardings disagree."""
     arrays = *operands, result
     if (mesh := mesh_of(arrays)) is None or any(0 in x.shape for x in arrays):
         return set()

@@ -23,7 +23,7 @@ class Operand(NamedTuple):
     follows_sum: bool = False
     """Whether it is read only once the devices have added their parts."""
     is_indices: bool = False
-    """These cross into the shards as XLA's own ops take them, with a last axis of 1.
+    """Whether it holds indices, which cross into the shards with a last axis of 1, as in XLA.
 
     XLA then sees one array, and gathers it once for a gather of its own and for our gradient.
     """
@@ -36,22 +36,22 @@ class Factors:
     local: Callable[..., Any]
     """Takes a `Shard`, a `Request` and the shards of `operands`, and gives those of the results."""
     granules: Mapping[Label, int] = dataclasses.field(default_factory=dict)
-    """The shards of these must be equal multiples of so many. Others may end in padding."""
+    """These factors need equal shards, in multiples of this size. Others may end in padding."""
     finer_in_xla: Sequence[Label] = ()
-    """`local` can split these within a granule, but then launches no kernel."""
+    """`local` can split these factors within a granule, but then launches no kernel."""
     keeps_shared_splits: bool = True
     """Whether a split that two arrays share stays, even if another layout would send less."""
     has_a_match_in_xla: bool = False
     """Whether XLA's op is nearly as fast as the kernel, and so better wherever it may send less."""
     is_worth_a_move: bool = True
-    """If not, and it may yield to XLA, it runs only where the devices send nothing."""
+    """If false, an op that may yield to XLA stays ours only where the devices send nothing."""
     whole_in_xla: Sequence[Label] = ()
-    """XLA's own op cannot split these, and gathers them."""
+    """XLA's own op cannot split these factors, and gathers them."""
 
     def sizes(
         self, operands: Sequence[ShapedArray], results: Sequence[ShapedArray]
     ) -> dict[Label, Size]:
-        """Each is that of its first axis. A later one may count blocks, as scales do."""
+        """The size of each factor, from its first axis. A later axis may count blocks of scales."""
         arrays = [(x.labels, operands[x.source]) for x in self.operands]
         sizes: dict[Label, Size] = {}
         for labels, array in (*arrays, *zip(self.results, results, strict=True)):

@@ -18,7 +18,7 @@ _VARIABLES = "JAX_GPUMEM_BARRIER_TIMEOUT_MS", "NVIDIA_TF32_OVERRIDE"
 
 
 def fingerprint(site: Site, call: ShardedCall, mesh: Mesh) -> str:
-    """The same in every process that would build the same."""
+    """A name that is the same in every process that would build the same code."""
     types = [(x.shape, x.dtype) for x in (*site.operands, *site.results)]
     own = site.op.fingerprint(site.params, call.request.card)
     op = site.op, own, types, call.request, call.orders

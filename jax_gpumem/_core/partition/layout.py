@@ -20,7 +20,7 @@ class Layout:
     mesh: Mapping[str, int]
     split: Mapping[Label, MeshAxes]
     scattered: Mapping[Label, MeshAxes] = dataclasses.field(default_factory=dict)
-    """The results are split further over these, by the collective that adds their parts."""
+    """The reduce-scatter that sums the results splits them further over these mesh axes."""
     exchanges: Mapping[int, Exchange] = dataclasses.field(default_factory=dict)
     """These operands arrive as they are sharded, and the devices then exchange their parts."""
 
@@ -38,11 +38,11 @@ class Layout:
         return self.axes_beside(self.factors.results[0])
 
     def axes_beside(self, labels: Labels) -> MeshAxes:
-        """Those that split the other factors. A result with these labels is summed over them."""
+        """The mesh axes that split other factors. A result with `labels` is summed over them."""
         return tuple(x for label, axes in self.split.items() if label not in labels for x in axes)
 
     def scattering(self, labels: Labels, wanted: Spec) -> Self:
-        """With as much of a result's sharding as the collective that adds its parts can give."""
+        """This layout, with as much of the `wanted` sharding as a reduce-scatter can give."""
         scattered, summed = {}, self.axes_beside(labels)
         for label, axes in zip(labels, wanted, strict=True):
             own = self.axes(label)

@@ -22,7 +22,7 @@ class Placement:
     may_pad: bool
 
     def can_follow(self) -> bool:
-        """Whether each axis that is sharded may be split so."""
+        """Whether the kernel can be split along each axis that is sharded."""
         return all(
             label is not None and self._fits(label, axes)
             for array in (*self.operands, *self.results)
@@ -31,7 +31,7 @@ class Placement:
         )
 
     def best_layout(self) -> Layout:
-        """Of those that keep the most devices busy, the one that sends the least.
+        """The layout that sends the least, among those that keep the most devices busy.
 
         A product first keeps the splits that two of its arrays share, as XLA does. So under FSDP it
         is the weight that is gathered, which need not wait for the layer before.
@@ -85,12 +85,12 @@ class Placement:
 
     @property
     def _has_twins_that_differ(self) -> bool:
-        """Twins have the same labels, as a gate's two weights do."""
+        """Whether arrays with the same labels, such as a gate's two weights, differ in sharding."""
         specs = {(tuple(x.labels), tuple(x.spec)) for x in (*self._inputs, *self.results)}
         return len(specs) > len(dict(specs))
 
     def _indexes_as_xla_does(self, layout: Layout) -> bool:
-        """XLA may gather the rows instead of the result.
+        """Whether an indexed op moves the same arrays as XLA's, which may gather rows, not results.
 
         It also moves the indices in steps that we cannot share, if they are split unlike their rows
         or the rows are gathered but stay split by columns.
@@ -112,7 +112,7 @@ class Placement:
 
     @functools.cached_property
     def _votes(self) -> collections.Counter[tuple[Label, MeshAxes]]:
-        """How many arrays split a factor by some mesh axes, or further. Twins count once."""
+        """How many arrays split a factor by some mesh axes, or further. Equal labels count once."""
         inputs = {tuple(x.labels): x for x in reversed(self._inputs)}
         return collections.Counter(
             (label, axes[: length + 1])
@@ -140,12 +140,12 @@ class Placement:
         return is_padded or self.whole.divides(label, axes)
 
     def _rank(self, layout: Layout) -> tuple[int, int]:
-        """Lower is better."""
+        """Prefers, by a lower value, more shared splits and then more busy devices."""
         shared = self._shared_axes(layout) if self.whole.factors.keeps_shared_splits else ()
         return -layout.count(shared), -layout.count(layout.axes_beside(()))
 
     def _shared_axes(self, layout: Layout) -> MeshAxes:
-        """Those that the layout uses as two or more of the arrays do."""
+        """The mesh axes that the layout uses as two or more of the arrays do."""
         return tuple(
             axis
             for label, axes in layout.split.items()
@@ -154,7 +154,7 @@ class Placement:
         )
 
     def _moves(self, layout: Layout) -> list[Move]:
-        """Those of the inputs, and then of the result."""
+        """The resharding that each input needs, and then the result."""
         result = Move(layout.spec(self.results[0].labels, after_sum=True), self.results[0].spec)
         return [*(Move(x.spec, layout.spec(x.labels)) for x in self._inputs), result]
 
@@ -188,7 +188,7 @@ def _without_overlaps(claims: Sequence[tuple[Label, MeshAxes]]) -> dict[Label, M
 
 
 def _splits_evenly(layout: Layout, array: Sharded) -> bool:
-    """Both as it is given and as it is needed."""
+    """Whether the array's shards are equal, both as it is given and as it is needed."""
     return all(
         label is not None and layout.divides(label, axes)
         for spec in (array.spec, layout.spec(array.labels, array.follows_sum))

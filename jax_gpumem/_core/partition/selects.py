@@ -20,19 +20,19 @@ def select(is_ours: Any, ours: Any, in_xla: Any) -> Any:
 
 
 def _select_behind(value: Any) -> Any:
-    """The op of `select` that made the value, or None."""
+    """The op that made the value, if it came from `select`; otherwise None."""
     op = _producer(value, "stablehlo.select")
     return op if op and _MARK in op.attributes else None
 
 
 def _producer(value: Any, *names: str) -> Any:
-    """None unless it is an op with one of those names."""
+    """The op that made the value, if it has one of these names; otherwise None."""
     is_named = not isinstance(value.owner, ir.Block) and value.owner.operation.name in names
     return value.owner.operation if is_named else None
 
 
 def flags_of_readers(value: Any) -> Iterator[Any]:
-    """`is_ours`, for each op so far in the current block that reads a view of the same array."""
+    """The `is_ours` flag of each op so far in this block that reads a view of the same array."""
     while view := _producer(value, *_VIEWS):
         value = view.operands[0]
     pending, block = [value], ir.InsertionPoint.current.block

@@ -21,7 +21,7 @@ class Shard:
         return bool(self.layout.axes(label))
 
     def size(self, label: Label) -> Size:
-        """With any padding."""
+        """The size of a factor on this device, including any padding."""
         return -(-self.layout.sizes[label] // self.layout.count(self.layout.axes(label)))
 
     def start(self, label: Label) -> Any:

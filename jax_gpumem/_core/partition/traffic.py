@@ -43,7 +43,7 @@ def _share(layout: Layout, spec: Spec) -> float:
 
 
 def _share_lacking(layout: Layout, held: Spec, needed: Spec) -> float:
-    """Of the whole array, on the device that lacks the most."""
+    """The share of the whole array that a device must fetch, on the one that lacks the most."""
     overlap = 1.0
     for pair in zip(held, needed, strict=True):
         coarse, fine = sorted(pair, key=len)

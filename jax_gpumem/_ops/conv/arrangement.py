@@ -21,7 +21,7 @@ _MAX_RANK, _MAX_STRIDE = 3, 8
 # An im2col map's spatial axes share this many bits for each corner, and for a load's offsets.
 _SHARED_BITS = 16
 _BATCH, _IN, _OUT = range(3)
-# By side: the labels of the first two axes of its dimension numbers.
+# For each `Side`, the labels of the first two axes in its dimension numbers.
 _FEATURES = (_BATCH, _IN), (_OUT, _IN), (_BATCH, _OUT)
 
 
@@ -40,7 +40,7 @@ class Sweep(NamedTuple):
 
     @property
     def upper_corner(self) -> int:
-        """Where it is at the last position, counted from the last pixel."""
+        """Where the first tap is at the last position, counted from the last pixel."""
         return self.lower_corner + (self.positions - 1) * self.stride - (self.size - 1)
 
 
@@ -79,7 +79,7 @@ class ConvArrangement(Arrangement):
 def arrange(
     convolution: Convolution, result: Side, arrays: Mapping[Side, ShapedArray]
 ) -> ConvArrangement | None:
-    """None if it is empty and needs no kernel. Raises an `Obstacle` if no kernel can run it."""
+    """Returns None for an empty convolution, and raises an `Obstacle` if no kernel can run it."""
     image, other = {
         Side.OUT: (Side.LHS, Side.RHS),
         Side.LHS: (Side.OUT, Side.RHS),

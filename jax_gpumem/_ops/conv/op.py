@@ -24,7 +24,7 @@ from jax_gpumem._ops.conv.cuda import HopperConv
 from jax_gpumem._ops.conv.primitive import Convolution, conv_p, operand_sides, xla_conv
 from jax_gpumem._options import Implementation
 
-# By result: what `explain` calls the image, the other operand and the result.
+# For each kind of result, what `explain` calls the image, the other operand and the result.
 _NAMES = {
     Side.OUT: ("the input", "the filter", "the output"),
     Side.LHS: ("the output's cotangent", "the filter", "the input gradient"),
@@ -45,7 +45,7 @@ class Conv(GemmOp[ConvArrangement]):
         return lax.conv_general_dilated_p, types, numerics_for_policy(params) | vars(convolution)
 
     def check_while_tracing(self, site: Site) -> None:
-        """A gradient waits until lowering, since it may go unused."""
+        """A gradient is checked only at lowering, since it may go unused."""
         if site.params["result"] is Side.OUT:
             super().check_while_tracing(site)
 

@@ -35,9 +35,9 @@ CANDIDATES = (
 class PricedConfig(NamedTuple):
     config: GemmConfig
     parts: int
-    """Of K, in a weight gradient."""
+    """The number of parts into which a weight gradient splits K."""
     microseconds: float
-    """Predicted, without any copies."""
+    """The predicted time, without any copies."""
 
 
 def plan(problem: ConvArrangement, config: GemmConfig | None, card: Card) -> PricedConfig:
@@ -90,7 +90,7 @@ def _priced(problem: ConvArrangement, config: GemmConfig, card: Card) -> PricedC
 
 
 def _parts(work: cost.Workload, m: int, table: cost.Table, card: Card) -> int:
-    """As many as run in one wave, which also bounds the workspace."""
+    """Splits K into as many parts as run in one wave, which also bounds the workspace."""
     counts = np.arange(1, card.sm_count + 1)
     in_one_wave = np.count_nonzero(table.turns(counts * table.blocks(work, m), card) == 1)
     return max(1, min(int(in_one_wave), work.k_blocks // _MIN_PART_BLOCKS))

@@ -40,7 +40,7 @@ class Convolution:
 
     @classmethod
     def of(cls, params: dict[str, Any]) -> "Convolution":
-        """From the parameters of JAX's own primitive."""
+        """Reads the parameters of JAX's own primitive."""
         return cls(*(params[field.name] for field in dataclasses.fields(cls)))
 
 
@@ -84,7 +84,7 @@ def xla_conv(
     out_sharding: NamedSharding | None,
     **numerics: Any,
 ) -> jax.Array:
-    """A gradient is JAX's own, so XLA sees the pattern that it hands to cuDNN."""
+    """What the primitive means. Gradients are JAX's own, so that XLA can hand them to cuDNN."""
     keywords = vars(convolution) | numerics
     if result is Side.OUT:
         return lax.conv_general_dilated(first, second, **keywords, out_sharding=out_sharding)
@@ -100,7 +100,7 @@ def xla_conv(
     return jax.linear_transpose(linear, cotangent.update(shape=shape, sharding=sharding))(second)[0]
 
 
-# Any two sides have an axis that the third lacks. By side: its place in the dimension numbers.
+# Any two sides share an axis that the third lacks. These are its places in their dimension numbers.
 _BATCH = {Side.LHS: 0, Side.OUT: 0}
 _SHARED_AXES = _BATCH, {Side.LHS: 1, Side.RHS: 1}, {Side.RHS: 0, Side.OUT: 1}
 

@@ -1,4 +1,4 @@
-"""Our convolution in the place of JAX's own."""
+"""Replaces JAX's convolution with ours."""
 
 import functools
 

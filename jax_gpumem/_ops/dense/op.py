@@ -99,7 +99,7 @@ class Dense(ProductOp[Arrangement]):
     def plan(
         self, site: Site, implementation: Implementation, problem: Arrangement, card: Card
     ) -> Plan:
-        """With no epilogue, it follows what `autotune` found."""
+        """Plans a product that has no epilogue, with the config that `autotune` found, if any."""
         request, tuning = site.request, _tuning(site, implementation, card)
         rounds_first = implementation == "pallas" and problem.a.dtype == jnp.float32
         if request.implementation is None:
@@ -163,7 +163,7 @@ class Dense(ProductOp[Arrangement]):
 
 
 def _stored_product(site: Site) -> Product:
-    """With its operands as they lie in memory."""
+    """The site's product, with its operands' axes in their memory order."""
     contraction, (lhs, rhs), (out,) = site.params["contraction"], site.operands, site.results
     return Product(lhs, rhs, out, contraction, site.params["precision"]).with_operands_as(
         site.memory_order(0, contraction.lhs), site.memory_order(1, contraction.rhs)

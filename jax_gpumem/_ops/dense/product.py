@@ -27,12 +27,12 @@ class Product:
 
     @property
     def operand_dtype(self) -> np.dtype:
-        """Raises an `Obstacle` if the kernels have none that gives XLA's result."""
+        """The dtype that the kernels multiply. Raises an `Obstacle` if none gives XLA's result."""
         return support.operand_dtype(self.lhs.dtype, self.rhs.dtype, self.out.dtype, self.precision)
 
     @property
     def key(self) -> str:
-        """Names it in tuning files, so the spelling is part of their format."""
+        """The product's name in tuning files, so the spelling is part of their format."""
         lhs, rhs = (f"{x.dtype}[{','.join(map(str, x.shape))}]" for x in (self.lhs, self.rhs))
         return f"{self.contraction} {lhs} {rhs} -> {self.out.dtype} in {self.operand_dtype}"
 

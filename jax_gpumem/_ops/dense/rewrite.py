@@ -1,4 +1,4 @@
-"""Our product in the place of JAX's own, unless XLA gains by seeing its neighbours."""
+"""Replaces JAX's product with ours, unless XLA gains by fusing it with its neighbours."""
 
 import math
 
@@ -18,12 +18,12 @@ from jax_gpumem._rewriting.rewrite import Pattern, Rewrite
 
 # Writing an operand out and reading it back takes as long as multiplying it by this many rows.
 _ROWS_WORTH_A_PASS = 512
-# Up to this, storing the result takes longer than computing it.
+# Up to this K, storing the result takes longer than computing it.
 _SHORT_K = 128
 
 
 def _dot(candidate: Candidate) -> list[Step] | None:
-    """The kernel writes its result in any order of axes. XLA could not undo that afterwards."""
+    """Replaces a product with any transpose or reshape after it, which the kernel does for free."""
     (step, *followers), request = candidate.steps, candidate.request
     candidate.check_parameters("dimension_numbers", "out_sharding", *NUMERICS)
     product, sharding = _product_of(step), step.params["out_sharding"]
@@ -93,7 +93,7 @@ def _check_neighbours(candidate: Candidate, product: Product) -> None:
 
 
 def _only_regroups_rows(step: Step, labels: Contraction) -> bool:
-    """As in `(x.reshape(-1, k) @ w).reshape(batch, time, n)`, which hides the work after it."""
+    """Matches `(x.reshape(-1, k) @ w).reshape(batch, time, n)`, which hides the work after it."""
     before, after = step.arguments[0].aval, step.results[0].aval
     return (
         step.name == "reshape"

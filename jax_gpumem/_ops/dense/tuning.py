@@ -20,7 +20,7 @@ from jax_gpumem._options import Implementation
 
 
 class DenseSearch:
-    """A `SearchSpace`."""
+    """The `SearchSpace` of one dense product."""
 
     def __init__(self, product: Product, implementation: Implementation, card: Card) -> None:
         support.check_card_for_cuda_gemm(card)

@@ -141,7 +141,7 @@ class _Side:
         self.scales = lax.broadcast_to_rank(scales.astype(jnp.float32), self.values.ndim)
 
     def per_row(self, x: jax.Array) -> jax.Array:
-        """Repeats what there is one of for each row of blocks."""
+        """Expands an array with a value for each row of blocks to one for each row."""
         return spread(x, self.block, self.values.shape)
 
 
@@ -299,7 +299,7 @@ def fp8_dot_general(
 
 
 def _matrices(x: jax.Array, batch: Sequence[int], summed: Sequence[int]) -> jax.Array:
-    """[..., rows, K]. If K comes first, it ends in a transposition that `quantize` sees through."""
+    """Reshapes to [..., rows, K]. If K came first, `quantize` sees through the last transpose."""
     free = [axis for axis in range(x.ndim) if axis not in (*batch, *summed)]
     is_k_first = bool(free and summed) and max(summed) < max(free)
     first, second = (summed, free) if is_k_first else (free, summed)

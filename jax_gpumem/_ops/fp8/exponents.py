@@ -29,7 +29,7 @@ _ROOT_EXPONENT_OF_ZERO = -21
 class _Parts(NamedTuple):
     exponent: jax.Array
     mantissa_bits: jax.Array
-    """With the sign."""
+    """The mantissa's bits, with the sign bit."""
     is_zero: jax.Array
     is_regular: jax.Array
     """Whether it is finite and not zero."""
@@ -52,7 +52,7 @@ def _parts(x: jax.Array) -> _Parts:
 
 
 def _power_of_two(exponent: jax.Array) -> jax.Array:
-    """Zero below the normal floats, and infinity above them."""
+    """Gives 2^exponent, which is zero below the normal floats and infinity above them."""
     field = jnp.clip(exponent + _BIAS, 0, 0xFF) << _MANTISSA_BITS
     return lax.bitcast_convert_type(field, np.float32)
 

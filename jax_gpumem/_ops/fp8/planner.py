@@ -13,7 +13,7 @@ from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._ops.ragged import planner as ragged_planner
 from jax_gpumem._ops.ragged.planner import RaggedArrangement
 
-# The sums of a tile, and those of one block of K.
+# The most registers per thread for a tile's sums and those of one block of K, together.
 _MAX_ACCUMULATORS = 192
 _WIDEST_PART = 192
 _CANDIDATES = tuple(
@@ -26,18 +26,18 @@ _CANDIDATES = tuple(
 
 
 class Scales(NamedTuple):
-    """Those of one operand, which the kernel applies after each block of K."""
+    """The scales of one operand, which the kernel applies after each block of K."""
 
     shape: tuple[int, int, int]
     """Matrices, rows and blocks of K. An axis of size 1 serves them all."""
     rows_each: int
-    """A power of two, if there are several rows."""
+    """How many rows share a scale. It is a power of two, unless one scale serves them all."""
     rows_last: bool = False
     """Whether the last two axes are stored the other way round."""
 
 
 def scale_steps(a: Scales | None, b: Scales | None) -> tuple[int, int]:
-    """Shared memory holds a scale for every so many rows of a tile, or none for 0.
+    """For each operand, how many rows of a tile share a scale in shared memory; 0 if it has none.
 
     A ragged tile of A may start anywhere in a block.
     """
@@ -46,7 +46,7 @@ def scale_steps(a: Scales | None, b: Scales | None) -> tuple[int, int]:
 
 
 def scale_bytes(config: GemmConfig, steps: tuple[int, int]) -> int:
-    """Beyond the kilobyte that they share with the barriers."""
+    """The shared memory for scales, beyond the kilobyte that they share with the barriers."""
     assert config.stages is not None
     tiles = zip((config.tile_m, config.tile_n), steps, strict=True)
     stage = sum(math.ceil(extent / step / 2) * 8 if step else 8 for extent, step in tiles)

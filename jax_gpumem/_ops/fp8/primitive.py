@@ -27,9 +27,9 @@ scaled_p = Primitive("gpumem_scaled_dot")
 
 
 class Scaling(NamedTuple):
-    """An operand with no block has no scales here, because an epilogue applies them.
+    """Which operands have block scales. A block is None where an epilogue applies the scales.
 
-    The other's must then keep the sums within float32, as those of `normalized_rows` do.
+    The other side's scales must then keep the sums within float32, as those of `normalized_rows` do.
     """
 
     lhs: Block | None
@@ -41,7 +41,7 @@ class Scaling(NamedTuple):
         return self.grouped + (self.lhs is not None) + (self.rhs is not None)
 
     def scales[T](self, operands: Sequence[T]) -> list[T | None]:
-        """Those of each side, among the primitive's operands."""
+        """Picks the scales of each side out of the primitive's operands."""
         rest = iter(operands[2 + self.grouped :])
         return [block and next(rest) for block in (self.lhs, self.rhs)]
 
@@ -95,7 +95,7 @@ def _sums(
 def result_type(
     *operands: ShapedArray, scaling: Scaling, preferred_element_type: np.dtype, **_: Any
 ) -> Any:
-    """It is much quicker than tracing `xla_scaled_dot`."""
+    """The type of the result, found much more quickly than by tracing `xla_scaled_dot`."""
     traced = jax.make_jaxpr(lambda *x: _sums(x, scaling.scales(x), scaling))(*operands)
     return traced.out_avals[0].update(dtype=preferred_element_type)
 
@@ -111,7 +111,7 @@ def refuse_derivative(*_: Any, request: Request, **__: Any) -> NoReturn:
 def with_mapped_axis_first(
     size: int, operands: Sequence[jax.Array], axes: Sequence[int | None], scaling: Scaling
 ) -> list[jax.Array]:
-    """The operands of a product with one more batch axis. It has no groups."""
+    """Makes vmap's axis the first batch axis of a product that has no groups."""
     ranks = [x.ndim - (axis is not None) for x, axis in zip(operands, axes, strict=True)]
     widest = ranks.index(max(ranks))
     batch = [x for i, x in enumerate(operands[widest].shape) if i != axes[widest]][:-2]

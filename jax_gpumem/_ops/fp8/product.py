@@ -22,14 +22,14 @@ from jax_gpumem._ops.ragged import planner as ragged_planner
 from jax_gpumem._ops.ragged.forms import Form
 
 _M, _N, _K = map(ord, "rnk")
-# Of single elements. Scales that lie along K cost the kernel a cache line each. With one for every
-# column too, that is more than a launch to transpose them, in a product this large.
+# Scales that lie along K cost the kernel a cache line each. With one for every column too, a launch
+# that transposes them is cheaper once a product has this many multiplications.
 _PRODUCTS_WORTH_A_COPY = 2**35
 
 
 class ScaledProduct(NamedTuple):
     operands: Sequence[ShapedArray]
-    """The primitive's."""
+    """The types of the primitive's operands."""
     scaling: Scaling
 
     @property
@@ -40,7 +40,7 @@ class ScaledProduct(NamedTuple):
         return Contraction((*lhs, _M, _K), (*rhs, _N, _K), (*(lhs or rhs), _M, _N))
 
     def arranged(self, result_dtype: np.dtype) -> Arrangement | None:
-        """None if it is empty, and needs no kernel."""
+        """A kernel's view of the product, or None if it is empty and needs no kernel."""
         lhs, rhs, *_ = self.operands
         if result_dtype not in support.DTYPES:
             raise Obstacle(f"the result is {result_dtype}, not bfloat16, float16 or float32")

@@ -30,7 +30,7 @@ from jax_gpumem._options import Implementation
 quantize_p = Primitive("gpumem_quantize")
 quantize_p.multiple_results = True
 
-# Below this, the launch takes most of the time, and there is nothing to gain for a compilation.
+# Below this size, the launch takes most of the time, and a compilation would gain nothing.
 _MIN_BYTES = 2**20
 
 

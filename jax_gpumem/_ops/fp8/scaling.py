@@ -9,7 +9,7 @@ import numpy as np
 from jax.core import max_dim
 
 FP8 = (np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2))
-# One step along K on the tensor cores.
+# The usual block is one step along K on the tensor cores.
 BLOCK = 128
 _SMALLEST_SCALE = np.finfo(np.float32).tiny
 
@@ -28,7 +28,7 @@ class Block(NamedTuple):
 
     @classmethod
     def within(cls, shape: tuple[int, ...], rows: int, columns: int) -> "Block":
-        """Cut to a matrix that is known to be smaller."""
+        """A block of this size, or smaller if the matrix is known to be."""
         sizes = zip((rows, columns), shape[-2:], strict=True)
         return cls(*(max(1, min(size, x)) if isinstance(x, int) else size for size, x in sizes))
 
@@ -46,7 +46,7 @@ def block_sizes(extent: int, count: int) -> list[int]:
 
 
 def spread(scales: jax.Array, block: Block, shape: tuple[int, ...]) -> jax.Array:
-    """Repeats them until they broadcast against values of `shape`."""
+    """Repeats the scales until they broadcast against values of `shape`."""
     for axis in (-2, -1):
         if scales.shape[axis] != 1 and block[axis] != 1:
             scales = _whole_along(scales, axis)
@@ -70,7 +70,7 @@ def quantized(
 
 
 def largest_magnitudes(x: jax.Array, block: Block) -> jax.Array:
-    """Of each block's finite elements, in float32."""
+    """The largest magnitude among each block's finite elements, in float32."""
     *outer, rows, columns = spec = jax.typeof(x).sharding.spec
     if any(spec):
         # Shards may end within blocks, which only XLA's partitioner can deal with.

@@ -65,7 +65,7 @@ def _batch(
     if rhs_axis is None:
         if lhs_axis is None:
             return fp8_dot(lhs, rhs, **params), None
-        # More rows, each of which has scales of its own.
+        # The mapped axis only adds rows, each of which has scales of its own.
         *batch, size, rows, depth = (lhs := jnp.moveaxis(lhs, lhs_axis, -3)).shape
         out = fp8_dot(lhs.reshape(*batch, size * rows, depth), rhs, **params)
         return out.reshape(*batch, size, rows, out.shape[-1]), len(batch)

@@ -79,7 +79,7 @@ def take(
     request = Request.of("take", implementation)
     axis = None if axis is None else operator.index(axis)
     options = (axis, out, mode, unique_indices, indices_are_sorted, fill_value)
-    # By repr too, because jit would take a fill of -0.0 for one of 0.0.
+    # The fill's repr is static too, because jit would take a fill of -0.0 for one of 0.0.
     ours = functools.partial(_take, request, options, repr(fill_value))
     if can_use_auto_axes(request, out_sharding):
         return in_auto_axes(ours, out_sharding, a, indices)
@@ -103,7 +103,7 @@ def _take(
     axis, _out, mode, unique_indices, indices_are_sorted, fill_value = options
     a, axis = (a.ravel(), 0) if axis is None else (a, axis % a.ndim)
     indices = integers("take", "indices", indices)
-    if mode == "clip":  # For checkify to see the indices as they are. jit drops it.
+    if mode == "clip":  # An unused op shows checkify the unclipped indices. jit drops it.
         jnp.take(jax.lax.stop_gradient(a), indices, axis, mode=mode)
     if mode in ("clip", "wrap"):
         indices = (clipped if mode == "clip" else wrapped)(indices, a.shape[axis])
@@ -170,7 +170,7 @@ def _segment_sum(
         return jax.ops.segment_sum(_in_float32(data), ids, *options).astype(data.dtype)
 
     if mode is not None and lax.GatherScatterMode.from_any(mode) == lax.GatherScatterMode.CLIP:
-        # For checkify to see the indices as they are. jit drops it.
+        # This unused op lets checkify see the indices before they are clipped. jit drops it.
         jax.ops.segment_sum(lax.stop_gradient(data), ids, size, mode=mode)
         ids = clipped(ids, size)
     rows = jnp.broadcast_to(data, ids.shape + data.shape[1:])

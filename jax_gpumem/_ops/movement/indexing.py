@@ -23,7 +23,7 @@ BITWISE = ("and", "or", "xor")
 
 
 def widened(indices: jax.Array, size: int) -> jax.Array:
-    """In a dtype that also holds the size of the axis that they index."""
+    """Converts indices to a dtype that also holds the size of the axis that they index."""
     too_narrow = isinstance(size, int) and size >= 2**31 and indices.dtype.itemsize < 8
     return indices.astype(np.int64) if too_narrow else indices
 

@@ -14,7 +14,7 @@ from jax_gpumem._options import Implementation
 class MovementOp(KernelOp[Plan]):
     @abc.abstractmethod
     def plan_for_any_card(self, site: Site, implementation: Implementation) -> Plan | None:
-        """None if an array is empty."""
+        """Plans the kernel, or returns None if an array is empty."""
 
     def problem(self, site: Site, implementation: Implementation) -> Plan | None:
         for array in (*site.operands, *site.results):

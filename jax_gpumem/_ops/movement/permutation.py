@@ -8,7 +8,7 @@ from typing import NamedTuple
 class Axis(NamedTuple):
     size: int
     stride: int
-    """In the source."""
+    """The stride in the source array."""
 
 
 def simplify(shape: Sequence[int], axes: Sequence[int], itemsize: int) -> tuple[list[Axis], int]:

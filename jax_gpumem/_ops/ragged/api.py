@@ -147,7 +147,7 @@ class RaggedCall(NamedTuple):
     routing: tuple[jax.Array, ...]
     params: dict[str, Any]
     dtype: np.dtype
-    """The result's."""
+    """The dtype of the result."""
 
 
 def prepare(

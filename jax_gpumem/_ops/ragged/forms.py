@@ -29,13 +29,13 @@ class Form(enum.Enum):
         return lax.RaggedDotDimensionNumbers((((1,), (contracted,)), ((), ())), (0,), (0,))
 
     def letters(self, indexed: Side | None = None) -> list[str]:
-        """Those of each side. An indexed array has `t` rows of its own."""
+        """The letters of each side's axes. An indexed array has `t` rows of its own."""
         sides = self.value.replace("->", ",").split(",")
         return [x.replace("r", "t") if i == indexed else x for i, x in enumerate(sides)]
 
 
 def as_int32(numbers: jax.Array) -> jax.Array:
-    """Those that do not fit are clipped, and so stay too large or negative."""
+    """Converts to int32. Numbers that do not fit are clipped, and so stay too large or negative."""
     if numbers.dtype != jnp.int32 and numbers.dtype.itemsize >= 4:
         numbers = jnp.clip(numbers, -1 if numbers.dtype.kind == "i" else 0, 2**31 - 1)
     return numbers.astype(jnp.int32)

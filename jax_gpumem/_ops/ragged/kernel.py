@@ -88,7 +88,7 @@ class RaggedKernel(NamedTuple):
         return run_fused(kernel, self.problem, contraction, lhs, rhs, operands, shape)
 
     def run_terms(self, *operands: jax.Array) -> jax.Array:
-        """Takes the primitive's operands."""
+        """Adds two products in one launch. It takes the primitive's operands."""
         (*first, lhs, rhs, sizes), problem = operands, self.problem
         contraction = _contraction_of(problem)
         stacks = to_stacks(problem, contraction, *first)

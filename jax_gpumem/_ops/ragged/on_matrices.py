@@ -67,12 +67,12 @@ def _extents(array: jax.Array, runs: Sequence[Sequence[int]]) -> list[int]:
 
 
 def _merged(array: jax.Array, runs: Sequence[Sequence[int]]) -> jax.Array:
-    """With one axis for each of `runs`."""
+    """Transposes and reshapes the array, so that it has one axis for each of `runs`."""
     return lax.transpose(array, [i for run in runs for i in run]).reshape(_extents(array, runs))
 
 
 def _summed(product: Multiply, dtype: np.dtype, *operands: jax.Array) -> jax.Array:
-    """Over an outer contracted axis, with one rounding."""
+    """Sums the products over an outer contracted axis, and rounds once."""
     wide = accumulator_dtype(dtype) if jnp.issubdtype(dtype, jnp.inexact) else dtype
     parts = jax.vmap(functools.partial(product, preferred_element_type=wide))(*operands)
     return parts.sum(0, wide).astype(dtype)

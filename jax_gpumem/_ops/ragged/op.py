@@ -56,7 +56,7 @@ class Ragged(ProductOp[RaggedArrangement]):
     checked_steps = staticmethod(indexing_steps)
 
     def reference(self, *operands: jax.Array, request: Request, **params: Any) -> jax.Array:
-        """Of one term."""
+        """What the op means, for a single term."""
         return xla_ragged_dot(*operands, is_from_accelerate=request.is_from_accelerate, **params)
 
     def abstract_eval(self, *operands: ShapedArray, **params: Any) -> Any:
@@ -165,7 +165,7 @@ def _followed_by_sums(site: Site) -> Choice:
 
 
 def request_for_sums(request: Request) -> Request:
-    """Pallas has no kernel for them."""
+    """The request for the `segment_sum` after a product, for which Pallas has no kernel."""
     implementation = "xla" if request.implementation == "pallas" else request.implementation
     return Request(request.op, implementation, None, request.card, interpret=False)
 

@@ -15,9 +15,9 @@ from jax_gpumem._gemm.fusion import Fusion, as_one_product
 from jax_gpumem._gemm.support import SIZE_LIMIT
 from jax_gpumem._ops.ragged.forms import Form
 
-# A gather counts its table in these, in 32 bits.
+# A gather addresses its table in units of this size, with 32-bit offsets.
 UNIT_BYTES = 16
-# Beside more, the scheduler would not find registers.
+# With more accumulators per thread, the scheduler would run out of registers.
 _MAX_ACCUMULATORS = 128
 # A pair along M wastes half a block of rows in each group, on average.
 _ROWS_FOR_PAIRS = 1024
@@ -99,7 +99,7 @@ def complete(
 
 
 def most_blocks(problem: RaggedArrangement, config: GemmConfig, fusion: Fusion | None) -> int:
-    """Whatever the groups' sizes. Each group of rows may end in a block that is partly empty."""
+    """The most blocks that any group sizes can give, as each group may end in a partial block."""
     width = problem.c.shape[-1] * (fusion.expression.products if fusion else 1)
     columns = math.ceil(width / (config.tile_n * config.cluster_n))
     rows = problem.m.size / (config.tile_m * config.cluster_m)
@@ -171,7 +171,7 @@ def _as_dense(
         # On average, a group's last block of K is half empty.
         k = problem.rows // groups + budget.ROW_BYTES // (2 * work.operand_itemsize)
         return work._replace(k=k, a_batch=groups, b_batch=groups), problem.m.size
-    # So is its last block of rows. It is priced as one tall product, with a B for each group.
+    # A group's last block of rows is half empty. It prices one tall product, with a B per group.
     used, height = min(groups, problem.rows), table.tile_m * table.cluster_m
     m = used * np.maximum(height, problem.rows / used + height / 2)
     return work._replace(k=work.k * problem.terms, batch=1, b_batch=used), m

@@ -68,7 +68,7 @@ def xla_ragged_dot(
     is_from_accelerate: bool = False,
     **params: Any,
 ) -> jax.Array:
-    """After `accelerate` it is the caller's own op, since cutting sharded sizes would move them."""
+    """What the primitive means. `accelerate` skips the cut, which would move sharded sizes."""
     lhs, rhs = with_rows_gathered((lhs, rhs), indexed, *indices)
     if not is_from_accelerate:
         sizes = within_rows(sizes, lhs.shape[0])
@@ -93,7 +93,7 @@ def indexing_steps(
 
 
 def as_jax_product(*types: Any, form: Form, request: Request, **params: Any) -> Any:
-    """For checkpoint policies. `accelerate` is not to save more than the plain program would."""
+    """The op as checkpoint policies see it. `accelerate` must not make them save more."""
     if not request.is_from_accelerate:
         return as_dot_general(*types, **params)
     numbers = {"ragged_dot_dimension_numbers": form.dimension_numbers}

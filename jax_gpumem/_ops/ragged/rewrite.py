@@ -1,4 +1,4 @@
-"""Our ragged product in the place of JAX's own."""
+"""Replaces JAX's ragged product with ours."""
 
 from collections.abc import Sequence
 

@@ -20,7 +20,7 @@ class Buffer:
     name: str
     dtype: np.dtype
     index: int
-    """Among the operands, or among the results."""
+    """Its position among the operands, or among the results."""
     is_result: bool
     recipe: Recipe | None
 
@@ -32,11 +32,11 @@ class Scalar:
     name: str
     value: bool | int | float | bytes = dataclasses.field(compare=False)
     exact: str
-    """Compared instead, because 1, 1.0 and True are equal, and so are 0.0 and -0.0."""
+    """The repr is compared in place of the value, because 1 == 1.0 == True and 0.0 == -0.0."""
 
     @classmethod
     def of(cls, name: str, value: Any) -> Self | None:
-        """None if it is not a scalar."""
+        """Wraps a Python or NumPy scalar, and returns None for anything else."""
         if isinstance(value, np.void):
             value = value.tobytes()
         elif isinstance(value, np.generic):
@@ -92,7 +92,7 @@ def bind(
 def check_grid_constants(
     kernel: str, types: Sequence[ParameterType], marked: Sequence[bool]
 ) -> None:
-    """Without the mark, TMA is handed a copy of the map in local memory, and faults."""
+    """Without `__grid_constant__`, TMA is handed a copy of the map in local memory, and faults."""
     if len(marked) != len(types):  # The declaration could not be read.
         return
     for i, type_ in enumerate(types):

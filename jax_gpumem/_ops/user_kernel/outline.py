@@ -32,7 +32,7 @@ class Outline:
         return next(iter(self._kernels))
 
     def tested_names(self) -> set[str]:
-        """Those that an `#if` or its kin can depend on."""
+        """The names that a preprocessor condition can depend on."""
         return self._names_in(" ".join(_CONDITION.findall(self._code)))
 
     def grid_constants(self, kernel: str) -> tuple[bool, ...]:
@@ -41,7 +41,7 @@ class Outline:
         return tuple("__grid_constant__" in self._names_in(text) for text in parameters)
 
     def _names_in(self, text: str) -> set[str]:
-        """With those in every macro that it can expand."""
+        """The names in `text`, and those in every macro that it can expand."""
         names: set[str] = set()
         while new := set(re.findall(r"\w+", text)) - names:
             names |= new

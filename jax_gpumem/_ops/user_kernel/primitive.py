@@ -29,7 +29,7 @@ class KernelCall:
     shape: LaunchShape
     arguments: tuple[binding.Buffer | binding.Scalar, ...]
     results: tuple[binding.Buffer, ...]
-    """Those that are not aliases, and so have parameters of their own."""
+    """The results that are not aliases, and so have parameters of their own."""
     out_shapes: tuple[jax.ShapeDtypeStruct, ...]
     aliases: tuple[tuple[int, int], ...]
     """Pairs of an operand's index and a result's."""

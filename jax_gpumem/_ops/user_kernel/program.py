@@ -14,7 +14,7 @@ from jax_gpumem._ops.user_kernel import signature
 from jax_gpumem._ops.user_kernel.files import Source
 
 _SUFFIXES = {"uint32": "U", "int64": "LL", "uint64": "ULL"}
-# From here on, a number rounds to infinity.
+# From this magnitude up, a number rounds to infinity in float32.
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
 
@@ -22,7 +22,7 @@ class Constant(NamedTuple):
     name: str
     definition: str
     definition_if_tested: str
-    """For a constant that an `#if` or its kin depends on."""
+    """The definition to use if a preprocessor condition depends on the constant."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Program:
     """The kernel, as C++ names it, if the caller said which."""
     constants: tuple[Constant, ...]
     shared_bytes: str
-    """C++. A number stays out of the program, so that it can change without a compilation."""
+    """A C++ expression. A plain number stays out, so that it can change with no compilation."""
 
     def text(self, entry: str, tested: Collection[str]) -> str:
         definitions = (
@@ -49,7 +49,7 @@ def check_entry(name: str | None) -> None:
 
 
 def plain_name(entry: str) -> str:
-    """Without its namespace and template arguments."""
+    """The kernel's name without its namespace and template arguments."""
     return re.sub(r"\W", "_", re.split(r"\s*<", entry)[0].split("::")[-1])
 
 
@@ -61,7 +61,7 @@ def constants_of(values: Mapping[str, Any]) -> tuple[Constant, ...]:
 
 
 def _definition(name: str, value: Any, is_tested: bool) -> str:
-    """A macro only where it has to be, since it would also replace the headers' own names."""
+    """Defines a constant. A macro is the last resort, as it also replaces names in headers."""
     if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
         raise ValueError(f"constants has the key {name!r}, which is not a C++ identifier")
     if isinstance(value, str):  # It may use names that the headers have yet to declare.

@@ -27,7 +27,7 @@ class Build(NamedTuple):
 
 
 class Revision:
-    """It is equal only to itself."""
+    """A program and its builds. It is equal only to itself, so a new one misses JAX's caches."""
 
     def __init__(self, program: Program) -> None:
         self._program = program

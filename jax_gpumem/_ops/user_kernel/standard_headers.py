@@ -37,7 +37,7 @@ _HEADERS = {
 
 
 def write(folder: Path) -> None:
-    """They are files, because a header in NVRTC's memory would hide a user's of the same name."""
+    """They go in files, since a header in NVRTC's memory would hide a user's of the same name."""
     folder.mkdir()
     for name, text in _HEADERS.items():
         (folder / name).write_text(text)

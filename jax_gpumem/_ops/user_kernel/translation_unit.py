@@ -16,11 +16,11 @@ from jax_gpumem._ops.user_kernel.program import Program
 
 class TranslationUnit:
     digest: str
-    """Of every line that the compiler reads, and of which lines it skips."""
+    """A hash of every line that the compiler reads, and of which lines it skips."""
     files: list[str]
     """Every header that it reads, but the stand-ins for standard ones."""
     own_headers: dict[str, Source]
-    """Those that are the user's, by path."""
+    """The user's own headers, by path."""
     outline: Outline
 
     def __init__(self, program: Program, flags: tuple[str, ...], scratch: Path) -> None:
@@ -52,7 +52,7 @@ class TranslationUnit:
         return self._digest_of(self._preprocess()) == self.digest
 
     def _read(self) -> str:
-        """Returns the preprocessor's errors."""
+        """Runs the preprocessor, records what it read, and returns its errors."""
         output = self._preprocess()
         self.digest = self._digest_of(output)
         paths = (path.removeprefix(self._mirror) for path in output.files)

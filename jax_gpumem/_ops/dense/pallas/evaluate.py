@@ -42,7 +42,7 @@ def _select_n(which: Array, *cases: Array) -> Array:
     return chosen
 
 
-# Each takes a node's arguments, and then its numbers.
+# Each rule takes a node's arguments, and then its numbers.
 _ON_NUMBERS: Rules = {
     **_as_in_lax("abs add clamp max min mul neg square sub eq ge gt le lt ne"),
     "integer_pow": functions.integer_pow,
@@ -99,7 +99,7 @@ def evaluate(expression: Expression, product: Array, operands: Sequence[Array]) 
             assert rule is not None
             value = _narrowed(rule(*(values[x] for x in node.arguments), *node.numbers), node.dtype)
             if uses[i] > 1 and node.dtype in FLOATS and node.op not in REPRODUCIBLE:
-                value = _settled(value)
+                value = _with_rounding_kept(value)
         values.append(value)
     return [values[x] for x in expression.results]
 
@@ -108,7 +108,7 @@ def widened(x: Array) -> Array:
     return lax.convert_element_type(x, _held(x.dtype))
 
 
-def _settled(x: Array) -> Array:
+def _with_rounding_kept(x: Array) -> Array:
     """An identity that compilers keep, so that no use merges with `x` and skips its rounding."""
     return where(lax.ne(x, x), math.nan, x, x)
 

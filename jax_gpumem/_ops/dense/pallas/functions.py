@@ -62,7 +62,7 @@ def erf(x: Array) -> Array:
 
 
 def sign(x: Array) -> Array:
-    """Mosaic's own turns NaN into 1."""
+    """Keeps NaN, which Mosaic's own sign turns into 1."""
     positive = where(x > 0, 1, x, x)
     return positive if x.dtype == jnp.uint32 else where(x < 0, -1, positive, x)
 
@@ -81,7 +81,7 @@ def integer_pow(x: Array, exponent: int) -> Array:
 
 
 def reduce_precision(x: Array, exponent_bits: int, mantissa_bits: int) -> Array:
-    """Of float32. It rounds to even, and what would be subnormal becomes zero."""
+    """Takes float32 and rounds to even. What would be subnormal becomes zero."""
     reduced = x
     if (dropped := 23 - mantissa_bits) > 0:
         bits = lax.bitcast_convert_type(x, jnp.int32)
@@ -95,7 +95,7 @@ def reduce_precision(x: Array, exponent_bits: int, mantissa_bits: int) -> Array:
 
 
 def to_integer(x: Array, dtype: np.dtype, held: np.dtype) -> Array:
-    """It saturates at `dtype`'s limits, and NaN becomes zero."""
+    """Converts floats to integers. They saturate at `dtype`'s limits, and NaN becomes zero."""
     limits = np.iinfo(dtype)
     too_large = x >= float(limits.max)
     safe = where(too_large | lax.ne(x, x), 0, jnp.maximum(x, float(limits.min)), x)
@@ -114,7 +114,7 @@ def divide_integers(x: Array, y: Array) -> tuple[Array, Array]:
 
 
 def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
-    """The constant term comes first."""
+    """Evaluates a polynomial whose constant term comes first."""
     total = lax.full_like(x, coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient

@@ -34,10 +34,10 @@ _MIN_STAGES = 2
 
 
 class Output:
-    """How accumulators reach the results. Here, every row of a tile is the tile's own."""
+    """How accumulators reach the results. This base class stores every row of a tile."""
 
     def row_step(self, tiling: Tiling) -> int:
-        """Each chunk starts at a multiple of this."""
+        """The first row of each chunk is a multiple of this number."""
         return tiling.mma_rows
 
     def staging(self, pipeline: Pipeline, dtype: np.dtype) -> Any:
@@ -111,7 +111,7 @@ def first_that_fits(
 
 
 def smallest_default(card: Card) -> GemmConfig:
-    """The one that leaves the most shared memory to an epilogue's operands."""
+    """The default config that leaves the most shared memory to an epilogue's operands."""
     if card.has_tmem:
         return menu.tiling(budget.TMEM_LANES, 64)
     return menu.tiling(budget.WGMMA_ROWS, 128)

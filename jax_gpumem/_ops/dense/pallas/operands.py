@@ -23,14 +23,14 @@ from jax_gpumem.pallas._shared_memory import Chunk, Ref, swizzled_by
 
 @dataclasses.dataclass(frozen=True)
 class Operands:
-    """What is known of them outside the kernel."""
+    """What is known of an epilogue's operands outside the kernel."""
 
     problem: Arrangement
     stacks: tuple[Stack, ...]
     consumers: int
     chunk_shape: tuple[int, int]
     row_step: int
-    """Each chunk starts at a multiple of this."""
+    """The first row of each chunk is a multiple of this number."""
 
     @property
     def shared_bytes(self) -> int:
@@ -51,13 +51,13 @@ class Operands:
         return full, *(buffer(_stored(stack.dtype)) for stack in self._matrices)
 
     def prepared(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        """As the kernel takes them. All but matrices become [*batch, elements]."""
+        """Converts the operands for the kernel. All but matrices become [*batch, elements]."""
         return [self._prepared(*pair) for pair in zip(self.stacks, arrays, strict=True)]
 
     def reader(
         self, refs: Sequence[Ref], scratch: Sequence[Ref], consumer: jax.Array, batch: Sequence[Any]
     ) -> "Reader":
-        """For one consumer, and one matrix of the batch."""
+        """The `Reader` of one consumer, for one matrix of the batch."""
         index = dict(zip(self.problem.batch[::-1], batch, strict=True))
         views = []
         for stack, ref in zip(self.stacks, refs, strict=True):
@@ -71,7 +71,7 @@ class Operands:
         return [stack for stack in self.stacks if len(self._axes(stack)) == 2]
 
     def _axes(self, stack: Stack) -> tuple[int, ...]:
-        """Those of a chunk along which it varies."""
+        """The axes of a chunk along which an operand varies."""
         return tuple(i for i, x in enumerate((self.problem.m, self.problem.n)) if x in stack.runs)
 
     def _prepared(self, stack: Stack, array: jax.Array) -> jax.Array:

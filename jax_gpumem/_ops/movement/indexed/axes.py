@@ -82,7 +82,7 @@ def scatter_axes(
 def _labels(
     table_rank: int, indices_rank: int, indexing: Indexing, splits_size: bool, splits_picks: bool
 ) -> tuple[Labels, Labels, Labels]:
-    """Those of the table, the indices and the rows."""
+    """The labels of the table, the indices and the rows."""
     before, after = range(indexing.axis), range(indexing.axis + 1, table_rank)
     picks = [
         f"pick {i}" if splits_picks else None for i in range(indexing.batch_rank, indices_rank)
@@ -92,7 +92,7 @@ def _labels(
 
 
 def _within(shard: Shard, indices: jax.Array, indexing: Indexing) -> tuple[jax.Array, Indexing]:
-    """Counted from this device's first row. Those of other devices are then out of range."""
+    """Counts indices from this device's first row, so that other devices' rows are out of range."""
     if not shard.is_split(_SIZE):
         return indices, indexing
     size = shard.layout.sizes[_SIZE]
@@ -103,7 +103,7 @@ def _within(shard: Shard, indices: jax.Array, indexing: Indexing) -> tuple[jax.A
 
 
 def _can_add(dtype: np.dtype) -> bool:
-    """Whether an all-reduce takes it."""
+    """Whether an all-reduce can add this dtype."""
     return jnp.issubdtype(dtype, jnp.number) and dtype.itemsize > 1
 
 

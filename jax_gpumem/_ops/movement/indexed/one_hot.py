@@ -22,7 +22,7 @@ one_hot_p = Primitive("gpumem_one_hot")
 
 
 def within_mode(indices: jax.Array, size: int, mode: lax.GatherScatterMode) -> jax.Array:
-    """Any that is still out of range is dropped."""
+    """Clips the indices if `mode` says so. Any that stays out of range is dropped later."""
     return clipped(indices, size) if mode == lax.GatherScatterMode.CLIP else indices
 
 

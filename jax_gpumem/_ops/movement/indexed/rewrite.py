@@ -19,7 +19,7 @@ from jax_gpumem._rewriting.candidate import Candidate
 from jax_gpumem._rewriting.rewrite import Pattern, Rewrite
 
 _MIB = 2**20
-# By the size of a float: where the kernel makes up for its sort. XLA adds 16-bit floats slowly.
+# By a float's size, the bytes from which the kernel repays its sort. XLA adds 16-bit floats slowly.
 _LEAST_BYTES = {2: 16 * _MIB, 4: 256 * _MIB}
 _LEAST_ROW_BYTES = 256
 # The kernel passes over the whole table, which XLA updates in place.
@@ -29,7 +29,7 @@ _Mode = lax.GatherScatterMode
 
 
 def _scatter_add(candidate: Candidate) -> list[Step] | None:
-    """Ours clips or drops an index unseen, so JAX's stays, unused, for `checkify`."""
+    """Our op hides indices that are out of range, so JAX's stays, unused, for `checkify`."""
     steps = _scatter_add_steps(candidate)
     return steps and [candidate.program.unused_copy(candidate.step), *steps]
 
@@ -54,7 +54,7 @@ def _scatter_add_steps(candidate: Candidate) -> list[Step] | None:
 
 
 def _gather(candidate: Candidate) -> list[Step] | None:
-    """It stays XLA's, which can fuse it. Only its derivative is ours."""
+    """The gather stays with XLA, which can fuse it. Only its derivative becomes ours."""
     step, request = candidate.step, candidate.request
     table, indices, rows = (x.aval for x in (*step.arguments, *step.results))
     is_float = jnp.issubdtype(table.dtype, jnp.floating)
@@ -76,7 +76,7 @@ def _gather(candidate: Candidate) -> list[Step] | None:
 
 
 def _are_rows(table: Any, indices: Any, rows: Any, *numbers: tuple[int, ...]) -> bool:
-    """A gather's dimension numbers and a scatter's begin with the same four."""
+    """Whether the op indexes whole rows. `numbers` are a gather's or a scatter's first four."""
     picks = indices.ndim - 1
     return (
         numbers == (tuple(range(picks, rows.ndim)), (0,), (0,), ())
@@ -86,7 +86,7 @@ def _are_rows(table: Any, indices: Any, rows: Any, *numbers: tuple[int, ...]) ->
 
 
 def _is_one_in_each_row(candidate: Candidate) -> bool:
-    """As in the gradient of a cross-entropy, where XLA's scatter stores all the logits again."""
+    """Matches a cross-entropy's gradient, where XLA's scatter stores all the logits again."""
     table, indices, updates = (x.aval for x in candidate.step.arguments)
     last, rest = (table.ndim - 1,), tuple(range(table.ndim - 1))
     return (
@@ -103,7 +103,7 @@ def _is_one_in_each_row(candidate: Candidate) -> bool:
 
 
 def _as_one_hot(candidate: Candidate) -> list[Step]:
-    """It has no kernel, so an implementation that is named does not apply."""
+    """The one-hot op has no kernel, so an implementation that was named does not apply."""
     request = dataclasses.replace(candidate.request, implementation=None, interpret=False)
     names = "dimension_numbers", "mode", *_PROMISES
     params = {name: candidate.step.params[name] for name in names}

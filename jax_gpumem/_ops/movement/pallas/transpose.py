@@ -19,9 +19,9 @@ from jax_gpumem.pallas._target import apply_options
 from jax_gpumem.pallas._tiling import GRID
 
 _MIN_SWIZZLE_BYTES = 32
-# By the size of an element: the side of a tile that is transposed.
+# The side of a tile that is transposed, for each size of element.
 _SIDES = {1: 128, 2: 128, 4: 64}
-# For a tile that keeps its rows.
+# These size a tile whose rows stay whole.
 _TILE_BYTES, _MAX_ROW_BYTES = 16384, 512
 
 
@@ -44,7 +44,7 @@ class Transposition:
 
     @property
     def padded_shape(self) -> tuple[int, ...]:
-        """Whole swizzle atoms, on both sides."""
+        """The shape, padded to whole swizzle atoms in both the source and the result."""
         width = _MIN_SWIZZLE_BYTES // self.dtype.itemsize
         steps = [1] * len(self.shape)
         steps[self.row_axis], steps[-1] = SWIZZLE_ATOM.rows if self.keeps_rows else width, width
@@ -94,7 +94,7 @@ class Transposition:
         return _TILE_BYTES // row_bytes, row_bytes // itemsize
 
     def _buffer(self, rows: int, columns: int, array_columns: int) -> Any:
-        """With the widest swizzle that the array's rows allow."""
+        """A shared-memory tile, with the widest swizzle that the array's rows allow."""
         swizzle = math.gcd(array_columns * self.dtype.itemsize, SWIZZLE_ATOM.row_bytes)
         return swizzled_by(swizzle, (rows, columns), self.dtype)
 

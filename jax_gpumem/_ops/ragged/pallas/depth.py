@@ -36,7 +36,7 @@ class _DepthTiling(GroupTiling):
         return 2 * self.stages
 
     def blocks_of(self, tile: Tile) -> jax.Array:
-        """An empty group takes one, which is cleared whole and so gives zeros."""
+        """An empty group takes one block of K, which is cleared whole and so gives zeros."""
         blocks = ceil_div(Group.of(tile).end - self._first_row(tile), self.tile_k)
         return lax.max(blocks, jnp.int32(1))
 
@@ -74,7 +74,7 @@ class _BlackwellRoles(BlackwellRoles):
 
 
 class DepthPipeline(Pipeline):
-    """Not for a pair of CTAs, where only the first would hear that an edge has arrived."""
+    """It cannot run on a pair of CTAs, where only the first would see an edge arrive."""
 
     _tiling_type = _DepthTiling
     _hopper_roles, _blackwell_roles = _HopperRoles, _BlackwellRoles

@@ -17,7 +17,7 @@ class Group(NamedTuple):
     """Its index among the weights, or among their gradients."""
     begin: jax.Array
     end: jax.Array
-    """With `begin`, its rows."""
+    """The group's rows run from `begin` up to `end`."""
     is_rest: jax.Array
     """1 for the rows after the last group, whose `matrix` only keeps their loads in bounds."""
     first_stage: jax.Array
@@ -30,14 +30,14 @@ class Group(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class GroupTiling(Tiling):
-    """For tiles that differ in depth, so that their count does not give their place in the ring."""
+    """Its tiles differ in depth, so that their count does not give their place in the ring."""
 
     def stage(self, tile: Tile, k_block: jax.Array | int) -> jax.Array:
         return lax.rem(Group.of(tile).first_stage + k_block, jnp.int32(self.stages))
 
 
 def round_down(x: jax.Array, step: int) -> jax.Array:
-    """As a product, which Mosaic can see to be a multiple."""
+    """The result is a product, so that Mosaic can see it to be a multiple of `step`."""
     return lax.div(x, jnp.int32(step)) * step
 
 

@@ -25,7 +25,7 @@ from jax_gpumem.pallas._tiling import Tile, Tiling
 @dataclasses.dataclass(frozen=True)
 class _RowsTiling(GroupTiling):
     def blocks_of(self, tile: Tile) -> jax.Array:
-        """Rows in no group need no product, so they take the least that keeps the roles in step."""
+        """Rows in no group need no product, but take one block to keep the warps' roles in step."""
         return lax.select(Group.of(tile).is_rest == 1, jnp.int32(1), jnp.int32(self.k_blocks))
 
 

@@ -17,7 +17,7 @@ from jax_gpumem.pallas._tiling import GRID, Tile, Tiling
 
 
 def most_blocks(problem: Arrangement, form: Form, config: GemmConfig) -> int:
-    """Whatever the groups' sizes. A block is a cluster's tiles."""
+    """The most blocks that any group sizes can give. A block is a cluster's tiles."""
     rows, columns = count_blocks(config, problem.m.size, problem.n.size)
     if form is Form.DEPTH:
         return problem.batch_size * rows * columns
@@ -99,5 +99,5 @@ def _last_at_most(table: Ref, length: int, value: jax.Array) -> jax.Array:
 
 
 def _first_row(begin: jax.Array) -> jax.Array:
-    """Of a group's first tile, since TMA loads whole atoms."""
+    """The first row of a group's first tile. It is rounded down, since TMA loads whole atoms."""
     return round_down(begin, SWIZZLE_ATOM.rows)
