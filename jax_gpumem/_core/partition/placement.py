@@ -140,7 +140,7 @@ class Placement:
         return is_padded or self.whole.divides(label, axes)
 
     def _rank(self, layout: Layout) -> tuple[int, int]:
-        """Prefers, by a lower value, more shared splits and then more busy devices."""
+        """A sort key that puts more shared splits first, and then more busy devices."""
         shared = self._shared_axes(layout) if self.whole.factors.keeps_shared_splits else ()
         return -layout.count(shared), -layout.count(layout.axes_beside(()))
 

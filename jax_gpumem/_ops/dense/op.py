@@ -29,9 +29,8 @@ from jax_gpumem._gemm.product import describe_copies, run, run_fused
 from jax_gpumem._gemm.tunings import Tuning
 from jax_gpumem._ops.dense import rewrite
 from jax_gpumem._ops.dense.axes import dot_axes
-from jax_gpumem._ops.dense.kernel import plan_fused_kernel, plan_kernel
+from jax_gpumem._ops.dense.kernel import Product, plan_fused_kernel, plan_kernel
 from jax_gpumem._ops.dense.primitive import batched_parameters, dot_p, xla_dot
-from jax_gpumem._ops.dense.product import Product
 from jax_gpumem._ops.dense.tuning import DenseSearch
 from jax_gpumem._options import Implementation
 

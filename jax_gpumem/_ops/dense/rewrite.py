@@ -10,8 +10,8 @@ from jax_gpumem._core.partition.factors import Factors
 from jax_gpumem._core.shardings import transposed_sharding
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._ops.dense.axes import dot_axes
+from jax_gpumem._ops.dense.kernel import Product
 from jax_gpumem._ops.dense.primitive import dot_p
-from jax_gpumem._ops.dense.product import Product
 from jax_gpumem._rewriting import kinds
 from jax_gpumem._rewriting.candidate import NUMERICS, Candidate
 from jax_gpumem._rewriting.rewrite import Pattern, Rewrite

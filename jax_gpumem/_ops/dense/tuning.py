@@ -13,9 +13,8 @@ from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import candidates, support
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.op import gemm_request
-from jax_gpumem._ops.dense.kernel import plan_kernel
+from jax_gpumem._ops.dense.kernel import Product, plan_kernel
 from jax_gpumem._ops.dense.primitive import dot_p, xla_dot
-from jax_gpumem._ops.dense.product import Product
 from jax_gpumem._options import Implementation
 
 

@@ -29,7 +29,7 @@ scaled_p = Primitive("gpumem_scaled_dot")
 class Scaling(NamedTuple):
     """Which operands have block scales. A block is None where an epilogue applies the scales.
 
-    The other side's scales must then keep the sums within float32, as those of `normalized_rows` do.
+    The other side's scales must then keep the sums within float32, as `normalized_rows` ensures.
     """
 
     lhs: Block | None

@@ -171,7 +171,7 @@ def _as_dense(
         # On average, a group's last block of K is half empty.
         k = problem.rows // groups + budget.ROW_BYTES // (2 * work.operand_itemsize)
         return work._replace(k=k, a_batch=groups, b_batch=groups), problem.m.size
-    # A group's last block of rows is half empty. It prices one tall product, with a B per group.
+    # A group's last block of rows is half empty. We price one tall product, a B per group.
     used, height = min(groups, problem.rows), table.tile_m * table.cluster_m
     m = used * np.maximum(height, problem.rows / used + height / 2)
     return work._replace(k=work.k * problem.terms, batch=1, b_batch=used), m

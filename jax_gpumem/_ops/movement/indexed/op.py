@@ -1,11 +1,13 @@
-"""The records of the indexed ops."""
+"""The records of the indexed ops, and which kernel runs each."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 
 from jax_gpumem._core.choice import Choice
 from jax_gpumem._core.define import define
@@ -14,11 +16,73 @@ from jax_gpumem._core.op import Op, Site
 from jax_gpumem._core.partition.factors import Factors
 from jax_gpumem._core.request import Request
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._ops.movement.indexed import axes, plans, primitives, rewrite
+from jax_gpumem._ops.movement import against_xla
+from jax_gpumem._ops.movement.cuda import bulk_scatter, move, sorted_reduce
+from jax_gpumem._ops.movement.cuda.arithmetic import Arithmetic
+from jax_gpumem._ops.movement.indexed import axes, primitives, rewrite
 from jax_gpumem._ops.movement.indexed.one_hot import as_select, one_hot_p
+from jax_gpumem._ops.movement.indexing import Indexing, ReduceOp
 from jax_gpumem._ops.movement.op import MovementOp
 from jax_gpumem._options import Implementation
 from jax_gpumem._rewriting.rewrite import Rewrite
+
+
+def _plan_take(
+    table: ShapedArray, indices: ShapedArray, out: ShapedArray, *, indexing: Indexing, fill: bytes
+) -> Plan | None:
+    value = np.frombuffer(fill, out.dtype).reshape(())
+    if table.size == 0 or out.size == 0:
+        return None
+    sizes = indexing.sizes(table.shape, indices.shape)
+    kernel = functools.partial(move.take, out=_plain(out), indexing=indexing, fill=value)
+    return Plan(
+        lambda table, indices: kernel(table, indexing.for_take(indices, sizes.size)),
+        functools.partial(against_xla.take, out, sizes.inner * table.dtype.itemsize),
+    )
+
+
+def _plan_segment_sum(
+    rows: ShapedArray, indices: ShapedArray, out: ShapedArray, *, indexing: Indexing, size: int
+) -> Plan | None:
+    arithmetic = Arithmetic.of("add", out.dtype)
+    if rows.size == 0 or size == 0:
+        return None
+    sizes = indexing.sizes(out.shape, indices.shape)
+    sorted_reduce.check_sizes(sizes)
+    return Plan(
+        lambda rows, indices: sorted_reduce.reduce(
+            _plain(out), indices, rows, indexing, arithmetic
+        ),
+        functools.partial(against_xla.segment_sum, rows, sizes.inner * out.dtype.itemsize),
+    )
+
+
+def _plan_scatter(
+    table: ShapedArray,
+    indices: ShapedArray,
+    rows: ShapedArray,
+    _: ShapedArray,
+    *,
+    indexing: Indexing,
+    op: ReduceOp,
+) -> Plan | None:
+    arithmetic = Arithmetic.of(op, table.dtype)
+    if rows.size == 0 or table.size == 0:
+        return None
+    sizes = indexing.sizes(table.shape, indices.shape)
+    row_bytes = sizes.inner * table.dtype.itemsize
+    if why := bulk_scatter.why_not(arithmetic, row_bytes):
+        sorted_reduce.check_sizes(sizes)
+    kernel = sorted_reduce.reduce if why else bulk_scatter.scatter
+    return Plan(
+        functools.partial(kernel, indexing=indexing, arithmetic=arithmetic),
+        functools.partial(against_xla.scatter, rows, row_bytes, op),
+        notes=f"; it sorts the indices, because {why}" if why else "; it uses bulk reductions",
+    )
+
+
+def _plain(aval: ShapedArray) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
 
 
 class _Indexed(MovementOp):
@@ -29,6 +93,7 @@ class _Indexed(MovementOp):
         axes: Callable[..., Factors],
         *rewrites: Rewrite,
     ) -> None:
+        """`plan` takes the types of the operands and of the result, and then the parameters."""
         self.primitive, self._xla, self._plan = call.primitive, call.xla, plan
         self.axes, self.rewrites, self.checked_steps = axes, rewrites, self.reference
 
@@ -53,7 +118,7 @@ class _OneHot(Op):
         return Choice("xla", reason, functools.partial(as_select, **site.params), changes_ops=True)
 
 
-define(_Indexed(primitives.take, plans.take, axes.take_axes, rewrite.GATHER))
-define(_Indexed(primitives.segment_sum, plans.segment_sum, axes.segment_sum_axes))
-define(_Indexed(primitives.scatter, plans.scatter, axes.scatter_axes, rewrite.SCATTER_ADD))
+define(_Indexed(primitives.take, _plan_take, axes.take_axes, rewrite.GATHER))
+define(_Indexed(primitives.segment_sum, _plan_segment_sum, axes.segment_sum_axes))
+define(_Indexed(primitives.scatter, _plan_scatter, axes.scatter_axes, rewrite.SCATTER_ADD))
 define(_OneHot())
