@@ -23,7 +23,7 @@ class _LoadsByTma(Gemm):
         cluster = f"ClusterGrid<{x}, {y}, {budget.cta_group(self.config, self.card)}>"
         if not budget.is_persistent(self.config):
             cluster = f"ClusterLayer<{x}, {y}>"
-        members = super()._members() | {
+        members: Members = super()._members() | {
             "Cluster": Part("gpumem/cluster.cuh", cluster),
             "Operands": Part("gemm/dense_operands.cuh", "DenseOperands<Config>"),
             "kKGroupSize": self.config.k_group_size,
