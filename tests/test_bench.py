@@ -11,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jax_gpumem as gm
 from jax_gpumem import _timing
-from jax_gpumem.bench import _case, _contenders, _experts, _measure, _ragged
+from jax_gpumem._cases import benchmark
+from jax_gpumem._ops.dense.cases.benchmark import Product
+from jax_gpumem._ops.ragged.cases import benchmark as ragged
+from jax_gpumem._ops.ragged.cases import experts
+from jax_gpumem.bench import _contenders, _measure
 from jax_gpumem.bench.__main__ import main
 from jax_gpumem.bench._families import FAMILIES, parse
-from jax_gpumem.bench._products import Product
 from tests.helpers import BF16, ON_CUDA, on_cpu
 
 pytestmark = pytest.mark.slow
@@ -44,7 +46,7 @@ GROUPED = ["ragged fwd+bwd G3 43x48x64", "experts G4 top2 21x24x32"]
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
     monkeypatch.setattr(_measure, "Pace", lambda *_: BRIEF)
-    monkeypatch.setattr(_case, "_MAX_SETS", 2)
+    monkeypatch.setattr(benchmark, "_MAX_SETS", 2)
 
 
 @pytest.fixture
@@ -55,7 +57,7 @@ def drawn_by_numpy(monkeypatch):
         return jnp.asarray(random.standard_normal(shape).astype(dtype))
 
     random = np.random.default_rng(0)
-    for module in (_ragged, _experts):
+    for module in (ragged, experts):
         monkeypatch.setattr(module, "normal", normal)
 
 
@@ -125,7 +127,7 @@ def test_ratio_is_against_the_fastest_peer():
 
 @pytest.mark.parametrize("error", [4.0, jnp.nan])
 def test_one_wrong_element_stops_the_run(monkeypatch, error):
-    monkeypatch.setattr(gm, "matmul", lambda a, b, **_: (a @ b).at[31, 47].add(error))
+    monkeypatch.setattr(Product, "ours", lambda self, _, a, b: (a @ b).at[31, 47].add(error))
     with pytest.raises(SystemExit, match="Wrong result in NN 32x48x64: an element is off"):
         main(["--case", str(SMALL), "--peers", "xla"])
 
@@ -150,10 +152,21 @@ def test_layers_agree_with_their_peers(implementation, name):
     row = measured(case, implementation, _contenders.installed_peers())
     assert (str(case), row.excluded) == (name, {})
     assert {"ours", "xla"} <= set(row.windows)
-    inputs = case.draw_inputs(jax.random.key(0))
-    results = jax.tree.leaves(jax.eval_shape(case.xla, *inputs))
-    assert case.input_bytes == sum(x.nbytes for x in inputs)
-    assert case.result_bytes == sum(2 * x.size for x in results)
+
+
+@pytest.mark.parametrize(
+    ("name", "read", "written"),
+    [
+        ("TN float32 2x3x5x7", 4 * 2 * (21 + 35), 4 * 2 * 15),
+        ("fused bias_silu_residual 3x5x7", 2 * (21 + 35 + 5 + 15), 2 * 15),
+        ("mlp swiglu 3x5x7", 2 * (2 * 21 + 3 * 35), 2 * (2 * 21 + 3 * 35)),
+        ("quantize 1x4 of 3x8", 2 * 24, 24 + 4 * 6),
+        ("gather int8 3 of 70x5", 15, 15),
+    ],
+)
+def test_a_row_counts_the_bytes_that_it_reads_and_writes(name, read, written):
+    case = parse(name)
+    assert (case.input_bytes, case.result_bytes) == (read, written)
 
 
 def test_one_wrong_element_of_the_last_gradient_is_found(monkeypatch):
@@ -198,7 +211,7 @@ def test_a_ragged_row_has_its_peers_and_outlives_one_that_fails_when_timed(monke
 def test_xla_in_slices_agrees_with_the_reference(monkeypatch, name):
     """XLA's error sets the tolerance, so the check itself would miss a mistake in either."""
     case = parse(name)
-    monkeypatch.setattr(_ragged, "_MAX_MASKED_BYTES", 5000)
+    monkeypatch.setattr(experts, "_MAX_MASKED_BYTES", 5000)
     inputs = in_float32(case)
     assert "scan" in str(jax.make_jaxpr(case.xla)(*inputs))
     assert_close(*on_cpu(lambda *x: (case.xla(*x), case.reference(*x)), *inputs))
@@ -242,7 +255,7 @@ def test_experts_are_set_against_xla_and_against_our_unfused_ops(implementation,
 
 @pytest.mark.usefixtures("drawn_by_numpy")
 def test_no_token_is_near_a_tie_between_experts(monkeypatch):
-    monkeypatch.setattr(_experts, "_LEAST_LOGIT_GAP", 0.1)
+    monkeypatch.setattr(experts, "_LEAST_LOGIT_GAP", 0.1)
     x, router, *_ = in_float32(parse("experts G4 top2 100x8x32"))
     logits = np.sort(x @ router)
     assert (logits[:, -2] - logits[:, -3]).min() > 0.099

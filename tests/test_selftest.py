@@ -7,8 +7,9 @@ import pytest
 
 import jax_gpumem as gm
 from jax_gpumem._card import Card
+from jax_gpumem._cases.selftest import Check, WrongValues
 from jax_gpumem.selftest import __main__ as selftest
-from jax_gpumem.selftest import _families
+from jax_gpumem.selftest._families import FAMILIES
 from tests.helpers import launches_in, needs_cuda_tools
 
 FAKE_CHILD = """
@@ -73,17 +74,17 @@ def test_bad_arguments_are_named(capsys, argv, message):
 
 
 CHECKS = {
-    "products": _families._other_shapes,
-    "permutations": _families._permutations,
-    "indexing": _families._indexing,
-    "ragged": lambda: _families._ragged(rows=100),
-    "gathered": lambda: _families._ragged(gathers=True, rows=100),
+    "products": FAMILIES["cuda-gemm-other-shapes"].comparisons,
+    "permutations": FAMILIES["cuda-permute"].comparisons,
+    "indexing": FAMILIES["cuda-indexing"].comparisons,
+    "ragged": lambda: FAMILIES["pallas-ragged"].comparisons(rows=100),
+    "gathered": lambda: FAMILIES["cuda-ragged-gather"].comparisons(rows=100),
 }
 
 
 @pytest.mark.parametrize("check", CHECKS.values(), ids=CHECKS)
 def test_the_checks_pass_on_xla_and_find_one_wrong_element(monkeypatch, check):
-    family = _families.Family("xla", check)
+    family = Check("xla", "name", check)
     family.run()
     for op in ("einsum", "transpose", "scatter_reduce", "ragged_dot"):
         right = getattr(gm, op)
@@ -93,23 +94,22 @@ def test_the_checks_pass_on_xla_and_find_one_wrong_element(monkeypatch, check):
             return result.at[(1,) * result.ndim].set(np.nan)
 
         monkeypatch.setattr(gm, op, wrong)
-    with pytest.raises(_families.WrongValues, match=r"1 of \d+ elements are wrong, from \(1, 1"):
+    with pytest.raises(WrongValues, match=r"1 of \d+ elements are wrong, from \(1, 1"):
         family.run()
 
 
 @pytest.mark.slow
 @needs_cuda_tools
-@pytest.mark.parametrize("name", _families.FAMILIES)
-def test_each_family_lowers_to_its_kernels(monkeypatch, name):
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_lowers_to_its_kernels(name):
     """So that the first run on a card meets no error that could have been found without one."""
-    family, results = _families.FAMILIES[name], []
+    family = FAMILIES[name]
     arch = next(x for x in ("sm_86", "sm_100a", "sm_90a") if family.runs_on(Card.from_arch(x)))
-    monkeypatch.setattr(_families, "_compare", lambda case, actual, _: results.append(actual))
-    with gm.options(arch=arch):
-        traced = jax.jit(lambda: (family.run(), results)[1]).trace()
+    with gm.options(arch=arch, implementation=family.implementation):
+        traced = jax.jit(lambda: [found for _, found, _ in family.comparisons()]).trace()
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     kernels = launches_in(text) if family.implementation == "cuda" else text.count("@mosaic_gpu")
-    assert kernels >= len(results) > 0
+    assert kernels >= len(traced.out_info) > 0
 
 
 @pytest.mark.gpu

@@ -19,9 +19,9 @@ import jax
 from jax_gpumem._autotune.autotune import jobs_of
 from jax_gpumem._autotune.trial import Trial, TuningCandidate
 from jax_gpumem._gemm import planner
+from jax_gpumem._ops.dense.cases.benchmark import LARGEST_RANDOM, Product, random_products
 from jax_gpumem._timing import Pace
-from jax_gpumem.bench._families import LARGEST_RANDOM, parse, random_products
-from jax_gpumem.bench._products import Product
+from jax_gpumem.bench._families import parse
 
 # Rounds, and their pace.
 _SCREENING_ROUNDS = 3, Pace(warm_up_seconds=0.05, window_seconds=0.004)

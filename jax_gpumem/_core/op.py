@@ -1,7 +1,9 @@
 """The record through which every shared service reaches an op, and the list of those records."""
 
 import dataclasses
+import importlib
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -72,6 +74,8 @@ class Op:
     """The primitive of JAX's whose check for NaN applies to the result."""
     checked_steps: Callable[..., Any] | None = None
     """If given, `checkify` checks this function of the same arguments, and not the result."""
+    has_cases = True
+    """Whether its family has cases for the benchmark, the self-test and the shared test suites."""
 
     def choose(self, site: Site) -> Choice:
         raise NotImplementedError(f"{self} needs either an expansion or a choice")
@@ -96,6 +100,13 @@ class Op:
 
 
 OPS: dict[Primitive, Op] = {}
+
+
+def modules_by_family(name: str) -> list[ModuleType]:
+    """Imports `name` for each family that has cases, with its folder in `_ops` in place of "{}"."""
+    paths = (type(op).__module__.split(".") for op in OPS.values() if op.has_cases)
+    families = sorted({path[2] for path in paths if path[:2] == ["jax_gpumem", "_ops"]})
+    return [importlib.import_module(name.format(family)) for family in families]
 
 
 def signature_of(operands: Sequence[ShapedArray], results: Sequence[ShapedArray]) -> str:

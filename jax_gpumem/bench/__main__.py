@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import jax_gpumem as gm
+from jax_gpumem._cases.benchmark import RANDOM, Case
 from jax_gpumem._options import Implementation
 from jax_gpumem.bench import _contenders, _measure, _models
-from jax_gpumem.bench._case import Case
-from jax_gpumem.bench._families import FAMILIES, RANDOM, parse
+from jax_gpumem.bench._families import FAMILIES, parse
 from jax_gpumem.bench._models import MODELS, TUNED
 
 _NEEDS_EXTRA = "The benchmark needs {}: install jax_gpumem with its [bench] extra."

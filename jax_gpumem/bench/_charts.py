@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, NullFormatter
 
-from jax_gpumem.bench._families import RANDOM
+from jax_gpumem._cases.benchmark import RANDOM
 from jax_gpumem.bench._measure import OURS, slowest_allowed
 from jax_gpumem.bench._models import TITLES
 from jax_gpumem.bench._report import shortfall

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 
 import jax_gpumem as gm
+from jax_gpumem._cases.benchmark import Case, Inputs, NotApplicable, Result
 from jax_gpumem._options import Implementation
 from jax_gpumem._timing import Pace, time_in_turns
 from jax_gpumem.bench import _contenders
-from jax_gpumem.bench._case import Case, Inputs, NotApplicable, Result
 
 OURS, UNFUSED = "ours", "unfused"
 ALLOWED_SHARE, ALLOWED_SECONDS = 0.05, 2e-6
@@ -58,7 +58,7 @@ class Row:
 
 
 def slowest_allowed(xla_seconds: float) -> float:
-    """For `implementation=None`."""
+    """The longest that `implementation=None` may take, where XLA takes this long."""
     return xla_seconds + max(ALLOWED_SHARE * xla_seconds, ALLOWED_SECONDS)
 
 
@@ -68,7 +68,7 @@ class Programs:
     def __init__(self, case: Case, implementation: Implementation | None) -> None:
         self.case, self.implementation = case, implementation
         key = jax.eval_shape(jax.random.key, 0)
-        like = jax.eval_shape(case.draw_inputs, key)
+        like = case.input_types
         ours = functools.partial(case.ours, implementation)
         self.draw = jax.jit(case.draw_inputs).lower(key).compile()
         self.own = {OURS: _contenders.compiled(ours, case, like)}
@@ -146,7 +146,7 @@ def _checker(
 
 
 def _worst_errors(case: Case, inputs: Inputs, result: Result) -> list[jax.Array]:
-    """For each array of the result. It is traced with 64-bit types enabled."""
+    """The largest error in each array of the result. Trace it with 64-bit types enabled."""
     exact = case.reference(
         *(x.astype(float) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in inputs)
     )

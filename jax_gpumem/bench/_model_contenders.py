@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import jax
 
-from jax_gpumem.bench._case import NotApplicable
+from jax_gpumem._cases.benchmark import NotApplicable
 
 _PACKAGE = "_jax_gpumem_example_models"
 

@@ -15,10 +15,10 @@ import jax
 import numpy as np
 
 import jax_gpumem as gm
+from jax_gpumem._cases.benchmark import NotApplicable
 from jax_gpumem._cuda import compiler
 from jax_gpumem._options import Implementation
 from jax_gpumem._timing import Pace, time_in_turns
-from jax_gpumem.bench._case import NotApplicable
 from jax_gpumem.bench._measure import OURS, WrongResult, reason_for
 from jax_gpumem.bench._model_contenders import (
     JaxRun,

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 import jax_gpumem as gm
-from jax_gpumem.bench._families import RANDOM
+from jax_gpumem._cases.benchmark import RANDOM
 from jax_gpumem.bench._measure import ALLOWED_SECONDS, ALLOWED_SHARE, OURS, UNFUSED, Row
 from jax_gpumem.bench._models import MODELS, PLAIN, TITLES, TORCH, ModelRow
 

@@ -9,9 +9,10 @@ import jax
 
 import jax_gpumem as gm
 from jax_gpumem._card import Card
+from jax_gpumem._cases.selftest import WrongValues
 from jax_gpumem._cuda import launcher, nvrtc
 from jax_gpumem._errors import MissingComponent
-from jax_gpumem.selftest._families import FAMILIES, WrongValues
+from jax_gpumem.selftest._families import FAMILIES
 
 
 def _driver() -> str:

@@ -65,6 +65,7 @@ def _refuse_derivative(*_: Any, call: KernelCall, **__: Any) -> Any:
 
 class _UserKernel(Op):
     primitive = kernel_p
+    has_cases = False  # The kernels are the user's.
 
     def choose(self, site: Site) -> Choice:
         call: KernelCall = site.params["call"]

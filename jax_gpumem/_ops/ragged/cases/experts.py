@@ -1,23 +1,22 @@
-"""The workload that is a whole mixture-of-experts layer, in bfloat16."""
+"""The benchmark's whole mixture-of-experts layer, in bfloat16."""
 
 import dataclasses
 import functools
-import re
 from collections.abc import Callable, Sequence
-from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 import jax_gpumem as gm
+from jax_gpumem._cases.benchmark import BF16, MNK, Case, Inputs, Result, forward_and_backward, size
 from jax_gpumem._options import Implementation
 from jax_gpumem._timing import normal
-from jax_gpumem.bench._case import Case, Inputs, Result, forward_and_backward
-from jax_gpumem.bench._ragged import DTYPE, SIZE, in_slices
 
 # Far more than float32 rounding moves a logit.
 _LEAST_LOGIT_GAP = 1e-3
+# A backward pass holds several masked copies, and programs are autotuned side by side.
+_MAX_MASKED_BYTES = 2**33
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,16 +33,11 @@ class Experts(Case):
     n: int
     k: int
 
-    @classmethod
-    def parse(cls, text: str) -> Self | None:
-        """Reads a name in lower case, such as "experts g128 top8 8192x768x2048"."""
-        match = re.fullmatch(rf"experts g{SIZE} top{SIZE} {SIZE}x{SIZE}x{SIZE}", text)
-        if match is None:
-            return None
-        case = cls(*map(int, match.groups()))
-        if case.top > case.experts:
-            raise ValueError(f"{text!r} sends a token to more experts than there are")
-        return case
+    usage = "experts G<experts> top<chosen> MxNxK"
+    pattern = f"experts g{size('experts')} top{size('top')} {MNK}"
+
+    def mistake(self) -> str | None:
+        return "sends a token to more experts than there are" if self.top > self.experts else None
 
     def __str__(self) -> str:
         return f"experts G{self.experts} top{self.top} {self.m}x{self.n}x{self.k}"
@@ -52,35 +46,28 @@ class Experts(Case):
     def flops(self) -> int:
         return 6 * self.m * self.k * (self.experts + 3 * self.top * self.n)
 
-    def _bytes(self, weighed_experts: int) -> int:
-        rows_of_k = 2 * self.m + self.experts + 3 * weighed_experts * self.n
-        return rows_of_k * self.k * DTYPE.itemsize
-
     @property
     def input_bytes(self) -> int:
-        """The weights of as many experts as are expected to get a token."""
+        """Counts the weights of only as many experts as are expected to get a token."""
         idle_share = (1 - self.top / self.experts) ** self.m
-        return self._bytes(round(self.experts * (1 - idle_share)))
-
-    @property
-    def result_bytes(self) -> int:
-        return self._bytes(self.experts)
+        busy_experts = round(self.experts * (1 - idle_share))
+        return (2 * self.m + self.experts + 3 * busy_experts * self.n) * self.k * BF16.itemsize
 
     def draw_inputs(self, key: jax.Array) -> Inputs:
         """Tokens near a tie are passed over, since each precision might break it its own way."""
         x_key, cotangent_key, *keys = jax.random.split(key, 6)
         up, down = (self.experts, self.k, self.n), (self.experts, self.n, self.k)
         router, *weights = (
-            (normal(own, shape, jnp.float32) * shape[-2] ** -0.5).astype(DTYPE)
+            (normal(own, shape, jnp.float32) * shape[-2] ** -0.5).astype(BF16)
             for own, shape in zip(keys, ((self.k, self.experts), up, up, down), strict=True)
         )
-        candidates = normal(x_key, (2 * self.m, self.k), DTYPE)
-        # Or XLA might take the logits of the values before their rounding.
+        candidates = normal(x_key, (2 * self.m, self.k), BF16)
+        # Without the barrier, XLA might take the logits of the values before their rounding.
         logits = _logits(*lax.optimization_barrier((candidates, router)))
         last_chosen = lax.top_k(logits, self.top)[0][:, -1:]
         near_tie = (logits > last_chosen - _LEAST_LOGIT_GAP).sum(axis=1) > self.top
         x = candidates[jnp.argsort(near_tie)[: self.m]]
-        return x, router, *weights, normal(cotangent_key, x.shape, DTYPE)
+        return x, router, *weights, normal(cotangent_key, x.shape, BF16)
 
     def _routed(self, experts: Callable[..., jax.Array], inputs: Inputs) -> Result:
         """`experts` gets each row's token and log share, with the rows in their experts' order."""
@@ -92,7 +79,7 @@ class Experts(Case):
             sizes = (chosen.reshape(-1, 1) == jnp.arange(self.experts)).sum(axis=0)
             return experts(x, order // self.top, log_share, sizes, *weights)
 
-        # As in training, the cotangent waits for the output. Or XLA would merge the two passes.
+        # The cotangent waits for the output, as in training, so that XLA cannot merge the passes.
         output, pull_back = jax.vjp(layer, *inputs[:-1])
         output, cotangent = lax.optimization_barrier((output, inputs[-1]))
         return output, *pull_back(cotangent)
@@ -162,3 +149,24 @@ def _swiglu(
     w_gate, w_up, w_down = weights
     hidden = jax.nn.silu(ragged_dot(rows, w_gate, sizes)) * ragged_dot(rows, w_up, sizes) * share
     return ragged_dot(hidden.astype(rows.dtype), w_down, sizes)
+
+
+def in_slices(
+    op: Callable[..., jax.Array], width: int, sizes: jax.Array, *matrices: jax.Array
+) -> jax.Array:
+    """`op(sizes, *matrices)`, on as many of their rows at a time as XLA has room for.
+
+    XLA expands a ragged product's rows, of up to `width` features, to a masked copy for each group.
+    Its work is in proportion to the rows, so slicing adds next to none.
+    """
+    rows = len(matrices[0])
+    masked_bytes = len(sizes) * rows * width * BF16.itemsize
+    count = 1 << ((masked_bytes - 1) // _MAX_MASKED_BYTES).bit_length()
+    if count == 1:
+        return op(sizes, *matrices)
+    each = -(-rows // count)
+    edges = jnp.cumulative_sum(sizes, include_initial=True)
+    own_sizes = jnp.diff(jnp.clip(edges - each * jnp.arange(count)[:, None], 0, each))
+    slices = (jnp.pad(x, ((0, -rows % count), (0, 0))).reshape(count, each, -1) for x in matrices)
+    results = lax.map(lambda operands: op(*operands), (own_sizes, *slices))
+    return results.reshape(count * each, -1)[:rows]

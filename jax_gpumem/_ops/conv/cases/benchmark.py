@@ -1,11 +1,10 @@
-"""The convolutions. All are bfloat16 and channels-last, and padded by half the window."""
+"""The benchmark's convolutions. All are bfloat16, channels-last and padded by half the window."""
 
 import dataclasses
 import functools
 import math
-import re
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +12,12 @@ import numpy as np
 from jax import lax
 
 import jax_gpumem as gm
-from jax_gpumem._options import Implementation
+from jax_gpumem._cases.benchmark import BF16, Inputs, OneOp, Result, Table, size
 from jax_gpumem._timing import normal
-from jax_gpumem.bench._case import Case, Inputs, Result
-from jax_gpumem.bench._ragged import DTYPE, SIZE
 
 
 @dataclasses.dataclass(frozen=True)
-class Conv(Case):
+class Conv(OneOp):
     """The inputs are the images, the filter, and that again in the order that PyTorch prefers."""
 
     batch: int
@@ -30,15 +27,12 @@ class Conv(Case):
     window: int = 3
     stride: int = 1
 
-    @classmethod
-    def parse(cls, text: str) -> Self | None:
-        """Reads a name in lower case, such as "conv 128x56x56 64->64 k3 s1"."""
-        sides = r"((?:x[1-9]\d*){1,3})"
-        match = re.fullmatch(rf"conv {SIZE}{sides} {SIZE}->{SIZE} k{SIZE} s{SIZE}", text)
-        if match is None:
-            return None
-        batch, image, *others = match.groups()
-        return cls(int(batch), tuple(map(int, image.split("x")[1:])), *map(int, others))
+    ops = gm.conv_general_dilated, lax.conv_general_dilated
+    usage = "conv Bx[Dx][Hx]W <in>-><out> k<window> s<stride>"
+    pattern = (
+        rf"conv {size('batch')}(?P<image>(x[1-9]\d*){{1,3}})"
+        f" {size('inputs')}->{size('outputs')} k{size('window')} s{size('stride')}"
+    )
 
     def __str__(self) -> str:
         images = "x".join(map(str, (self.batch, *self.image)))
@@ -59,31 +53,19 @@ class Conv(Case):
     @property
     def input_bytes(self) -> int:
         images = self.batch * math.prod(self.image) * self.inputs
-        return (images + math.prod(self.filter_shape)) * DTYPE.itemsize
-
-    @property
-    def result_bytes(self) -> int:
-        return self.batch * math.prod(self.positions) * self.outputs * DTYPE.itemsize
+        return (images + math.prod(self.filter_shape)) * BF16.itemsize
 
     def draw_inputs(self, key: jax.Array) -> Inputs:
         shapes = (self.batch, *self.image, self.inputs), self.filter_shape
-        x, w = map(functools.partial(normal, dtype=DTYPE), jax.random.split(key), shapes)
+        x, w = map(functools.partial(normal, dtype=BF16), jax.random.split(key), shapes)
         return x, w, jnp.moveaxis(w, -1, 0)
 
-    def through(self, convolve: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:
-        """Runs the case on a function that takes the arguments of `lax.conv_general_dilated`."""
+    def through(self, op: Callable[..., Any], *inputs: Any) -> Result:
         rank, half = len(self.image), self.window // 2
         axes = "DHW"[-rank:]
         numbers = f"N{axes}C", f"{axes}IO", f"N{axes}C"
         strides, padding = (self.stride,) * rank, ((half, half),) * rank
-        return convolve(*inputs[:2], strides, padding, dimension_numbers=numbers)
-
-    def ours(self, implementation: Implementation | None, *inputs: jax.Array) -> Result:
-        convolve = functools.partial(gm.conv_general_dilated, implementation=implementation)
-        return self.through(convolve, *inputs)
-
-    def xla(self, *inputs: jax.Array) -> Result:
-        return self.through(lax.conv_general_dilated, *inputs)
+        return op(*inputs[:2], strides, padding, dimension_numbers=numbers)
 
     def reference(self, *inputs: jax.Array) -> Result:
         """One product for each tap, so that it shares nothing with the peers' cuDNN."""
@@ -104,3 +86,15 @@ class Conv(Case):
         x, _, w = (tensor.movedim(-1, 1) for tensor in tensors)
         convolve = getattr(torch.nn.functional, f"conv{len(self.image)}d")
         return convolve(x, w, stride=self.stride, padding=self.window // 2).movedim(1, -1)
+
+
+TABLES = {
+    "conv": Table(
+        Conv(128, (56, 56), 64, 64),
+        Conv(128, (28, 28), 128, 128),
+        Conv(128, (14, 14), 256, 256),
+        Conv(16, (64, 64), 320, 320),
+        Conv(128, (56, 56), 128, 128, stride=2),
+        rank=40,
+    ),
+}

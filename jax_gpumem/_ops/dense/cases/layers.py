@@ -1,22 +1,20 @@
-"""The workloads that apply an activation to a product. All are bfloat16."""
+"""The benchmark's layers that apply an activation to a product. All are bfloat16."""
 
 import abc
 import dataclasses
-import functools
 import math
-import re
-from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import jax_gpumem as gm
+from jax_gpumem._cases.benchmark import BF16, MNK, Case, Inputs, OneOp, Result, forward_and_backward
 from jax_gpumem._options import Implementation
 from jax_gpumem._timing import normal
-from jax_gpumem.bench._case import Case, Inputs, Result, forward_and_backward
 
-_DTYPE = jnp.dtype(jnp.bfloat16)
 Shapes = tuple[tuple[int, ...], ...]
 
 _EPILOGUES: dict[str, Callable[..., jax.Array]] = {
@@ -26,21 +24,22 @@ _EPILOGUES: dict[str, Callable[..., jax.Array]] = {
 }
 
 
+def _swiglu(x: jax.Array, w_gate: jax.Array, w_up: jax.Array) -> jax.Array:
+    return jax.nn.silu(x @ w_gate) * (x @ w_up)
+
+
+def _unfused(x: jax.Array, w: jax.Array, epilogue: Callable[..., Any], *operands: Any) -> Any:
+    return epilogue(x @ w, *operands)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Layer(Case):
     """M rows of K features, which its first weights take to N."""
 
-    names: ClassVar[tuple[str, ...]]
     name: str
     m: int
     n: int
     k: int
-
-    @classmethod
-    def parse(cls, text: str) -> Self | None:
-        """Reads a name in lower case, such as "fused relu2 8192x8192x2048"."""
-        match = re.fullmatch(rf"({'|'.join(cls.names)}) ([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", text)
-        return cls(match[1], *map(int, match.groups()[1:])) if match else None
 
     def __str__(self) -> str:
         return f"{self.name} {self.m}x{self.n}x{self.k}"
@@ -51,21 +50,12 @@ class _Layer(Case):
 
     @property
     def other_shapes(self) -> Shapes:
-        """Of the inputs after `x` and the weights."""
+        """The shapes of the inputs after `x` and the weights."""
         return ()
 
     @property
     def flops(self) -> int:
         return 2 * self.m * sum(map(math.prod, self.weight_shapes))
-
-    @property
-    def input_bytes(self) -> int:
-        shapes = (self.m, self.k), *self.weight_shapes, *self.other_shapes
-        return sum(map(math.prod, shapes)) * _DTYPE.itemsize
-
-    @property
-    def result_bytes(self) -> int:
-        return self.m * self.n * _DTYPE.itemsize
 
     def draw_inputs(self, key: jax.Array) -> Inputs:
         """Weights are scaled so that the products fall where an activation curves."""
@@ -75,13 +65,15 @@ class _Layer(Case):
             *((shape, 1.0) for shape in self.other_shapes),
         ]
         return tuple(
-            (normal(own, shape, jnp.float32) * scale).astype(_DTYPE)
+            (normal(own, shape, jnp.float32) * scale).astype(BF16)
             for own, (shape, scale) in zip(jax.random.split(key, len(scaled)), scaled, strict=True)
         )
 
 
-class Fused(_Layer):
-    names = tuple(f"fused {epilogue}" for epilogue in _EPILOGUES)
+class Fused(_Layer, OneOp):
+    ops = gm.fused_matmul, _unfused
+    usage = f"fused {'|'.join(_EPILOGUES)} MxNxK"
+    pattern = f"(?P<name>fused ({'|'.join(_EPILOGUES)})) {MNK}"
 
     @property
     def epilogue(self) -> str:
@@ -96,14 +88,8 @@ class Fused(_Layer):
         shapes = {"bias": (self.n,), "residual": (self.m, self.n)}
         return tuple(shape for word, shape in shapes.items() if word in self.epilogue)
 
-    def ours(self, implementation: Implementation | None, *inputs: jax.Array) -> Result:
-        x, w, *operands = inputs
-        epilogue = _EPILOGUES[self.epilogue]
-        return gm.fused_matmul(x, w, epilogue, *operands, implementation=implementation)
-
-    def xla(self, *inputs: jax.Array) -> Result:
-        x, w, *operands = inputs
-        return _EPILOGUES[self.epilogue](x @ w, *operands)
+    def through(self, op: Callable[..., Any], *inputs: Any) -> Result:
+        return op(*inputs[:2], _EPILOGUES[self.epilogue], *inputs[2:])
 
     def torch(self, *tensors: Any) -> Any:
         """cuBLASLt fuses a bias, and after it ReLU or GELU. The rest is done in place."""
@@ -118,24 +104,25 @@ class Fused(_Layer):
         return torch.nn.functional.silu(torch.addmm(bias, x, w), inplace=True).add_(residual)
 
 
-class Gated(_Layer):
-    names = ("gated",)
+class Gated(_Layer, OneOp):
+    ops = gm.gated_matmul, _swiglu
+    usage, pattern = "gated MxNxK", f"(?P<name>gated) {MNK}"
 
     @property
     def weight_shapes(self) -> Shapes:
         return ((self.k, self.n),) * 2
-
-    def ours(self, implementation: Implementation | None, *inputs: jax.Array) -> Result:
-        return gm.gated_matmul(*inputs, implementation=implementation)
-
-    def xla(self, *inputs: jax.Array) -> Result:
-        return _swiglu(*inputs)
 
     def torch(self, *tensors: Any) -> Any:
         import torch
 
         x, w_gate, w_up = tensors
         return torch.nn.functional.silu(x @ w_gate, inplace=True).mul_(x @ w_up)
+
+    def stored_for_tokamax(self, *inputs: jax.Array) -> Inputs:
+        return inputs[0], jnp.stack(inputs[1:], axis=1)
+
+    def tokamax(self, library: Any, *inputs: jax.Array) -> Result:
+        return library.gated_linear_unit(*inputs, activation=jax.nn.silu)
 
 
 class Mlp(_Layer):
@@ -144,7 +131,7 @@ class Mlp(_Layer):
     The last input is the output's cotangent. Only the GELU has biases.
     """
 
-    names = ("mlp gelu", "mlp swiglu")
+    usage, pattern = "mlp gelu|swiglu MxNxK", f"(?P<name>mlp (gelu|swiglu)) {MNK}"
 
     @property
     def gated(self) -> bool:
@@ -163,33 +150,21 @@ class Mlp(_Layer):
     def flops(self) -> int:
         return 3 * super().flops
 
-    @property
-    def result_bytes(self) -> int:
-        return self.input_bytes
-
-    def ours(self, implementation: Implementation | None, *inputs: jax.Array) -> Result:
-        fused = functools.partial(gm.fused_matmul, implementation=implementation)
+    def _through(self, ops: Iterable[Callable[..., jax.Array]], inputs: Inputs) -> Result:
+        matmul, fused, gated = ops
 
         def gelu(*parameters: jax.Array) -> jax.Array:
             x, w_up, w_down, b_up, b_down = parameters
             return fused(fused(x, w_up, _EPILOGUES["bias_gelu"], b_up), w_down, jnp.add, b_down)
 
         def swiglu(*parameters: jax.Array) -> jax.Array:
-            hidden = gm.gated_matmul(*parameters[:3], implementation=implementation)
-            return gm.matmul(hidden, parameters[3], implementation=implementation)
+            return matmul(gated(*parameters[:3]), parameters[3])
 
         return forward_and_backward(swiglu if self.gated else gelu, inputs)
+
+    def ours(self, implementation: Implementation | None, *inputs: jax.Array) -> Result:
+        ops: Any = gm.matmul, gm.fused_matmul, gm.gated_matmul
+        return self._through((partial(op, implementation=implementation) for op in ops), inputs)
 
     def xla(self, *inputs: jax.Array) -> Result:
-        def gelu(*parameters: jax.Array) -> jax.Array:
-            x, w_up, w_down, b_up, b_down = parameters
-            return jax.nn.gelu(x @ w_up + b_up) @ w_down + b_down
-
-        def swiglu(*parameters: jax.Array) -> jax.Array:
-            return _swiglu(*parameters[:3]) @ parameters[3]
-
-        return forward_and_backward(swiglu if self.gated else gelu, inputs)
-
-
-def _swiglu(x: jax.Array, w_gate: jax.Array, w_up: jax.Array) -> jax.Array:
-    return jax.nn.silu(x @ w_gate) * (x @ w_up)
+        return self._through((jnp.matmul, _unfused, _swiglu), inputs)

@@ -1,10 +1,9 @@
-"""The workloads in which each group of rows has its own weights. All are bfloat16."""
+"""The benchmark's ragged products. All are bfloat16."""
 
 import dataclasses
 import functools
-import re
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +11,24 @@ import numpy as np
 from jax import lax
 
 import jax_gpumem as gm
+from jax_gpumem._cases.benchmark import (
+    BF16,
+    MNK,
+    Case,
+    Inputs,
+    NotApplicable,
+    Result,
+    Table,
+    forward_and_backward,
+    size,
+)
+from jax_gpumem._ops.ragged.cases.experts import Experts, in_slices
 from jax_gpumem._options import Implementation
 from jax_gpumem._timing import normal
-from jax_gpumem.bench._case import Case, Inputs, Result, forward_and_backward
 
-DTYPE = jnp.dtype(jnp.bfloat16)
-SIZE = r"([1-9]\d*)"
 _DIRICHLET_CONCENTRATION = 4.0
 # PyTorch's weight gradient wants each group to be a multiple of 16 bytes deep.
 _BACKWARD_ROW_MULTIPLE = 8
-# A backward pass holds several masked copies, and programs are autotuned side by side.
-_MAX_MASKED_BYTES = 2**33
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,14 +45,8 @@ class Ragged(Case):
     k: int
     backward: bool = False
 
-    @classmethod
-    def parse(cls, text: str) -> Self | None:
-        """Reads a name in lower case, such as "ragged fwd+bwd g32 32768x2048x2048"."""
-        match = re.fullmatch(rf"ragged (fwd\+bwd )?g{SIZE} {SIZE}x{SIZE}x{SIZE}", text)
-        if match is None:
-            return None
-        groups, m, n, k = map(int, match.groups()[1:])
-        return cls(groups, m, n, k, backward=bool(match[1]))
+    usage = "ragged [fwd+bwd] G<groups> MxNxK"
+    pattern = rf"ragged (?P<backward>fwd\+bwd )?g{size('groups')} {MNK}"
 
     def __str__(self) -> str:
         passes = "fwd+bwd " if self.backward else ""
@@ -54,7 +54,7 @@ class Ragged(Case):
 
     @property
     def sizes(self) -> np.ndarray:
-        """The same in every input set."""
+        """The groups' sizes, which are the same in every input set."""
         random = np.random.RandomState(0)  # The generator whose sequence NumPy promises to keep.
         shares = random.dirichlet([_DIRICHLET_CONCENTRATION] * self.groups)
         inner_edges = random.multinomial(self.m, shares).cumsum()[:-1]
@@ -70,17 +70,12 @@ class Ragged(Case):
     def input_bytes(self) -> int:
         weights = int(np.count_nonzero(self.sizes)) * self.k * self.n
         cotangent = self.m * self.n if self.backward else 0
-        return (self.m * self.k + weights + cotangent) * DTYPE.itemsize
-
-    @property
-    def result_bytes(self) -> int:
-        gradients = (self.m + self.groups * self.n) * self.k if self.backward else 0
-        return (self.m * self.n + gradients) * DTYPE.itemsize
+        return (self.m * self.k + weights + cotangent) * BF16.itemsize
 
     def draw_inputs(self, key: jax.Array) -> Inputs:
         shapes = [(self.m, self.k), (self.groups, self.k, self.n)]
         shapes += [(self.m, self.n)] if self.backward else []
-        arrays = map(functools.partial(normal, dtype=DTYPE), jax.random.split(key, 3), shapes)
+        arrays = map(functools.partial(normal, dtype=BF16), jax.random.split(key, 3), shapes)
         sizes = jnp.asarray(self.sizes)
         return sizes, sizes.cumsum(dtype=jnp.int32), *arrays
 
@@ -108,7 +103,7 @@ class Ragged(Case):
         """Pads each group to the largest, for one batched product."""
         sizes = self.sizes
         group = np.repeat(np.arange(self.groups), sizes)
-        place = np.concatenate([np.arange(size) for size in sizes])
+        place = np.concatenate([np.arange(rows) for rows in sizes])
 
         def padded_dot(x: jax.Array, w: jax.Array, _: jax.Array) -> jax.Array:
             padded = jnp.zeros((self.groups, sizes.max(), self.k), x.dtype).at[group, place].set(x)
@@ -126,23 +121,36 @@ class Ragged(Case):
         (cotangent,) = rest
         return multiply(x, w), multiply(cotangent, w.mT), multiply(x.mT, cotangent)
 
+    def tokamax(self, library: Any, *inputs: jax.Array) -> Result:
+        return self.through(library.ragged_dot, *inputs)
 
-def in_slices(
-    op: Callable[..., jax.Array], width: int, sizes: jax.Array, *matrices: jax.Array
-) -> jax.Array:
-    """`op(sizes, *matrices)`, on as many of their rows at a time as XLA has room for.
+    def pallas_example(self) -> Callable[..., Result]:
+        if self.backward or self.n % 128 or self.k % 64:
+            raise NotApplicable
+        from jax.experimental.pallas.ops.gpu import ragged_dot_mgpu as example
 
-    XLA expands a ragged product's rows, of up to `width` features, to a masked copy for each group.
-    Its work is in proportion to the rows, so slicing adds next to none.
-    """
-    rows = len(matrices[0])
-    masked_bytes = len(sizes) * rows * width * DTYPE.itemsize
-    count = 1 << ((masked_bytes - 1) // _MAX_MASKED_BYTES).bit_length()
-    if count == 1:
-        return op(sizes, *matrices)
-    each = -(-rows // count)
-    edges = jnp.cumulative_sum(sizes, include_initial=True)
-    own_sizes = jnp.diff(jnp.clip(edges - each * jnp.arange(count)[:, None], 0, each))
-    slices = (jnp.pad(x, ((0, -rows % count), (0, 0))).reshape(count, each, -1) for x in matrices)
-    results = lax.map(lambda operands: op(*operands), (own_sizes, *slices))
-    return results.reshape(count * each, -1)[:rows]
+        def ragged_dot(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
+            return example.ragged_dot(
+                lhs,
+                rhs,
+                group_sizes=sizes,
+                block_m=128,
+                block_n=128,
+                block_k=64,
+                max_concurrent_steps=6,
+                grid_block_n=8,
+            )
+
+        return functools.partial(self.through, ragged_dot)
+
+
+TABLES = {
+    "ragged": Table(
+        Ragged(8, 16384, 14336, 4096),
+        Ragged(128, 65536, 1536, 2048),
+        Ragged(128, 512, 1536, 2048),
+        Ragged(32, 32768, 2048, 2048, backward=True),
+        rank=20,
+    ),
+    "experts": Table(Experts(128, 8, 8192, 768, 2048), rank=21),
+}

@@ -1,18 +1,16 @@
-"""The workloads on e4m3 values with float32 scales. What is not fp8 is bfloat16."""
+"""The benchmark's rows on e4m3 values with float32 scales. Other arrays are bfloat16."""
 
 import dataclasses
-import re
-from typing import Any, ClassVar, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import jax_gpumem as gm
+from jax_gpumem._cases.benchmark import BF16, MNK, Case, Inputs, Result, Table, size
 from jax_gpumem._ops.fp8.scaling import BLOCK, Block, spread
 from jax_gpumem._options import Implementation
 from jax_gpumem._timing import normal
-from jax_gpumem.bench._case import Case, Inputs, Result
-from jax_gpumem.bench._ragged import DTYPE, SIZE
 
 _LARGEST = float(jnp.finfo(jnp.float8_e4m3fn).max)
 
@@ -26,11 +24,8 @@ class Scaled(Case):
     n: int
     k: int
 
-    @classmethod
-    def parse(cls, text: str) -> Self | None:
-        """Reads a name in lower case, such as "fp8 block 4096x7168x2048"."""
-        match = re.fullmatch(rf"fp8 (tensor|rows|block) {SIZE}x{SIZE}x{SIZE}", text)
-        return match and cls(match[1], *map(int, match.groups()[1:]))
+    usage = "fp8 tensor|rows|block MxNxK"
+    pattern = f"fp8 (?P<scaling>tensor|rows|block) {MNK}"
 
     def __str__(self) -> str:
         return f"fp8 {self.scaling} {self.m}x{self.n}x{self.k}"
@@ -46,10 +41,6 @@ class Scaled(Case):
     @property
     def input_bytes(self) -> int:
         return (self.m + self.n) * self.k
-
-    @property
-    def result_bytes(self) -> int:
-        return self.m * self.n * DTYPE.itemsize
 
     @property
     def _blocks(self) -> tuple[Block, Block]:
@@ -71,7 +62,7 @@ class Scaled(Case):
         a, b, a_scales, b_scales, _ = inputs
         lhs, rhs = self._blocks
         return gm.scaled_matmul(
-            *(a, b, a_scales, b_scales, DTYPE),
+            *(a, b, a_scales, b_scales, BF16),
             lhs_block_shape=lhs,
             rhs_block_shape=rhs,
             implementation=implementation,
@@ -80,10 +71,10 @@ class Scaled(Case):
     def xla(self, *inputs: jax.Array) -> Result:
         a, b, a_scales, b_scales, _ = inputs
         if self.scaling == "block":
-            a, b = (x.astype(DTYPE) for x in self._dequantized(inputs))
+            a, b = (x.astype(BF16) for x in self._dequantized(inputs))
             return a @ b.T
         sums = jnp.matmul(a, b.T, preferred_element_type=jnp.float32)
-        return (sums * a_scales * b_scales.T).astype(DTYPE)
+        return (sums * a_scales * b_scales.T).astype(BF16)
 
     def reference(self, *inputs: jax.Array) -> Result:
         a, b = self._dequantized(inputs)
@@ -109,32 +100,19 @@ class Quantize(Case):
     m: int
     k: int
 
-    returned_whole: ClassVar[bool] = True
+    returned_whole = True
+    usage = "quantize RxC of MxK"
+    pattern = f"quantize {size('block_rows')}x{size('block_columns')} of {size('m')}x{size('k')}"
 
-    @classmethod
-    def parse(cls, text: str) -> Self | None:
-        """Reads a name in lower case, such as "quantize 1x128 of 16384x7168"."""
-        match = re.fullmatch(rf"quantize {SIZE}x{SIZE} of {SIZE}x{SIZE}", text)
-        if match is None:
-            return None
-        case = cls(*map(int, match.groups()))
-        if case.m % case.block_rows or case.k % case.block_columns:
-            raise ValueError(f"{text!r} has blocks that do not divide the matrix")
-        return case
+    def mistake(self) -> str | None:
+        left_over = self.m % self.block_rows or self.k % self.block_columns
+        return "has blocks that do not divide the matrix" if left_over else None
 
     def __str__(self) -> str:
         return f"quantize {self.block_rows}x{self.block_columns} of {self.m}x{self.k}"
 
-    @property
-    def input_bytes(self) -> int:
-        return self.m * self.k * DTYPE.itemsize
-
-    @property
-    def result_bytes(self) -> int:
-        return self.m * self.k + 4 * self.m * self.k // (self.block_rows * self.block_columns)
-
     def draw_inputs(self, key: jax.Array) -> Inputs:
-        return (normal(key, (self.m, self.k), DTYPE),)
+        return (normal(key, (self.m, self.k), BF16),)
 
     def ours(self, implementation: Implementation | None, *inputs: jax.Array) -> Result:
         block = self.block_rows, self.block_columns
@@ -149,3 +127,15 @@ class Quantize(Case):
         blocks = x.reshape(-1, self.block_rows, self.k // self.block_columns, self.block_columns)
         scales = jnp.abs(blocks).max((1, 3), keepdims=True) / _LARGEST
         return (blocks / scales).reshape(x.shape), scales[:, 0, :, 0]
+
+
+TABLES = {
+    "fp8": Table(
+        Scaled("tensor", 8192, 8192, 8192),
+        Scaled("block", 4096, 7168, 16384),
+        Scaled("block", 4096, 7168, 2048),
+        Scaled("block", 64, 7168, 16384),
+        rank=30,
+    ),
+    "quantize": Table(Quantize(1, 128, 16384, 7168), Quantize(128, 128, 7168, 16384), rank=31),
+}

@@ -1,0 +1,100 @@
+"""The self-test's checks of dense products."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import numpy as np
+
+import jax_gpumem as gm
+from jax_gpumem._card import Card
+from jax_gpumem._cases.selftest import Check, Comparisons, integers, is_ampere_or_later, is_hopper
+
+
+def _is_blackwell(card: Card) -> bool:
+    return card.has_tmem
+
+
+def _product(
+    text: str, dtype: str, config: gm.GemmConfig | None = None, **sizes: int
+) -> Comparisons:
+    """By default each CTA gets several tiles, the ring wraps, and every edge is ragged."""
+    sizes = {"m": 3592, "n": 3592, "k": 584} | sizes
+    shapes = (tuple(sizes[x] for x in letters) for letters in text.split("->")[0].split(","))
+    a, b = (integers(shape, dtype, seed) for seed, shape in enumerate(shapes))
+    case = f"{dtype} {text} with {sizes}"
+    print(case, flush=True)  # After a hang or a crash, the report shows this.
+    exact = np.einsum(text, a.astype(np.float32), b.astype(np.float32), optimize=True)
+    yield case, gm.einsum(text, a, b, config=config), exact
+
+
+def _each_order(config: gm.GemmConfig) -> Comparisons:
+    yield from _product("mk,kn->mn", "bfloat16", config)
+    yield from _product("km,nk->mn", "float16", config)
+
+
+def _gemm(**fields: int) -> Callable[[], Comparisons]:
+    return partial(_each_order, gm.GemmConfig(**fields))  # type: ignore[arg-type]
+
+
+def _other_shapes() -> Comparisons:
+    yield from _product("mk,kn->mn", "bfloat16", m=130, n=1001, k=77)
+    yield from _product("bmk,kn->bmn", "bfloat16", b=3, m=1, n=6, k=8)
+    yield from _product("bmk,bkn->mbn", "float16", b=70, m=136, n=264, k=72)
+
+
+def _split_k(config: gm.GemmConfig) -> Comparisons:
+    yield from _product("mk,kn->mn", "bfloat16", config, m=45, n=1001, k=4104)
+    yield from _product("km,nk->mn", "float16", config, m=264, n=264, k=4104)
+
+
+def _split(**fields: int) -> Callable[[], Comparisons]:
+    return partial(_split_k, gm.GemmConfig(cluster_m=1, **fields))  # type: ignore[arg-type]
+
+
+def _odd_rows() -> Comparisons:
+    yield from _product("mk,kn->mn", "bfloat16", gm.GemmConfig(direct_store=True), n=3593)
+
+
+def _epilogues() -> Comparisons:
+    x, gate = integers((1800, 328), "bfloat16"), integers((328, 3592), "bfloat16", 1)
+    up, residual = gate[::-1].copy(), integers((len(x), gate.shape[1]), "bfloat16", 2)
+    first, second = (x.astype(np.float32) @ w.astype(np.float32) for w in (gate, up))
+    bias = residual[0]
+    fused = gm.fused_matmul(x, gate, lambda acc: jax.nn.relu(acc + bias) + residual)
+    yield "fused_matmul", fused, np.maximum(first + bias, 0) + residual
+    gated = gm.gated_matmul(x, gate, up, activation=jax.nn.relu)
+    yield "gated_matmul", gated, np.maximum(first, 0) * second
+
+
+RANK = 20
+CHECKS = [
+    Check(
+        "cuda", "gemm-mma-sync", _gemm(tile_n=128, cluster_m=1, mma_sync=True), is_ampere_or_later
+    ),
+    Check(
+        "cuda",
+        "gemm-mma-sync-split",
+        _split(tile_m=16, tile_n=128, split_k=5, mma_sync=True),
+        is_ampere_or_later,
+    ),
+    Check("cuda", "gemm-one-cta", _gemm(cluster_m=1, static_schedule=True)),
+    Check("cuda", "gemm-two-ctas", _gemm(static_schedule=True)),
+    Check("cuda", "gemm-one-cta-dynamic", _gemm(cluster_m=1), _is_blackwell),
+    Check("cuda", "gemm-two-ctas-dynamic", _gemm(), _is_blackwell),
+    Check("cuda", "gemm-eight-ctas", _gemm(cluster_m=4, cluster_n=2)),
+    Check("cuda", "gemm-k-groups", _gemm(k_group_size=2)),
+    Check("cuda", "gemm-tf32", partial(_product, "mk,nk->mn", "float32"), is_ampere_or_later),
+    Check("cuda", "gemm-other-shapes", _other_shapes, is_ampere_or_later),
+    Check("cuda", "gemm-odd-rows", _odd_rows),
+    Check("cuda", "gemm-wide-tile", _gemm(tile_n=320, eviction_hint=True), is_hopper),
+    Check("cuda", "gemm-part-panel", _gemm(tile_m=256, tile_n=160), is_hopper),
+    Check("cuda", "gemm-ping-pong", _gemm(tile_n=128, ping_pong=True), is_hopper),
+    Check("cuda", "gemm-split", _split(tile_n=128, cluster_k=4, split_k=2), is_hopper),
+    Check("cuda", "gemm-swapped", _split(tile_m=16, tile_n=128, cluster_k=3), is_hopper),
+    Check("cuda", "epilogues", _epilogues, is_ampere_or_later),
+    Check("pallas", "gemm-one-cta", _gemm(cluster_m=1)),
+    Check("pallas", "gemm-two-ctas", _gemm()),
+    Check("pallas", "gemm-other-shapes", _other_shapes),
+    Check("pallas", "epilogues", _epilogues),
+]
