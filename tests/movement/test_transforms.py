@@ -8,12 +8,14 @@ import pytest
 
 import jax_gpumem as gm
 from tests.contract import checks
-from tests.contract.ops import MOVEMENT, OPS, PICKS, TABLE, UPDATES
+from tests.contract.families import movement
+from tests.contract.families.movement import PICKS, TABLE, UPDATES
+from tests.contract.ops import OPS
 from tests.contract.transformations import TRANSFORMATIONS, everything, grad, stacked, vmap
 from tests.helpers import F32, assert_same, launches_in, lower_for_hopper
 from tests.movement.data import reduced_at
 
-each_op = pytest.mark.parametrize("op", MOVEMENT, ids=lambda op: op.name)
+each_op = pytest.mark.parametrize("op", movement.OPS, ids=lambda op: op.name)
 
 
 def batched(p, count=3):
@@ -37,7 +39,7 @@ INNER = {"all": (0, 1, 2), "the floats": (0, 2), "the indices": (1,)}
     ("op", "inner"),
     [
         pytest.param(op, inner, id=f"{op.name}-{name}")
-        for op in MOVEMENT
+        for op in movement.OPS
         for name, inner in INNER.items()
         if name == "all" or len(op.inputs) > 1
     ],

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jax_gpumem as gm
-from tests.contract.ops import INDICES, ROWS, SIZES, TOKENS
+from tests.contract.families.ragged import INDICES, ROWS, SIZES, TOKENS
 from tests.helpers import BF16, F32, assert_same, integers, spec
 from tests.ragged import reference
 

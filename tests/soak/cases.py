@@ -7,33 +7,18 @@ import jax
 import numpy as np
 
 import jax_gpumem as gm
-from tests.soak import movements, products
+from jax_gpumem._cases.selftest import difference
+from jax_gpumem._core.op import modules_by_family
 from tests.soak.drawing import Draw
 
 # Cases in a row that differ only in sizes and data, and so mostly share their cubins.
 GROUP = 8
-_SHARES = {
-    products.matmul: 12,
-    products.einsum: 3,
-    products.matmul_gradients: 2,
-    products.fused_matmul: 4,
-    products.fused_gradients: 1,
-    products.gated_matmul: 2,
-    products.ragged_dot: 4,
-    products.summed_ragged_dot: 1,
-    products.ragged_gradients: 1,
-    products.scaled_matmul: 3,
-    products.convolution: 3,
-    movements.quantize: 2,
-    movements.copy: 1,
-    movements.transpose: 2,
-    movements.take: 1,
-    movements.take_gradient: 1,
-    movements.segment_sum: 1,
-    movements.scatter_reduce: 2,
-}
+_MODULES = modules_by_family("tests.soak.families.{}")
+_KINDS = sorted((kind for module in _MODULES for kind in module.KINDS), key=lambda x: x.rank)
 # The first groups hold one of each.
-FAMILIES = [x for turn in range(max(_SHARES.values())) for x in _SHARES if turn < _SHARES[x]]
+FAMILIES = [
+    x.draw for turn in range(max(x.share for x in _KINDS)) for x in _KINDS if turn < x.share
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,11 +73,4 @@ def run(number, implementation, case, guards):
 def _difference(found, expected):
     if (found.shape, found.dtype) != (expected.shape, expected.dtype):
         return f"it is {found.dtype}{found.shape}, not {expected.dtype}{expected.shape}"
-    wrong = np.argwhere(found != expected)
-    if not len(wrong):
-        return None
-    first, last = (tuple(place.tolist()) for place in (wrong[0], wrong[-1]))
-    return (
-        f"{len(wrong)} of {found.size} elements are wrong, from {first} to {last}; the first is"
-        f" {found[first]}, not {expected[first]}"
-    )
+    return difference(found, expected)

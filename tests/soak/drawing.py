@@ -24,6 +24,17 @@ class Case:
     """Gives a list with an array for each of the function's results."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    """A way to draw cases. Each family must list its `KINDS` in a file of `families/`."""
+
+    draw: collections.abc.Callable
+    share: int
+    """How often it comes up, relative to the others."""
+    rank: int
+    """Kinds take turns from the lowest rank up, which decides the case that a number names."""
+
+
 class Draw:
     """`kernel` makes the choices that decide what is compiled, and `data` makes the rest."""
 

@@ -16,7 +16,8 @@ import jax_gpumem as gm
 from jax_gpumem._card import HOPPER, Card
 from tests.helpers import ROOT, needs_cuda_tools, spec
 from tests.simulator.in_jax import only_without_a_gpu, simulate_launches
-from tests.soak import campaign, cases, memory, products, threads
+from tests.soak import campaign, cases, memory, threads
+from tests.soak.families import dense
 from tests.soak.guards import Guards
 
 pytestmark = needs_cuda_tools
@@ -55,7 +56,7 @@ def test_each_family_passes_on_the_card():
 
 
 def test_a_number_names_one_case_and_a_group_one_kernel():
-    assert cases.family_of(0) is products.matmul
+    assert cases.family_of(0) is dense.matmul
     first, again, next_one = (small(number) for number in (0, 0, 1))
     jax.tree.map(np.testing.assert_array_equal, first.arguments, again.arguments)
     assert first.arguments[0].shape != next_one.arguments[0].shape

@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_gpumem as gm
 from tests.contract import checks
-from tests.contract.ops import Op
+from tests.contract.op import Op
 from tests.contract.transformations import TRANSFORMATIONS
 from tests.helpers import (
     F32,

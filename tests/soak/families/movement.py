@@ -1,4 +1,4 @@
-"""Random cases of the ops that move, reduce or quantise data."""
+"""Random cases of the ops that move or reduce data."""
 
 import functools
 
@@ -6,10 +6,9 @@ import jax
 import numpy as np
 
 import jax_gpumem as gm
-from tests.fp8 import reference as fp8
 from tests.helpers import BF16, F16, F32
 from tests.movement.data import indices_around, random_bits, reduced_at
-from tests.soak.drawing import Case
+from tests.soak.drawing import Case, Kind
 
 _ANY_DTYPE = np.int8, np.uint16, BF16, F16, F32, np.int32
 
@@ -93,17 +92,11 @@ def scatter_reduce(draw):
     return Case(op, reduce, arguments, lambda: [reduced_at(*arguments, op)])
 
 
-def quantize(draw):
-    """The input is fp8 values times powers of two, and each block reaches the largest value."""
-    block, dtype = draw.pick(fp8.TENSOR, fp8.ROW, fp8.STRIP, fp8.TILE), draw.pick(BF16, F16, F32)
-    narrow, is_transposed = draw.pick(fp8.E4M3, fp8.E5M2), draw.pick(False, True)
-    shape = draw.row(700), draw.row(900)
-    values, scales = fp8.operand(shape, block, narrow, draw.seed())
-    values[:, ::128] = jax.numpy.finfo(narrow).max
-    x = fp8.dequantized(values, scales / 8, block).astype(dtype)
-    return Case(
-        f"{block}, {'transposed' if is_transposed else 'as stored'}",
-        lambda x: gm.quantize(x.T if is_transposed else x, block, narrow),
-        (x.T.copy() if is_transposed else x,),
-        lambda: [values, fp8.scales_of(x, block, narrow)],
-    )
+KINDS = [
+    Kind(copy, share=1, rank=12),
+    Kind(transpose, share=2, rank=13),
+    Kind(take, share=1, rank=14),
+    Kind(take_gradient, share=1, rank=15),
+    Kind(segment_sum, share=1, rank=16),
+    Kind(scatter_reduce, share=2, rank=17),
+]
