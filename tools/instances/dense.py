@@ -1,0 +1,43 @@
+"""Instances of the dense GEMMs."""
+
+import jax
+import jax.numpy as jnp
+
+from jax_gpumem import GemmConfig
+from jax_gpumem._card import Card
+from jax_gpumem._core.contraction import Contraction
+from jax_gpumem._epilogue.extraction import extract
+from jax_gpumem._gemm.arrangement import arrange
+from jax_gpumem._gemm.cuda import plan
+from jax_gpumem._gemm.cuda.finish_parts import FinishParts
+from jax_gpumem._gemm.fusion import Fusion, operand_stack
+
+# Each GEMM, and each of its schedules.
+_KERNELS = (
+    ("sm_90a", GemmConfig()),
+    ("sm_90a", GemmConfig(tile_n=128, ping_pong=True)),
+    ("sm_90a", GemmConfig(tile_m=16, cluster_k=2)),
+    ("sm_90a", GemmConfig(cluster_m=1, mma_sync=True)),
+    ("sm_100a", GemmConfig()),
+)
+_TEMPLATES = """
+namespace gpumem::kernels {
+template struct SumParts<BFloat16, 4, 128>;
+}
+template class gpumem::CopierChunkStore<gpumem::Dtype::BF16, 2>;
+"""
+
+
+def sources(card: Card) -> list[str]:
+    batched, dtype = Contraction((0, 1, 2), (0, 2, 3), (0, 1, 3)), jnp.dtype(jnp.bfloat16)
+    problem = arrange(batched, dict.fromkeys(range(4), 256), dtype, dtype)
+
+    def fusion(products: int) -> Fusion:
+        jaxpr = jax.make_jaxpr(lambda *xs: sum(xs))(*jnp.zeros(products), *jnp.zeros(2, dtype))
+        operands = problem.c, operand_stack(problem, (3,), dtype)
+        return Fusion(extract(jaxpr, products).expression, operands)
+
+    gemms = [plan(problem, config, card) for arch, config in _KERNELS if arch == card.arch]
+    gemms.append(plan(problem, GemmConfig(stages=3), card, fusion(2)))
+    gemms.append(FinishParts.after(plan(problem, GemmConfig(), card, fusion(1))))
+    return [*(x.source() for x in gemms), _TEMPLATES]
