@@ -43,7 +43,7 @@ class Case(abc.ABC):
     usage: ClassVar[str]
     """The form of the name, as shown to a user who mistypes one."""
     returned_whole: ClassVar[bool] = False
-    """Set where XLA would otherwise turn the op into a change of layout."""
+    """Whether a timed program returns every result, lest XLA make the op a change of layout."""
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
@@ -63,7 +63,7 @@ class Case(abc.ABC):
     def ours(self, implementation: Implementation | None, *inputs: jax.Array) -> Result: ...
 
     def unfused(self, implementation: Implementation | None, *inputs: jax.Array) -> Result:
-        """The same on our separate ops, which shows what fusing them gains."""
+        """The same work on our separate ops, which shows what fusing them gains."""
         raise NotApplicable
 
     @abc.abstractmethod
@@ -119,7 +119,7 @@ class Case(abc.ABC):
 
     @property
     def set_count(self) -> int:
-        """On how many sets of inputs one dispatch runs it."""
+        """The number of sets of inputs that one timed dispatch goes through."""
         return min(input_sets(self.flops, self.input_bytes, self.result_bytes), _MAX_SETS)
 
 

@@ -18,7 +18,7 @@ _PACKAGE = "_jax_gpumem_example_models"
 
 
 def example(module: str) -> ModuleType:
-    """From the copy of examples/models that is installed, or else from the checkout."""
+    """Imports a module of examples/models, from the installed copy or else the checkout."""
     folder = Path(__file__).resolve().with_name("_example_models")
     if not folder.is_dir():
         folder = folder.parents[2] / "examples" / "models"
@@ -77,7 +77,7 @@ class JaxRun:
 
 
 class TorchRun:
-    """It has the quarter of the card's memory that JAX does not preallocate."""
+    """PyTorch's run, in the quarter of the card's memory that JAX does not preallocate."""
 
     def __init__(self, model: Any, variables: Any, batches: Iterator[Any]) -> None:
         import torch

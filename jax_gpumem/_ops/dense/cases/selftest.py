@@ -18,7 +18,7 @@ def _is_blackwell(card: Card) -> bool:
 def _product(
     text: str, dtype: str, config: gm.GemmConfig | None = None, **sizes: int
 ) -> Comparisons:
-    """By default each CTA gets several tiles, the ring wraps, and every edge is ragged."""
+    """By default each CTA gets several tiles, reuses its stages, and meets partial tiles."""
     sizes = {"m": 3592, "n": 3592, "k": 584} | sizes
     shapes = (tuple(sizes[x] for x in letters) for letters in text.split("->")[0].split(","))
     a, b = (integers(shape, dtype, seed) for seed, shape in enumerate(shapes))

@@ -17,7 +17,7 @@ _LARGEST = float(jnp.finfo(jnp.float8_e4m3fn).max)
 
 @dataclasses.dataclass(frozen=True)
 class Scaled(Case):
-    """The inputs are both operands and their scales. PyTorch takes the left ones transposed."""
+    """The inputs are both operands, their scales, and the left scales transposed for PyTorch."""
 
     scaling: str
     m: int
