@@ -21,7 +21,7 @@ from jax_gpumem._errors import Obstacle, UnsupportedError
 from jax_gpumem._fusion.axes import fused_axes
 from jax_gpumem._fusion.operands import without_unit_axes
 from jax_gpumem._fusion.primitive import Epilogue, fused_p, result_dtype, run_unfused
-from jax_gpumem._fusion.product import Kernel, ProductOp
+from jax_gpumem._fusion.product import ProductKernel, ProductOp
 from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.fusion import Fusion, as_one_product, operand_stack
 from jax_gpumem._gemm.op import GemmOp
@@ -116,7 +116,7 @@ class Fused(GemmOp[Arrangement]):
         labels = _operand_labels(site)
         dtypes = [site.operands[1 + epilogue.products + leaf.source].dtype for leaf in found.leaves]
 
-        def kernel_for(expression: Expression) -> Kernel:
+        def kernel_for(expression: Expression) -> ProductKernel:
             if implementation == "pallas" and expression.products > 1:
                 raise Obstacle("the Pallas kernel makes one product")
             stacks = tuple(map(functools.partial(operand_stack, problem), labels, dtypes))

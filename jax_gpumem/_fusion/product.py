@@ -19,7 +19,7 @@ from jax_gpumem._gemm.op import GemmOp
 from jax_gpumem._options import Implementation
 
 
-class Kernel(NamedTuple):
+class ProductKernel(NamedTuple):
     run: Callable[..., list[jax.Array]]
     """Takes `lhs`, and lists of the `rhs`, the routing, and the epilogue's labelled operands."""
     problem: Arrangement
@@ -52,7 +52,7 @@ class ProductOp[Problem: Arrangement](GemmOp[Problem]):
         problem: Problem,
         card: Card,
         fusion: Fusion | None,
-    ) -> Kernel: ...
+    ) -> ProductKernel: ...
 
     @abc.abstractmethod
     def why_default(

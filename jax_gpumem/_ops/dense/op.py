@@ -18,7 +18,7 @@ from jax_gpumem._core.kernel_op import Plan
 from jax_gpumem._core.op import Site
 from jax_gpumem._core.request import Request
 from jax_gpumem._errors import Obstacle, UnsupportedError
-from jax_gpumem._fusion.product import Kernel, ProductOp
+from jax_gpumem._fusion.product import ProductKernel, ProductOp
 from jax_gpumem._gemm import support, tunings
 from jax_gpumem._gemm.against_xla import why_it_keeps_up
 from jax_gpumem._gemm.arrangement import Arrangement
@@ -121,7 +121,7 @@ class Dense(ProductOp[Arrangement]):
         problem: Arrangement,
         card: Card,
         fusion: Fusion | None,
-    ) -> Kernel:
+    ) -> ProductKernel:
         request, contraction = site.request, site.params["contraction"]
         if fusion is None:
             plain, problem, config = plan_kernel(
@@ -136,7 +136,7 @@ class Dense(ProductOp[Arrangement]):
                 return [run(plain, problem, contraction, lhs, *rhs)]
             return run_fused(fused, problem, contraction, lhs, rhs, operands, shape)
 
-        return Kernel(launch, problem, config, describe_copies(problem))
+        return ProductKernel(launch, problem, config, describe_copies(problem))
 
     def why_default(
         self, site: Site, problem: Arrangement, config: GemmConfig, card: Card, fused: bool

@@ -15,7 +15,7 @@ from jax_gpumem._core.define import define
 from jax_gpumem._core.op import Site
 from jax_gpumem._core.request import Request
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._fusion.product import Kernel, ProductOp
+from jax_gpumem._fusion.product import ProductKernel, ProductOp
 from jax_gpumem._gemm.against_xla import why_it_keeps_up
 from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
@@ -65,11 +65,11 @@ class Scaled(ProductOp[Arrangement]):
         problem: Arrangement,
         card: Card,
         fusion: Fusion | None,
-    ) -> Kernel:
+    ) -> ProductKernel:
         product = _product(site)
         gemm = cuda.plan(problem, product.scales(), site.request.config, card, fusion)
         notes = describe_copies(gemm.problem)
-        return Kernel(functools.partial(product.run, gemm), gemm.problem, gemm.config, notes)
+        return ProductKernel(functools.partial(product.run, gemm), gemm.problem, gemm.config, notes)
 
     def why_default(
         self, site: Site, problem: Arrangement, config: GemmConfig, card: Card, fused: bool

@@ -18,7 +18,7 @@ from jax_gpumem._core.define import define
 from jax_gpumem._core.op import Site
 from jax_gpumem._core.request import Request
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._fusion.product import Kernel, ProductOp
+from jax_gpumem._fusion.product import ProductKernel, ProductOp
 from jax_gpumem._gemm import cost
 from jax_gpumem._gemm.against_xla import (
     COPY_BYTE,
@@ -88,9 +88,9 @@ class Ragged(ProductOp[RaggedArrangement]):
         problem: RaggedArrangement,
         card: Card,
         fusion: Fusion | None,
-    ) -> Kernel:
+    ) -> ProductKernel:
         kernel = plan_kernel(site, implementation, problem, card, fusion)
-        return Kernel(kernel.run, problem, kernel.config, kernel.copies)
+        return ProductKernel(kernel.run, problem, kernel.config, kernel.copies)
 
     def why_default(
         self, site: Site, problem: RaggedArrangement, config: GemmConfig, card: Card, fused: bool

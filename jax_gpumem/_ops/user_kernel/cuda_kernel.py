@@ -63,7 +63,7 @@ def cuda_kernel(
 
     def current_revision() -> revision.Revision:
         code = given if isinstance(given, Source) else Source.read(given)
-        return revision.current(program.Program(code, folders, name, definitions, expression))
+        return revision.current(program.UserProgram(code, folders, name, definitions, expression))
 
     shape = LaunchShape.of(
         grid, block, cluster, 0 if isinstance(shared_bytes, str) else shared_bytes

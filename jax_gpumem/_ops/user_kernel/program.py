@@ -26,7 +26,7 @@ class Constant(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Program:
+class UserProgram:
     source: Source
     include_dirs: tuple[Path, ...]
     entry: str | None

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from jax_gpumem._cuda import compiler
 from jax_gpumem._ops.user_kernel import translation_unit
 from jax_gpumem._ops.user_kernel.outline import Outline
-from jax_gpumem._ops.user_kernel.program import Program, plain_name
+from jax_gpumem._ops.user_kernel.program import UserProgram, plain_name
 from jax_gpumem._ops.user_kernel.translation_unit import TranslationUnit
 from jax_gpumem._ops.user_kernel.watch import Watch
 
@@ -29,7 +29,7 @@ class Build(NamedTuple):
 class Revision:
     """A program and its builds. It is equal only to itself, so a new one misses JAX's caches."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: UserProgram) -> None:
         self._program = program
         self._builds: dict[tuple[str, ...], Build] = {}
         self.label = program.entry or _label(program)
@@ -51,21 +51,21 @@ class Revision:
 class _Latest:
     """Holds the newest revision of a program."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: UserProgram) -> None:
         self.revision = Revision(program)
 
 
 _latest = functools.lru_cache(maxsize=512)(_Latest)
 
 
-def current(program: Program) -> Revision:
+def current(program: UserProgram) -> Revision:
     latest = _latest(program)
     if not latest.revision.is_current():
         latest.revision = Revision(program)
     return latest.revision
 
 
-def _label(program: Program) -> str:
+def _label(program: UserProgram) -> str:
     outline = Outline([program.source.text])
     if outline.has_kernel() or "include" not in program.source.text:
         return outline.only_kernel()
@@ -73,7 +73,7 @@ def _label(program: Program) -> str:
     return program.source.file.stem.strip("<>")
 
 
-def _build(program: Program, flags: tuple[str, ...]) -> Build:
+def _build(program: UserProgram, flags: tuple[str, ...]) -> Build:
     now = time.time_ns()
     with translation_unit.read(program, flags) as unit:
         entry = program.entry or unit.outline.only_kernel()

@@ -11,7 +11,7 @@ from jax_gpumem._cuda import nvrtc, resources
 from jax_gpumem._ops.user_kernel import mirror, standard_headers
 from jax_gpumem._ops.user_kernel.files import Source
 from jax_gpumem._ops.user_kernel.outline import Outline
-from jax_gpumem._ops.user_kernel.program import Program
+from jax_gpumem._ops.user_kernel.program import UserProgram
 
 
 class TranslationUnit:
@@ -23,7 +23,7 @@ class TranslationUnit:
     """The user's own headers, by path."""
     outline: Outline
 
-    def __init__(self, program: Program, flags: tuple[str, ...], scratch: Path) -> None:
+    def __init__(self, program: UserProgram, flags: tuple[str, ...], scratch: Path) -> None:
         self.program, self._flags, self._scratch = program, flags, scratch
         standard = scratch / "standard"
         standard_headers.write(standard)
@@ -103,7 +103,7 @@ class TranslationUnit:
 
 
 @contextlib.contextmanager
-def read(program: Program, flags: tuple[str, ...]) -> Iterator[TranslationUnit]:
+def read(program: UserProgram, flags: tuple[str, ...]) -> Iterator[TranslationUnit]:
     """The unit can be compiled within the context."""
     with tempfile.TemporaryDirectory(prefix="jax_gpumem_") as scratch:
         yield TranslationUnit(program, flags, Path(scratch))
