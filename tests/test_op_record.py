@@ -48,9 +48,9 @@ class Blend(KernelOp):
             raise Obstacle("it takes only float32")
         return site.results[0].size or None
 
-    def plan(self, site, implementation, problem, card):
+    def plan(self, task):
         def why_default():
-            if problem < 64:
+            if task.problem < 64:
                 raise Obstacle("it is small")
             return "it is large"
 

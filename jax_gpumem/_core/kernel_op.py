@@ -29,6 +29,15 @@ from jax_gpumem._options import Implementation, Options, replace_options
 _EMPTY = "an empty array needs no kernel"
 
 
+class Task[Problem](NamedTuple):
+    """A site, and all that a kernel for it is planned from."""
+
+    site: Site
+    implementation: Implementation
+    problem: Problem
+    card: Card
+
+
 class Plan(NamedTuple):
     """A kernel that is ready to be traced."""
 
@@ -58,9 +67,7 @@ class KernelOp[Problem](Op, abc.ABC):
         """A kernel's view of the site, whatever the card. None if there is nothing to compute."""
 
     @abc.abstractmethod
-    def plan(
-        self, site: Site, implementation: Implementation, problem: Problem, card: Card
-    ) -> Plan: ...
+    def plan(self, task: Task[Problem]) -> Plan: ...
 
     def when_empty(self, site: Site) -> Function:
         return functools.partial(self.reference, request=site.request, **site.params)
@@ -125,7 +132,7 @@ class KernelOp[Problem](Op, abc.ABC):
             return Choice(named or "xla", _EMPTY, self.when_empty(site), keeps_types=True)
         if config is not None:
             self.check_config(config, card)
-        plan = self.plan(site, implementation, problem, card)
+        plan = self.plan(Task(site, implementation, problem, card))
         reason = (
             BY_NAME if named else plan.why_default() if config is None else "a config was given"
         )

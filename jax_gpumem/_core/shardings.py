@@ -1,11 +1,14 @@
-"""Reads and edits the shardings that types hold, on Explicit mesh axes."""
+"""Reads and edits what types hold of a mesh: Explicit shardings, and varying axes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.core import ShapedArray
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_gpumem._core.request import Request
 
 
 def explicit_sharding(aval: ShapedArray) -> NamedSharding | None:
@@ -32,3 +35,41 @@ def transposed_sharding(
         return None
     old = partitions(sharding, len(axes))
     return with_partitions(sharding, [old[axis] for axis in axes])
+
+
+def varying_alike(*operands: jax.Array) -> list[jax.Array]:
+    """Each varies over every mesh axis that any does, as a cotangent will."""
+    own = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    every = frozenset().union(*own)
+    return [
+        lax.pcast(x, tuple(every - y), to="varying") for x, y in zip(operands, own, strict=True)
+    ]
+
+
+def can_use_auto_axes(request: Request, out_sharding: Any) -> bool:
+    """Whether `in_auto_axes` can give this result, and a kernel could gain by that."""
+    if request.implementation == "xla":
+        return False
+    if not isinstance(out_sharding, NamedSharding | PartitionSpec):
+        return False
+    spec = out_sharding.spec if isinstance(out_sharding, NamedSharding) else out_sharding
+    return bool(_explicit_axes(out_sharding)) and not spec.unreduced
+
+
+def in_auto_axes(
+    function: Callable[..., jax.Array], out_sharding: NamedSharding | PartitionSpec, *operands: Any
+) -> jax.Array:
+    """For a function whose steps have no sharding that JAX could name, so XLA is to find one."""
+
+    def of_arrays(arrays: dict[int, jax.Array]) -> jax.Array:
+        return function(*(arrays.get(i, x) for i, x in enumerate(operands)))
+
+    arrays = {i: x for i, x in enumerate(operands) if isinstance(x, jax.Array)}
+    axes = _explicit_axes(out_sharding)
+    return jax.sharding.auto_axes(of_arrays, axes=axes, out_sharding=out_sharding)(arrays)
+
+
+def _explicit_axes(sharding: NamedSharding | PartitionSpec) -> tuple[str, ...]:
+    if isinstance(sharding, NamedSharding):
+        return sharding.mesh.explicit_axes
+    return jax.sharding.get_abstract_mesh().explicit_axes

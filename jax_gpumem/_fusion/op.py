@@ -14,14 +14,14 @@ from jax_gpumem._card import Card
 from jax_gpumem._core.choice import Choice, Function
 from jax_gpumem._core.contraction import Labels
 from jax_gpumem._core.define import define
-from jax_gpumem._core.kernel_op import Plan
+from jax_gpumem._core.kernel_op import Plan, Task
 from jax_gpumem._core.op import Site
 from jax_gpumem._epilogue.expression import FLOATS, Expression
 from jax_gpumem._errors import Obstacle, UnsupportedError
 from jax_gpumem._fusion.axes import fused_axes
 from jax_gpumem._fusion.operands import without_unit_axes
 from jax_gpumem._fusion.primitive import Epilogue, fused_p, result_dtype, run_unfused
-from jax_gpumem._fusion.product import ProductKernel, ProductOp
+from jax_gpumem._fusion.product import ProductKernel, ProductOp, Stores
 from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.fusion import Fusion, as_one_product, operand_stack
 from jax_gpumem._gemm.op import GemmOp
@@ -98,15 +98,14 @@ class Fused(GemmOp[Arrangement]):
         # A kernel stores all its results in one float type. Each of those holds any 8-bit integer.
         is_wide = any(x.dtype not in FLOATS and x.dtype.itemsize > 1 for x in site.results)
         stored_as = jnp.dtype(jnp.float32) if is_wide else site.params["dtype"]
-        alone, labels = _product(site, 0), _operand_labels(site)
-        problem = site.params["product"].problem(alone, implementation, stored_as, labels)
+        stores = Stores(stored_as, _operand_labels(site))
+        problem = site.params["product"].problem(_product(site, 0), implementation, stores)
         if problem is not None and problem.is_symbolic:
             raise Obstacle("the shapes are symbolic, and an epilogue's operands need fixed strides")
         return problem
 
-    def plan(
-        self, site: Site, implementation: Implementation, problem: Arrangement, card: Card
-    ) -> Plan:
+    def plan(self, task: Task[Arrangement]) -> Plan:
+        site, implementation, problem, _ = task
         epilogue: Epilogue = site.params["epilogue"]
         product: ProductOp[Arrangement] = site.params["product"]
         request, alone, found = site.request, _product(site, 0), epilogue.extraction
@@ -120,7 +119,7 @@ class Fused(GemmOp[Arrangement]):
             if implementation == "pallas" and expression.products > 1:
                 raise Obstacle("the Pallas kernel makes one product")
             stacks = tuple(map(functools.partial(operand_stack, problem), labels, dtypes))
-            return product.kernel(alone, implementation, problem, card, Fusion(expression, stacks))
+            return product.kernel(task._replace(site=alone), Fusion(expression, stacks))
 
         note, expression = "", found.expression.with_results_as_floats()
         second: Choice | None = None
@@ -139,7 +138,9 @@ class Fused(GemmOp[Arrangement]):
 
         def why_default() -> str:
             whole = as_one_product(problem, 1 if second else epilogue.products)
-            return product.why_default(alone, whole, kernel.config, card, fused=True)
+            return product.why_default(
+                task._replace(site=alone, problem=whole), kernel.config, fused=True
+            )
 
         def function(lhs: jax.Array, *rest: jax.Array) -> list[jax.Array]:
             rhs, sources = rest[: epilogue.products], rest[epilogue.products :]

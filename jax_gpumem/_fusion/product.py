@@ -10,13 +10,23 @@ import numpy as np
 
 from jax_gpumem._card import Card
 from jax_gpumem._core.contraction import Labels
-from jax_gpumem._core.kernel_op import Plan
+from jax_gpumem._core.kernel_op import Plan, Task
 from jax_gpumem._core.op import Site
+from jax_gpumem._gemm.against_xla import why_it_keeps_up
 from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.fusion import Fusion
 from jax_gpumem._gemm.op import GemmOp
 from jax_gpumem._options import Implementation
+
+
+class Stores(NamedTuple):
+    """What an epilogue changes in a product's arrangement."""
+
+    dtype: np.dtype
+    """The dtype in which the kernel stores results."""
+    apart: Sequence[Labels]
+    """The axes of each of the epilogue's operands."""
 
 
 class ProductKernel(NamedTuple):
@@ -36,46 +46,31 @@ class ProductOp[Problem: Arrangement](GemmOp[Problem]):
 
     @abc.abstractmethod
     def problem(
-        self,
-        site: Site,
-        implementation: Implementation,
-        stored_as: np.dtype | None = None,
-        apart: Sequence[Labels] = (),
-    ) -> Problem | None:
-        """An epilogue's results are `stored_as` a dtype. Its operands have the axes `apart`."""
+        self, site: Site, implementation: Implementation, stores: Stores | None = None
+    ) -> Problem | None: ...
 
     @abc.abstractmethod
-    def kernel(
-        self,
-        site: Site,
-        implementation: Implementation,
-        problem: Problem,
-        card: Card,
-        fusion: Fusion | None,
-    ) -> ProductKernel: ...
-
-    @abc.abstractmethod
-    def why_default(
-        self, site: Site, problem: Problem, config: GemmConfig, card: Card, fused: bool
-    ) -> str:
-        """As in `Plan`."""
+    def kernel(self, task: Task[Problem], fusion: Fusion | None) -> ProductKernel: ...
 
     @abc.abstractmethod
     def result_labels(self, site: Site) -> Labels: ...
 
-    @abc.abstractmethod
-    def routing_count(self, params: dict[str, Any]) -> int: ...
+    def routing_count(self, params: dict[str, Any]) -> int:
+        return 0
 
-    def plan(
-        self, site: Site, implementation: Implementation, problem: Problem, card: Card
-    ) -> Plan:
-        kernel = self.kernel(site, implementation, problem, card, None)
+    def why_default(self, task: Task[Any], config: GemmConfig, fused: bool) -> str:
+        """As in `Plan`."""
+        plain_dtype = task.site.request.plain_dtype
+        return why_it_keeps_up(task.problem, config, task.card, fused, plain_dtype)
+
+    def plan(self, task: Task[Problem]) -> Plan:
+        kernel = self.kernel(task, None)
 
         def function(lhs: jax.Array, rhs: jax.Array, *routing: jax.Array) -> jax.Array:
             return kernel.run(lhs, [rhs], routing, ())[0]
 
-        planned: Any = kernel.problem
-        why = functools.partial(self.why_default, site, planned, kernel.config, card, fused=False)
+        planned = Task(task.site, task.implementation, kernel.problem, task.card)
+        why = functools.partial(self.why_default, planned, kernel.config, fused=False)
         return Plan(function, why, kernel.config, kernel.notes)
 
     def admit_fused(self, site: Site, card: Card) -> None:

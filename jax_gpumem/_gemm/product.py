@@ -10,21 +10,7 @@ from jax_gpumem._core.contraction import Contraction, Labels, Size, permutation
 from jax_gpumem._gemm.arrangement import Arrangement, Stack
 from jax_gpumem._gemm.fusion import operand_stack
 
-PlainKernel = Callable[[jax.Array, jax.Array], jax.Array]
 FusedKernel = Callable[..., list[jax.Array]]
-
-
-def run(
-    kernel: PlainKernel,
-    problem: Arrangement,
-    contraction: Contraction,
-    lhs: jax.Array,
-    rhs: jax.Array,
-) -> jax.Array:
-    """Runs `kernel`. Where the arrangement copies nothing, XLA turns the rest into bitcasts."""
-    sizes = contraction.sizes(lhs.shape, rhs.shape)
-    result = kernel(*to_stacks(problem, contraction, lhs, rhs))
-    return _from_stack(result, problem.c, contraction.out, sizes)
 
 
 def to_stacks(
@@ -44,7 +30,10 @@ def run_fused(
     operands: Sequence[tuple[jax.Array, Labels]],
     result_shape: Sequence[Size],
 ) -> list[jax.Array]:
-    """Like `run`, with an `rhs` for each product, and the epilogue's operands with their axes."""
+    """Takes an `rhs` for each product, and any epilogue's operands with their axes.
+
+    Where the arrangement copies nothing, XLA turns all but the kernel into bitcasts.
+    """
     sizes = dict(zip(contraction.out, result_shape, strict=True))
     matrices = [(lhs, contraction.lhs), *((x, contraction.rhs) for x in rhs)]
     a, *b = reversed(matrices) if problem.swapped else matrices

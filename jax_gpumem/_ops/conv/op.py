@@ -11,7 +11,7 @@ from jax_gpumem._card import HOPPER, Card
 from jax_gpumem._core.choice import Choice
 from jax_gpumem._core.contraction import Side
 from jax_gpumem._core.define import define
-from jax_gpumem._core.kernel_op import Plan
+from jax_gpumem._core.kernel_op import Plan, Task
 from jax_gpumem._core.op import Site
 from jax_gpumem._core.request import Request
 from jax_gpumem._errors import Obstacle
@@ -68,9 +68,8 @@ class Conv(GemmOp[ConvArrangement]):
         sides, types = (*operand_sides(result), result), (*site.operands, *site.results)
         return arrange(site.params["convolution"], result, dict(zip(sides, types, strict=True)))
 
-    def plan(
-        self, site: Site, implementation: Implementation, problem: ConvArrangement, card: Card
-    ) -> Plan:
+    def plan(self, task: Task[ConvArrangement]) -> Plan:
+        site, _, problem, card = task
         (out,), priced = site.results, planner.plan(problem, site.request.config, card)
         kernel = HopperConv(problem, priced.config, card, parts=priced.parts)
 

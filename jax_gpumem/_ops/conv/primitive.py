@@ -18,8 +18,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax_gpumem._core.contraction import DEFAULT_PRECISION, Side
 from jax_gpumem._core.looped_vmap import in_a_loop
 from jax_gpumem._core.request import Request
-from jax_gpumem._core.shardings import explicit_sharding
-from jax_gpumem._core.varying import varying_alike
+from jax_gpumem._core.shardings import explicit_sharding, varying_alike
 
 
 @dataclasses.dataclass(frozen=True)

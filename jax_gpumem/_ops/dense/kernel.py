@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 from jax.core import ShapedArray
 
-from jax_gpumem._card import Card
 from jax_gpumem._core.contraction import Contraction, Labels, Size
-from jax_gpumem._core.request import Request
+from jax_gpumem._core.kernel_op import Task
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import arrangement, cuda, support
 from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.fusion import Fusion
-from jax_gpumem._gemm.product import FusedKernel, PlainKernel
+from jax_gpumem._gemm.product import FusedKernel
 from jax_gpumem._options import Implementation
 
 
@@ -83,33 +82,18 @@ class Product:
 
 
 def plan_kernel(
-    implementation: Implementation,
-    problem: Arrangement,
-    config: GemmConfig | None,
-    card: Card,
-    interpret: bool = False,
-) -> tuple[PlainKernel, Arrangement, GemmConfig]:
+    task: Task[Arrangement], fusion: Fusion | None
+) -> tuple[FusedKernel, Arrangement, GemmConfig]:
     """The kernel, the arrangement that it takes, and its completed config."""
+    site, implementation, problem, card = task
     if implementation == "cuda":
-        gemm = cuda.plan(problem, config, card)
-        return gemm, gemm.problem, gemm.config
+        gemm = cuda.plan(problem, site.request.config, card, fusion)
+        if fusion is None:
+            return lambda a, b: [gemm(a, b)], gemm.problem, gemm.config
+        return functools.partial(cuda.run_fused, gemm), problem, gemm.config
     from jax_gpumem._ops.dense.pallas import gemm as pallas  # Late: Pallas is slow to import.
 
-    config = pallas.plan(problem, config, card, interpret)
-    return functools.partial(pallas.gemm, problem, config), problem, config
-
-
-def plan_fused_kernel(
-    implementation: Implementation,
-    problem: Arrangement,
-    request: Request,
-    card: Card,
-    fusion: Fusion,
-) -> tuple[FusedKernel, GemmConfig]:
-    if implementation == "cuda":
-        gemm = cuda.plan(problem, request.config, card, fusion)
-        return functools.partial(cuda.run_fused, gemm), gemm.config
-    from jax_gpumem._ops.dense.pallas import gemm as pallas  # Late: Pallas is slow to import.
-
-    config = pallas.plan(problem, request.config, card, request.interpret, fusion)
-    return functools.partial(pallas.fused_gemm, problem, config, fusion), config
+    config = pallas.plan(problem, site.request.config, card, site.request.interpret, fusion)
+    if fusion is None:
+        return lambda a, b: [pallas.gemm(problem, config, a, b)], problem, config
+    return functools.partial(pallas.fused_gemm, problem, config, fusion), problem, config

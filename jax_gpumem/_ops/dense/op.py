@@ -7,29 +7,26 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jax_gpumem._card import Card
 from jax_gpumem._core.choice import check_has_tma, check_measured
 from jax_gpumem._core.contraction import Contraction, Labels
 from jax_gpumem._core.define import define
-from jax_gpumem._core.kernel_op import Plan
+from jax_gpumem._core.kernel_op import Plan, Task
 from jax_gpumem._core.op import Site
 from jax_gpumem._core.request import Request
 from jax_gpumem._errors import Obstacle, UnsupportedError
-from jax_gpumem._fusion.product import ProductKernel, ProductOp
+from jax_gpumem._fusion.product import ProductKernel, ProductOp, Stores
 from jax_gpumem._gemm import support, tunings
-from jax_gpumem._gemm.against_xla import why_it_keeps_up
 from jax_gpumem._gemm.arrangement import Arrangement
-from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.fusion import Fusion
 from jax_gpumem._gemm.op import numerics_for_policy
-from jax_gpumem._gemm.product import describe_copies, run, run_fused
+from jax_gpumem._gemm.product import describe_copies, run_fused
 from jax_gpumem._gemm.tunings import Tuning
 from jax_gpumem._ops.dense import rewrite
 from jax_gpumem._ops.dense.axes import dot_axes
-from jax_gpumem._ops.dense.kernel import Product, plan_fused_kernel, plan_kernel
+from jax_gpumem._ops.dense.kernel import Product, plan_kernel
 from jax_gpumem._ops.dense.primitive import batched_parameters, dot_p, xla_dot
 from jax_gpumem._ops.dense.tuning import DenseSearch
 from jax_gpumem._options import Implementation
@@ -85,69 +82,37 @@ class Dense(ProductOp[Arrangement]):
             check_measured(card)
 
     def problem(
-        self,
-        site: Site,
-        implementation: Implementation,
-        stored_as: np.dtype | None = None,
-        apart: Sequence[Labels] = (),
+        self, site: Site, implementation: Implementation, stores: Stores | None = None
     ) -> Arrangement | None:
-        problem = _stored_product(site).arranged(implementation, stored_as, apart)
-        is_fused_cuda = stored_as is not None and implementation == "cuda"
+        problem = _stored_product(site).arranged(implementation, *stores or ())
+        is_fused_cuda = stores is not None and implementation == "cuda"
         return problem.with_result_unpadded() if problem and is_fused_cuda else problem
 
-    def plan(
-        self, site: Site, implementation: Implementation, problem: Arrangement, card: Card
-    ) -> Plan:
+    def plan(self, task: Task[Arrangement]) -> Plan:
         """Plans a product that has no epilogue, with the config that `autotune` found, if any."""
+        site, implementation, problem, card = task
         request, tuning = site.request, _tuning(site, implementation, card)
         rounds_first = implementation == "pallas" and problem.a.dtype == jnp.float32
         if request.implementation is None:
             _check_default_may_run(site, card, tuning, rounds_first)
-        if tuning:
-            site = dataclasses.replace(
-                site, request=dataclasses.replace(request, config=tuning.config)
-            )
-        plan = super().plan(site, implementation, problem, card)
+        tuned = dataclasses.replace(request, config=tuning.config) if tuning else request
+        plan = super().plan(task._replace(site=dataclasses.replace(site, request=tuned)))
         notes = f"; {tuning}" if tuning and request.implementation else ""
         notes += plan.notes + "; both operands are copied to round them" * rounds_first
-        return plan._replace(
-            notes=notes, why_default=tuning.__str__ if tuning else plan.why_default
-        )
+        why_default = tuning.__str__ if tuning else plan.why_default
+        return plan._replace(notes=notes, why_default=why_default)
 
-    def kernel(
-        self,
-        site: Site,
-        implementation: Implementation,
-        problem: Arrangement,
-        card: Card,
-        fusion: Fusion | None,
-    ) -> ProductKernel:
-        request, contraction = site.request, site.params["contraction"]
-        if fusion is None:
-            plain, problem, config = plan_kernel(
-                implementation, problem, request.config, card, request.interpret
-            )
-        else:
-            fused, config = plan_fused_kernel(implementation, problem, request, card, fusion)
-        shape = site.results[0].shape
+    def kernel(self, task: Task[Arrangement], fusion: Fusion | None) -> ProductKernel:
+        kernel, problem, config = plan_kernel(task, fusion)
+        contraction, shape = task.site.params["contraction"], task.site.results[0].shape
 
         def launch(lhs: jax.Array, rhs: Any, _routing: Any, operands: Any) -> list[jax.Array]:
-            if fusion is None:
-                return [run(plain, problem, contraction, lhs, *rhs)]
-            return run_fused(fused, problem, contraction, lhs, rhs, operands, shape)
+            return run_fused(kernel, problem, contraction, lhs, rhs, operands, shape)
 
         return ProductKernel(launch, problem, config, describe_copies(problem))
 
-    def why_default(
-        self, site: Site, problem: Arrangement, config: GemmConfig, card: Card, fused: bool
-    ) -> str:
-        return why_it_keeps_up(problem, config, card, fused, site.request.plain_dtype)
-
     def result_labels(self, site: Site) -> Labels:
         return site.params["contraction"].out
-
-    def routing_count(self, params: dict[str, Any]) -> int:
-        return 0
 
     def batcher(self, params: dict[str, Any]) -> Callable[..., Any]:
         def batch(axis_data: Any, operands: Sequence[jax.Array], axes: Sequence[int | None]) -> Any:

@@ -13,9 +13,8 @@ from jax.core import max_dim
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_gpumem._core.arguments import array_like, dtype_of
-from jax_gpumem._core.auto_axes import in_auto_axes
 from jax_gpumem._core.request import Request
-from jax_gpumem._core.varying import varying_alike
+from jax_gpumem._core.shardings import in_auto_axes, varying_alike
 from jax_gpumem._fusion.api import check_callable, fuse_tree
 from jax_gpumem._fusion.primitive import Products
 from jax_gpumem._gemm.config import GemmConfig

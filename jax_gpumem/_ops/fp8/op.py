@@ -5,18 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
-from jax_gpumem._card import Card
 from jax_gpumem._core.contraction import Labels
 from jax_gpumem._core.define import define
+from jax_gpumem._core.kernel_op import Task
 from jax_gpumem._core.op import Site
 from jax_gpumem._core.request import Request
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._fusion.product import ProductKernel, ProductOp
-from jax_gpumem._gemm.against_xla import why_it_keeps_up
+from jax_gpumem._fusion.product import ProductKernel, ProductOp, Stores
 from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.fusion import Fusion
@@ -48,35 +46,22 @@ class Scaled(ProductOp[Arrangement]):
         return [result_type(*operands, **params)]
 
     def problem(
-        self,
-        site: Site,
-        implementation: Implementation,
-        stored_as: np.dtype | None = None,
-        apart: Sequence[Labels] = (),
+        self, site: Site, implementation: Implementation, stores: Stores | None = None
     ) -> Arrangement | None:
         if implementation == "pallas":
             raise Obstacle("there is no Pallas kernel for fp8")
-        return _product(site).arranged(site.results[0].dtype if stored_as is None else stored_as)
+        return _product(site).arranged((stores or site.results[0]).dtype)
 
-    def kernel(
-        self,
-        site: Site,
-        implementation: Implementation,
-        problem: Arrangement,
-        card: Card,
-        fusion: Fusion | None,
-    ) -> ProductKernel:
-        product = _product(site)
-        gemm = cuda.plan(problem, product.scales(), site.request.config, card, fusion)
+    def kernel(self, task: Task[Arrangement], fusion: Fusion | None) -> ProductKernel:
+        product, config = _product(task.site), task.site.request.config
+        gemm = cuda.plan(task.problem, product.scales(), config, task.card, fusion)
         notes = describe_copies(gemm.problem)
         return ProductKernel(functools.partial(product.run, gemm), gemm.problem, gemm.config, notes)
 
-    def why_default(
-        self, site: Site, problem: Arrangement, config: GemmConfig, card: Card, fused: bool
-    ) -> str:
-        if any(_product(site).scales()):
+    def why_default(self, task: Task[Any], config: GemmConfig, fused: bool) -> str:
+        if any(_product(task.site).scales()):
             return "XLA would first multiply the values by their scales"
-        return why_it_keeps_up(problem, config, card, fused, site.request.plain_dtype)
+        return super().why_default(task, config, fused)
 
     def result_labels(self, site: Site) -> Labels:
         return _product(site).contraction.out

@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching
 from jax_gpumem._core.define import define
 from jax_gpumem._core.op import Op
 from jax_gpumem._core.request import Request
-from jax_gpumem._core.varying import varying_alike
+from jax_gpumem._core.shardings import varying_alike
 from jax_gpumem._gemm.op import as_dot_general
 from jax_gpumem._ops.fp8.primitive import Scaling, scaled_p
 from jax_gpumem._ops.fp8.quantize import quantize_p

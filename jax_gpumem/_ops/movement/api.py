@@ -13,8 +13,8 @@ from jax.extend.core import concrete_or_error
 from jax.typing import ArrayLike
 
 from jax_gpumem._core.arguments import check_array, check_static, static_integer
-from jax_gpumem._core.auto_axes import can_use_auto_axes, in_auto_axes
 from jax_gpumem._core.request import Request
+from jax_gpumem._core.shardings import can_use_auto_axes, in_auto_axes
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._ops.movement import indexed
 from jax_gpumem._ops.movement.indexed.reference import is_narrow_float

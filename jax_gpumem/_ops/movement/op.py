@@ -4,8 +4,7 @@ import abc
 
 import jax
 
-from jax_gpumem._card import Card
-from jax_gpumem._core.kernel_op import KernelOp, Plan
+from jax_gpumem._core.kernel_op import KernelOp, Plan, Task
 from jax_gpumem._core.op import Site
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._options import Implementation
@@ -25,5 +24,5 @@ class MovementOp(KernelOp[Plan]):
                 raise Obstacle(f"the elements of {array.dtype} are not plain whole bytes")
         return self.plan_for_any_card(site, implementation)
 
-    def plan(self, site: Site, implementation: Implementation, problem: Plan, card: Card) -> Plan:
-        return problem
+    def plan(self, task: Task[Plan]) -> Plan:
+        return task.problem

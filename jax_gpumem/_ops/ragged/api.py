@@ -9,9 +9,9 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_gpumem._core.arguments import array_like, dtype_of, static_integer
-from jax_gpumem._core.auto_axes import can_use_auto_axes, in_auto_axes
 from jax_gpumem._core.contraction import DEFAULT_PRECISION, Side
 from jax_gpumem._core.request import Request
+from jax_gpumem._core.shardings import can_use_auto_axes, in_auto_axes
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.op import gemm_request

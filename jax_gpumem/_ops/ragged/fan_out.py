@@ -16,7 +16,7 @@ from jax_gpumem._core.contraction import Side
 from jax_gpumem._core.define import define
 from jax_gpumem._core.looped_vmap import batch_in_a_loop
 from jax_gpumem._core.op import Op
-from jax_gpumem._core.varying import varying_alike
+from jax_gpumem._core.shardings import varying_alike
 from jax_gpumem._ops.ragged.forms import Form
 from jax_gpumem._ops.ragged.primitive import (
     as_jax_product,

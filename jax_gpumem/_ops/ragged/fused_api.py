@@ -5,7 +5,7 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_gpumem._core.varying import varying_alike
+from jax_gpumem._core.shardings import varying_alike
 from jax_gpumem._fusion.api import accumulator_dtype, check_callable, fuse_tree, gate_and_up
 from jax_gpumem._fusion.primitive import Products
 from jax_gpumem._gemm.config import GemmConfig

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jax_gpumem._card import Card
 from jax_gpumem._core.contraction import Contraction, Labels, Side
+from jax_gpumem._core.kernel_op import Task
 from jax_gpumem._core.op import Site
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import support
 from jax_gpumem._gemm.arrangement import SWIZZLE_ATOM, TMA_GRANULE
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.fusion import Fusion
-from jax_gpumem._gemm.product import FusedKernel, describe_copies, run, run_fused, to_stacks
+from jax_gpumem._gemm.product import FusedKernel, describe_copies, run_fused, to_stacks
 from jax_gpumem._ops.ragged import cuda, planner
 from jax_gpumem._ops.ragged.planner import RaggedArrangement
 from jax_gpumem._ops.ragged.primitive import with_rows_gathered
@@ -23,7 +23,7 @@ from jax_gpumem._options import Implementation
 
 
 def arranged(
-    site: Site, implementation: Implementation, stored_as: np.dtype | None
+    site: Site, implementation: Implementation, stored_as: np.dtype
 ) -> RaggedArrangement | None:
     """A kernel's view of the product, or None if it is empty and needs no kernel.
 
@@ -43,7 +43,7 @@ def arranged(
     is_cuda = implementation == "cuda"
     gathers = is_cuda and indexed is not Side.OUT and dtype.itemsize == 2
     problem = planner.arrange(
-        *(form, sizes, dtype, out.dtype if stored_as is None else stored_as),
+        *(form, sizes, dtype, stored_as),
         granule=TMA_GRANULE if is_cuda else SWIZZLE_ATOM,
         gathered=indexed if gathers else None,
     )
@@ -93,19 +93,14 @@ class RaggedKernel(NamedTuple):
         contraction = _contraction_of(problem)
         stacks = to_stacks(problem, contraction, *first)
 
-        def kernel(*second: jax.Array) -> jax.Array:
-            return self.launch(*stacks, *second, sizes)[0]
+        def kernel(*second: jax.Array) -> list[jax.Array]:
+            return self.launch(*stacks, *second, sizes)
 
-        return run(kernel, problem, contraction, lhs, rhs)
+        return run_fused(kernel, problem, contraction, lhs, [rhs], (), problem.c.unpadded_shape)[0]
 
 
-def plan_kernel(
-    site: Site,
-    implementation: Implementation,
-    problem: RaggedArrangement,
-    card: Card,
-    fusion: Fusion | None = None,
-) -> RaggedKernel:
+def plan_kernel(task: Task[RaggedArrangement], fusion: Fusion | None) -> RaggedKernel:
+    site, implementation, problem, card = task
     request, side = site.request, site.params["indexed"]
     if implementation == "cuda":
         gemm = cuda.plan(problem, request.config, card, fusion)

@@ -8,17 +8,16 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.core import ShapedArray
 
-from jax_gpumem._card import Card
 from jax_gpumem._core.choice import Choice, card_to_compile_for
 from jax_gpumem._core.contraction import Labels, Side
 from jax_gpumem._core.define import define
+from jax_gpumem._core.kernel_op import Task
 from jax_gpumem._core.op import Site
 from jax_gpumem._core.request import Request
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._fusion.product import ProductKernel, ProductOp
+from jax_gpumem._fusion.product import ProductKernel, ProductOp, Stores
 from jax_gpumem._gemm import cost
 from jax_gpumem._gemm.against_xla import (
     COPY_BYTE,
@@ -73,29 +72,17 @@ class Ragged(ProductOp[RaggedArrangement]):
         return super().choose(site)
 
     def problem(
-        self,
-        site: Site,
-        implementation: Implementation,
-        stored_as: np.dtype | None = None,
-        apart: Sequence[Labels] = (),
+        self, site: Site, implementation: Implementation, stores: Stores | None = None
     ) -> RaggedArrangement | None:
-        return arranged(site, implementation, stored_as)
+        return arranged(site, implementation, (stores or site.results[0]).dtype)
 
-    def kernel(
-        self,
-        site: Site,
-        implementation: Implementation,
-        problem: RaggedArrangement,
-        card: Card,
-        fusion: Fusion | None,
-    ) -> ProductKernel:
-        kernel = plan_kernel(site, implementation, problem, card, fusion)
-        return ProductKernel(kernel.run, problem, kernel.config, kernel.copies)
+    def kernel(self, task: Task[RaggedArrangement], fusion: Fusion | None) -> ProductKernel:
+        kernel = plan_kernel(task, fusion)
+        return ProductKernel(kernel.run, task.problem, kernel.config, kernel.copies)
 
-    def why_default(
-        self, site: Site, problem: RaggedArrangement, config: GemmConfig, card: Card, fused: bool
-    ) -> str:
+    def why_default(self, task: Task[Any], config: GemmConfig, fused: bool) -> str:
         """XLA makes a masked copy of the rows for each group, and multiplies them all."""
+        problem, card = task.problem, task.card
         masking = cost.LAUNCH + problem.a.nbytes * problem.batch_size * COPY_BYTE / 2
         theirs = masking + perfect_time(problem, card)
         check_worth_compiling(theirs)
@@ -131,7 +118,7 @@ def _choose_for_terms(site: Site) -> Choice:
     problem = RAGGED.problem(alone, "cuda") if first.implementation == "cuda" else None
     if is_joined and problem is not None:
         problem = dataclasses.replace(problem, terms=2)
-        kernel = plan_kernel(alone, "cuda", problem, card_to_compile_for(site.target))
+        kernel = plan_kernel(Task(alone, "cuda", problem, card_to_compile_for(site.target)), None)
         reason = f"{first.reason}; it adds two products"
         return Choice("cuda", reason, kernel.run_terms, kernel.config)
 

@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching
 from jax_gpumem._core.contraction import Side
 from jax_gpumem._core.looped_vmap import batch_in_a_loop
 from jax_gpumem._core.request import Request
-from jax_gpumem._core.varying import varying_alike
+from jax_gpumem._core.shardings import varying_alike
 from jax_gpumem._gemm.op import as_dot_general, numerics_for_policy
 from jax_gpumem._ops.movement.indexed import reference
 from jax_gpumem._ops.movement.indexing import Indexing

@@ -13,9 +13,8 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from jax_gpumem._core.auto_axes import can_use_auto_axes, in_auto_axes
 from jax_gpumem._core.request import Request
-from jax_gpumem._core.varying import varying_alike
+from jax_gpumem._core.shardings import can_use_auto_axes, in_auto_axes, varying_alike
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._ops.movement.indexed import reference
 from jax_gpumem._ops.movement.indexing import Indexing, ReduceOp
