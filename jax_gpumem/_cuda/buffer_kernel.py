@@ -7,7 +7,6 @@ import struct
 from collections.abc import Sequence
 
 import jax
-import numpy as np
 
 from jax_gpumem._cuda.entry_point import Argument, EntryPoint, grid_constant
 from jax_gpumem._cuda.launch import Bytes, Launch, Pointer
@@ -17,7 +16,7 @@ MAX_VECTOR_BYTES = 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Kernel:
+class BufferKernel:
     """A class in ffi/kernels/ whose `run` takes its inputs, its outputs, and a `Shape`."""
 
     header: str
@@ -79,10 +78,6 @@ def ceil_div(a: int, b: int) -> int:
 def widest_vector(row_bytes: int) -> int:
     """In bytes. XLA aligns every buffer to at least 16."""
     return math.gcd(row_bytes, MAX_VECTOR_BYTES)
-
-
-def unsigned(size: int) -> np.dtype:
-    return np.dtype(f"u{size}")
 
 
 def divisor(value: int) -> tuple[int, ...]:

@@ -335,7 +335,7 @@ def test_our_own_approximations_are_within_a_few_ulp(tmp_path):
 )
 def test_tanh_is_shortened_only_where_small_values_are_lost_anyway(fn, is_short):
     source = function_source(expression_of(fn), F32)
-    assert ("tanh_beside_one" in source, "tanhf" in source) == (is_short, not is_short)
+    assert ("fast_tanh" in source, "tanhf" in source) == (is_short, not is_short)
 
 
 def test_the_short_tanh_is_within_three_ulp_of_one(tmp_path):

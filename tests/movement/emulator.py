@@ -39,7 +39,7 @@ class Emulator:
             partial.replace(output)  # Another worker may be building it too.
 
     def launch(self, kernel, *inputs, out, on_launch):
-        """Takes the place of `Kernel.__call__`."""
+        """Takes the place of `BufferKernel.__call__`."""
         program = self.build(kernel, len(inputs) + 1)
         result = jax.ShapeDtypeStruct(out.shape, out.dtype)
 

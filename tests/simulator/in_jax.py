@@ -14,7 +14,7 @@ from jax_gpumem._card import HOPPER, Card
 from jax_gpumem._core import define
 from jax_gpumem._core.target import Target, target_of
 from jax_gpumem._cuda import compiler, launcher
-from jax_gpumem._cuda.buffer_kernel import Kernel
+from jax_gpumem._cuda.buffer_kernel import BufferKernel
 from jax_gpumem._cuda.launch import Launch
 from tests.movement.emulator import emulator
 from tests.simulator import simulate
@@ -65,7 +65,7 @@ def simulated_hopper():
 
     with pytest.MonkeyPatch.context() as patch, _simulating(True):
         simulate_launches(patch, Card(HOPPER), _simulate_once)
-        patch.setattr(Kernel, "__call__", move)
+        patch.setattr(BufferKernel, "__call__", move)
         yield
 
 

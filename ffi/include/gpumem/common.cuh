@@ -42,13 +42,15 @@ GPUMEM_CONSTEXPR u32 gcd(u32 a, u32 b) { return b == 0 ? a : gcd(b, a % b); }
 namespace detail {
 
 template <bool Condition, class IfTrue, class IfFalse>
-struct Conditional {
+struct Select {
   using Type = IfTrue;
 };
 template <class IfTrue, class IfFalse>
-struct Conditional<false, IfTrue, IfFalse> {
+struct Select<false, IfTrue, IfFalse> {
   using Type = IfFalse;
 };
+template <bool Condition, class IfTrue, class IfFalse>
+using If = typename Select<Condition, IfTrue, IfFalse>::Type;
 
 }  // namespace detail
 

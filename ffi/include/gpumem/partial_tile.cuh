@@ -16,9 +16,7 @@ inline constexpr u32 kMaxClusterLayers = 8;
 namespace detail {
 
 template <Dtype Type>
-using FloatOf =
-    typename Conditional<Type == Dtype::F32, float,
-                         typename Conditional<Type == Dtype::BF16, BFloat16, Float16>::Type>::Type;
+using FloatOf = If<Type == Dtype::F32, float, If<Type == Dtype::BF16, BFloat16, Float16>>;
 
 template <u32 Width>
 GPUMEM_DEVICE Vector<float, Width> load_from_cta(const float* source, u32 rank) {

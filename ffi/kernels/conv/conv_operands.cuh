@@ -34,7 +34,7 @@ class ConvOperands : public DenseOperands<Config> {
   using typename Dense::Buffers;
   using typename Dense::Cluster;
   using SourceA = Im2colSource<kRank>;
-  using SourceB = typename detail::Conditional<kSumsPositions, TensorMap, Filter>::Type;
+  using SourceB = detail::If<kSumsPositions, TensorMap, Filter>;
 
   static GPUMEM_DEVICE void prefetch_maps(const SourceA& a, const SourceB& b) {
     if constexpr (kSumsPositions) {
@@ -63,9 +63,8 @@ class ConvOperands : public DenseOperands<Config> {
   }
 
  private:
-  using Loader =
-      typename detail::Conditional<kSumsPositions, PatchColumnLoader<TileA, Cluster, kRank>,
-                                   PatchRowLoader<TileA, Cluster, kRank>>::Type;
+  using Loader = detail::If<kSumsPositions, PatchColumnLoader<TileA, Cluster, kRank>,
+                            PatchRowLoader<TileA, Cluster, kRank>>;
 
   static_assert(Config::kKGroupSize == 1 && !Config::kClips && size_of(TileA::kType) == 2);
   static_assert(Config::kBoxPixels == Loader::kBoxPixels,

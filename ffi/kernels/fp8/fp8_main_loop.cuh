@@ -60,7 +60,7 @@ class StageScales {
   }
 
   float of_rows_[Slabs][2];
-  typename detail::Conditional<kStaysInStage, u8, OfColumns>::Type of_columns_{};
+  detail::If<kStaysInStage, u8, OfColumns> of_columns_{};
   const OfColumns* in_stage_;
 };
 

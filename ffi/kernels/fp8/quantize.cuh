@@ -222,8 +222,7 @@ struct QuantizeRows {
   }
 
  private:
-  template <class Visit>
-  static GPUMEM_DEVICE void for_each_piece(const Element* row, u64 columns, Visit visit) {
+  static GPUMEM_DEVICE void for_each_piece(const Element* row, u64 columns, auto visit) {
     constexpr u32 kLoadsInFlight = 4;
     constexpr u64 kStep = u64{Threads} * kPiece;
 #pragma unroll 1

@@ -12,21 +12,13 @@
 
 namespace gpumem::kernels {
 
-// An operand's loaders follow from the kind of its source. `whole` suits any tile, and `clipped`
-// is quicker at the edge.
+// Makes an operand's loaders. `whole` suits any tile, and `clipped` is quicker at the edge.
 template <class Source, Operand Side, class Tile, class Cluster, u32 Axes, CacheEviction Hint>
 struct OperandLoaders {
   using Loader = TmaTileLoader<Side, Tile, Cluster, Axes, Hint>;
   static GPUMEM_DEVICE void prefetch(const TensorMap& map) { prefetch_tensor_map(map); }
+  static GPUMEM_DEVICE void prefetch(const ClippedSource& source) { prefetch(source.whole); }
   static GPUMEM_DEVICE Loader whole(const TensorMap& map) { return Loader(map); }
-};
-
-template <Operand Side, class Tile, class Cluster, u32 Axes, CacheEviction Hint>
-struct OperandLoaders<ClippedSource, Side, Tile, Cluster, Axes, Hint> {
-  using Loader = TmaTileLoader<Side, Tile, Cluster, Axes, Hint>;
-  static GPUMEM_DEVICE void prefetch(const ClippedSource& source) {
-    prefetch_tensor_map(source.whole);
-  }
   static GPUMEM_DEVICE Loader whole(const ClippedSource& source) { return Loader(source.whole); }
   static GPUMEM_DEVICE ClippedTileLoader<Side, Tile, Cluster, Axes, Hint> clipped(
       const ClippedSource& source, u32 origin, u32 extent) {
@@ -59,8 +51,8 @@ struct DenseOperands {
   static constexpr bool kGated = Config::kProducts == 2;
   static constexpr u32 kResultColumns = Config::kTileN / Config::kProducts;
 
-  using SourceA = typename detail::Conditional<Config::kClips, ClippedSource, TensorMap>::Type;
-  using SourceB = typename detail::Conditional<kGated, TwoWeights, SourceA>::Type;
+  using SourceA = detail::If<Config::kClips, ClippedSource, TensorMap>;
+  using SourceB = detail::If<kGated, TwoWeights, SourceA>;
   using Order = BandedTileOrder<Config::kTileM, kResultColumns, Config::kBatchRank, Cluster>;
   using TileA = OperandTile<Config::kOperandType, Config::kOrderA, Config::kTileM>;
   using TileB = OperandTile<Config::kOperandTypeB, Config::kOrderB, kLoadedColumns>;
@@ -121,7 +113,7 @@ struct DenseOperands {
     load_stages(producer, buffers, A::whole(a), B::whole(b), tile, range);
   }
 
- private:
+ protected:
   static GPUMEM_DEVICE void load_stages(auto& producer, Buffers& buffers, const auto& a,
                                         const auto& b, const WorkTile& tile, KRange range) {
 #pragma unroll 1

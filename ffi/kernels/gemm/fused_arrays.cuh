@@ -31,13 +31,10 @@ struct FusedArrays {
 
 // What a kernel writes to: `Plain`, unless it has an epilogue.
 template <class Config, class Plain>
-using DestinationOf =
-    typename detail::Conditional<Config::kFused, FusedArrays<Config>, Plain>::Type;
+using DestinationOf = detail::If<Config::kFused, FusedArrays<Config>, Plain>;
 
 template <u32 Bytes>
-using Unsigned =
-    typename detail::Conditional<Bytes == 4, u32,
-                                 typename detail::Conditional<Bytes == 2, u16, u8>::Type>::Type;
+using Unsigned = detail::If<Bytes == 4, u32, detail::If<Bytes == 2, u16, u8>>;
 
 // The bits of `Width` neighbouring elements, which are aligned to that.
 template <u32 Bytes, u32 Width>

@@ -39,6 +39,7 @@ class FusedStore {
   using Chunk = typename Store::Chunk;
   static constexpr u32 kValues = Chunk::kValuesPerLane;
   static constexpr u32 kMatrices = Config::kTmaOperands;
+  using Target = detail::TargetOf<kMatrices>;
   static constexpr u32 kChunks = Slabs * ceil_div(Columns, Chunk::kColumns);
   static_assert(Columns >= Chunk::kColumns, "a tile's rows are at least 128 bytes");
 
@@ -61,8 +62,8 @@ class FusedStore {
     if constexpr (kMatrices > 0) {
       if (lane_index() == 0) {
         for (Mbarrier& barrier : buffers_.landed[warp_]) barrier.init(1);
-        fence_mbarrier_init<detail::TargetOf<kMatrices>>();
-        fence_async_view_proxy<detail::TargetOf<kMatrices>>();
+        fence_mbarrier_init<Target>();
+        fence_async_view_proxy<Target>();
       }
       __syncwarp();
     }
@@ -92,8 +93,7 @@ class FusedStore {
   }
 
   // `slab(i)` points to that slab's accumulators, with each product's after the last.
-  template <class Slab>
-  GPUMEM_DEVICE void store_registers(const WorkTile& tile, Slab slab) {
+  GPUMEM_DEVICE void store_registers(const WorkTile& tile, auto slab) {
     // A loop keeps a long function's code small, but is slower, and needs registers for a copy of
     // the chunk in hand.
     constexpr bool kLoops = Config::kOperations > kMaxUnrolledOperations &&
@@ -135,8 +135,8 @@ class FusedStore {
     read_operands_from<kMatrices>(bits, tile, chunk);
     if constexpr (kMatrices > 0) {
       const u32 slot = chunk % kChunksAhead;
-      buffers_.landed[warp_][slot].template wait<detail::TargetOf<kMatrices>>(parities_ >> slot &
-                                                                              1);
+      Mbarrier& landed = buffers_.landed[warp_][slot];
+      landed.wait<Target>(parities_ >> slot & 1);
       parities_ ^= 1U << slot;
 #pragma unroll
       for (u32 i = 0; i < kMatrices; ++i) read_shared(bits[i], buffers_.chunks[warp_][slot][i]);
@@ -157,7 +157,6 @@ class FusedStore {
   GPUMEM_DEVICE void request(const WorkTile& tile, u32 chunk) {
     if constexpr (kMatrices > 0) {
       static_assert(kChunksAhead % Slabs == 0);
-      using Target = detail::TargetOf<kMatrices>;
       if (chunk >= kChunks || !is_inside(tile, chunk)) return;
       // Every lane has read the buffer before TMA overwrites it.
       fence_async_view_proxy<Target>();

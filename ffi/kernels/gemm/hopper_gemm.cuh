@@ -66,13 +66,7 @@ class HopperGemm {
       if constexpr (Config::kPingPong) shared.turns.init();
       shared.pipeline.init();
     }
-    __syncwarp();
-    if constexpr (Config::Cluster::kSize > 1) {
-      // Only the barriers need publishing, and init() has fenced them.
-      cluster_sync_relaxed();
-    } else {
-      __syncthreads();
-    }
+    sync_after_barrier_init<typename Config::Cluster>();
 
     const auto scheduler = Operands::scheduler(shape, band);
     if (warp >= Consumers::kWarps) {
@@ -90,48 +84,31 @@ class HopperGemm {
       const u32 warpgroup = warp / kWarpsPerWarpgroup;
       const u32 first_row = Consumers::first_row(warp);
       Epilogue epilogue(c, shape, shared.staging[warp], shared.epilogue, warp);
-      if constexpr (Config::kPingPong) {
-        consume_in_turns(shared, scheduler, shape, warpgroup, epilogue);
-      } else {
-        consume(shared, scheduler, shape, first_row, epilogue);
-      }
+      consume(shared, scheduler, shape, warpgroup, first_row, epilogue);
     }
   }
 
  private:
   static GPUMEM_DEVICE void consume(Shared& shared, const auto& scheduler, const Shape& shape,
-                                    u32 first_row, Epilogue& epilogue) {
-    typename Ring::Consumer consumer(shared.pipeline);
-    scheduler.for_each_tile([&](const Tile& tile) {
-      const u32 k_blocks = Operands::k_blocks(shape, tile);
-      epilogue.expect(tile);
-      typename Consumers::Accumulators accumulators;
-      auto&& reader = Operands::reader(consumer, shared.stages, tile);
-      MainLoop::run(reader, shared.stages, shared.main_loop, first_row, k_blocks, accumulators,
-                    [&] { epilogue.step(); });
-      epilogue.take(accumulators, tile);
-    });
-    epilogue.drain();
-  }
-
-  static GPUMEM_DEVICE void consume_in_turns(Shared& shared, const auto& scheduler,
-                                             const Shape& shape, u32 warpgroup,
-                                             Epilogue& epilogue) {
+                                    u32 warpgroup, u32 first_row, Epilogue& epilogue) {
     typename Ring::Consumer consumer(shared.pipeline);
     Turns::Player turn(shared.turns, warpgroup);
     u32 tiles = 0;
     scheduler.for_each_tile([&](const Tile& tile) {
       const u32 k_blocks = Operands::k_blocks(shape, tile);
       u32 stages_left = ceil_div(k_blocks, Config::kKGroupSize);
-      if (tiles++ % 2 != warpgroup) return consumer.skip(stages_left);
+      if (Config::kPingPong && tiles++ % 2 != warpgroup) return consumer.skip(stages_left);
       epilogue.expect(tile);
       typename Consumers::Accumulators accumulators;
       auto&& reader = Operands::reader(consumer, shared.stages, tile);
-      turn.wait();
-      // The turn passes while the last stage is being multiplied, so the tensor cores never idle.
-      MainLoop::run(reader, shared.stages, shared.main_loop, 0, k_blocks, accumulators, [&] {
-        if (--stages_left == 0) turn.pass();
-      });
+      if constexpr (Config::kPingPong) turn.wait();
+      MainLoop::run(reader, shared.stages, shared.main_loop, first_row, k_blocks, accumulators,
+                    [&] {
+                      if constexpr (!Config::kPingPong) epilogue.step();
+                      // The turn passes during the last stage's MMAs, so that the tensor cores
+                      // never idle.
+                      if (Config::kPingPong && --stages_left == 0) turn.pass();
+                    });
       epilogue.take(accumulators, tile);
     });
     epilogue.drain();

@@ -3,6 +3,7 @@
 
 #include "gemm/fused_store.cuh"
 #include "gemm/parts.cuh"
+#include "gpumem/cluster.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/tensor_copy.cuh"
 #include "gpumem/wgmma.cuh"
@@ -26,6 +27,18 @@ struct HopperConsumers {
     return Config::kPingPong ? 0 : warp / kWarpsPerWarpgroup * (kSlabs * kWgmmaM);
   }
 };
+
+// Waits until the whole cluster has initialised its barriers. Only they need publishing, and their
+// init() has fenced them, so the cluster's barrier can be relaxed.
+template <class Cluster>
+GPUMEM_DEVICE void sync_after_barrier_init() {
+  __syncwarp();
+  if constexpr (Cluster::kSize > 1) {
+    cluster_sync_relaxed<detail::TargetOf<Cluster::kSize>>();
+  } else {
+    __syncthreads();
+  }
+}
 
 template <class T, class Config>
 concept HopperMainLoop =

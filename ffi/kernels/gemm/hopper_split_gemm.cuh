@@ -77,13 +77,7 @@ class HopperSplitGemm {
         typename Operands::Order(shape, band).tile_in(blockIdx.x / (layers * Layer::kSize));
     const KRange range = KRange::part_of<Config::kKGroupSize>(
         Operands::k_blocks(shape), blockIdx.y * layers + Layer::index(), gridDim.y * layers);
-    __syncwarp();
-    if constexpr (Layer::kSize > 1) {
-      // Only the barriers need publishing, and init() has fenced them.
-      cluster_sync_relaxed();
-    } else {
-      __syncthreads();
-    }
+    sync_after_barrier_init<Layer>();
 
     const u64 offset = blockIdx.y * split_stride;
     const bool stores_fragments = kCanStoreFragments && layers == 1;

@@ -137,10 +137,7 @@ GPUMEM_DEVICE float polynomial(float x, float sum, Floats... coefficients) {
   return sum;
 }
 
-GPUMEM_DEVICE float div(float x, float y) { return ptx::div(x, y); }
-GPUMEM_DEVICE float max(float x, float y) { return ptx::max(x, y); }
-GPUMEM_DEVICE float min(float x, float y) { return ptx::min(x, y); }
-GPUMEM_DEVICE float sqrt(float x) { return ptx::sqrt(x); }
+using ptx::div, ptx::max, ptx::min, ptx::sqrt;
 GPUMEM_DEVICE bool is_finite(float x) { return fabsf(x) <= kLargest; }
 GPUMEM_DEVICE bool is_nan(float x) { return x != x; }
 GPUMEM_DEVICE float sign(float x) { return fabsf(x) > 0.0F ? copysignf(1.0F, x) : x; }
@@ -150,7 +147,7 @@ GPUMEM_DEVICE float logistic(float x) { return ptx::rcp(1.0F + ptx::ex2(x * -kLo
 
 // This has a third of the built-in's instructions. Its error is a few ulp of 1, even where the
 // result is tiny.
-GPUMEM_DEVICE float tanh_beside_one(float x) {
+GPUMEM_DEVICE float fast_tanh(float x) {
   return fmaf(ptx::rcp(1.0F + ptx::ex2(x * (2.0F * kLog2E))), -2.0F, 1.0F);
 }
 

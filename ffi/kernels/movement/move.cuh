@@ -20,8 +20,7 @@ struct Mover {
 
   // `locate` gives the source of each of `count` units, at least one. If there is a `fill`, it may
   // give kNowhere.
-  template <class Locate>
-  static GPUMEM_DEVICE void move(const Unit* source, Unit* destination, u64 count, Locate locate,
+  static GPUMEM_DEVICE void move(const Unit* source, Unit* destination, u64 count, auto locate,
                                  const Unit* fill = nullptr) {
     const auto is_filled = [&](u64 from) { return fill != nullptr && from == kNowhere; };
     const u64 first = u64{blockIdx.x} * Threads * UnitsPerThread + threadIdx.x;
@@ -49,7 +48,7 @@ struct Mover {
 
 template <class Mover>
 struct Copy : Mover {
-  using Unit = typename Mover::Unit;
+  using Unit = Mover::Unit;
 
   struct Shape {
     u64 bytes;
@@ -67,7 +66,7 @@ struct Copy : Mover {
 
 template <class Mover, u32 Rank>
 struct Permute : Mover {
-  using Unit = typename Mover::Unit;
+  using Unit = Mover::Unit;
 
   struct Shape {
     u64 count;
@@ -82,7 +81,7 @@ struct Permute : Mover {
 
 template <class Mover, class Index>
 struct Take : Mover {
-  using Unit = typename Mover::Unit;
+  using Unit = Mover::Unit;
 
   struct Shape {
     u64 count;

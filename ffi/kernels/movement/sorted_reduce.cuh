@@ -157,8 +157,8 @@ struct SortedRows {
 // Computes one level of the tree, from the level below.
 template <class Rows, class Key>
 struct FoldNodes : Rows {
-  static GPUMEM_DEVICE void run(const typename Rows::Piece* rows, const Key* keys, const u32* order,
-                                typename Rows::Sums* nodes, const typename Rows::Shape& shape) {
+  static GPUMEM_DEVICE void run(const Rows::Piece* rows, const Key* keys, const u32* order,
+                                Rows::Sums* nodes, const Rows::Shape& shape) {
     const auto [node, column] =
         shape.columns.divide(u64{blockIdx.x} * Rows::kThreads + threadIdx.x);
     if (node >= shape.items) return;
@@ -188,9 +188,9 @@ struct FoldNodes : Rows {
 // Folds each segment into its row of the table. Unless `InPlace`, the table starts as zeros.
 template <class Rows, bool InPlace>
 struct FoldSegments : Rows {
-  static GPUMEM_DEVICE void run(const typename Rows::Piece* rows, const Segment* segments,
-                                const u32* order, const typename Rows::Sums* nodes,
-                                typename Rows::Piece* table, const typename Rows::Shape& shape) {
+  static GPUMEM_DEVICE void run(const Rows::Piece* rows, const Segment* segments, const u32* order,
+                                const Rows::Sums* nodes, Rows::Piece* table,
+                                const Rows::Shape& shape) {
     const auto [item, column] =
         shape.columns.divide(u64{blockIdx.x} * Rows::kThreads + threadIdx.x);
     if (item >= shape.items) return;
@@ -213,7 +213,7 @@ struct FoldSegments : Rows {
  private:
   // The gap is what the level above covers.
   static GPUMEM_DEVICE typename Rows::Terms outside_whole_nodes(u32 begin, u32 end) {
-    const u32 gap_begin = ceil_div(begin, Rows::kFanIn) * Rows::kFanIn;
+    const u32 gap_begin = round_up(begin, Rows::kFanIn);
     const u32 gap_end = end / Rows::kFanIn * Rows::kFanIn;
     return {.begin = begin, .end = end, .gap_begin = gap_begin, .gap_end = max(gap_begin, gap_end)};
   }

@@ -43,16 +43,15 @@ class RaggedOperands : public DenseOperands<Config> {
   using TileA = typename Dense::TileA;
   using TileB = typename Dense::TileB;
   using Stage = OperandStage<TileA, TileB>;
-  template <bool Condition, class IfTrue, class IfFalse>
-  using If = typename detail::Conditional<Condition, IfTrue, IfFalse>::Type;
 
   static constexpr u32 kBlockK = TileA::kBlockK;
   static constexpr bool kDepth = Config::kRaggedDepth;
   static constexpr bool kGathers = Config::kGathersA || Config::kGathersB;
-  using Gatherer = Gather<If<Config::kGathersB, TileB, TileA>>;
+  using Gatherer = Gather<detail::If<Config::kGathersB, TileB, TileA>>;
   static constexpr bool kTwoTerms = Config::kTerms == 2;
   template <bool Gathered, class Plain>
-  using Source = If<Gathered, typename Gatherer::Source, If<kTwoTerms, TwoTerms, Plain>>;
+  using Source =
+      detail::If<Gathered, typename Gatherer::Source, detail::If<kTwoTerms, TwoTerms, Plain>>;
 
  public:
   using typename Dense::Buffers;
@@ -128,12 +127,9 @@ class RaggedOperands : public DenseOperands<Config> {
 
   static GPUMEM_DEVICE void load_term(auto& producer, Buffers& buffers, const TensorMap& a,
                                       const typename Dense::SourceB& b, const Tile& tile) {
-    const auto loader_a = from_start<TileA>(Dense::A::whole(a), tile);
-    const auto loader_b = from_start<TileB>(Dense::B::whole(b), tile);
-#pragma unroll 1
-    for (u32 k_block = 0; k_block < blocks_of_a_term(tile); ++k_block) {
-      load_AB(producer, buffers, loader_a, loader_b, tile, k_block);
-    }
+    Dense::load_stages(producer, buffers, from_start<TileA>(Dense::A::whole(a), tile),
+                       from_start<TileB>(Dense::B::whole(b), tile), tile,
+                       {.first = 0, .count = blocks_of_a_term(tile)});
   }
 
   // As load_AB does, with the `other` operand still by TMA.

@@ -36,8 +36,7 @@ class RaggedTileScheduler {
       : shape_(shape), band_(band) {}
 
   // Whole warps call it.
-  template <class Visit>
-  GPUMEM_DEVICE void for_each_tile(Visit visit) const {
+  GPUMEM_DEVICE void for_each_tile(auto visit) const {
     if constexpr (RaggedDepth) {
       deal_matrices(visit);
     } else {
@@ -46,8 +45,7 @@ class RaggedTileScheduler {
   }
 
  private:
-  template <class Visit>
-  GPUMEM_DEVICE void deal_rows(Visit visit) const {
+  GPUMEM_DEVICE void deal_rows(auto visit) const {
     const u32 columns = ceil_div(shape_.n, TileN * Cluster::kY);
     GroupCursor<TileM * Cluster::kX> cursor(shape_.groups, columns);
     for (u32 next = blockIdx.x / Cluster::kSize;; next += gridDim.x / Cluster::kSize) {
@@ -63,8 +61,7 @@ class RaggedTileScheduler {
     }
   }
 
-  template <class Visit>
-  GPUMEM_DEVICE void deal_matrices(Visit visit) const {
+  GPUMEM_DEVICE void deal_matrices(auto visit) const {
     GroupCursor<1> cursor(shape_.groups, 0);
     const BandedTileOrder<TileM, TileN, 1, Cluster> order(shape_, band_);
     StaticTileScheduler(order).for_each_tile([&](const WorkTile& tile) {

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax_gpumem._cuda.entry_point import Argument, u32, u64
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.cuda import arguments
-from jax_gpumem._gemm.cuda.kernel import A, B, Gemm, Operand
+from jax_gpumem._gemm.cuda.kernel import A, B, Gemm, TiledOperand
 
 _ROWS, _WARP_THREADS, _MAX_WIDTH = 4, 32, 4
 _WORKSPACE = 2
@@ -22,6 +22,10 @@ class FinishParts(Gemm):
     parts: int = 1
 
     header, template = "gemm/finish_parts.cuh", "FinishParts"
+    name = "gpumem_finish_parts"
+    _input_count = _WORKSPACE + 1
+    _threads = _ROWS * _WARP_THREADS
+    _shared_bytes = 0
 
     @classmethod
     def after(cls, gemm: Gemm) -> "FinishParts":
@@ -30,25 +34,9 @@ class FinishParts(Gemm):
         return cls(gemm.problem, tiling, gemm.card, gemm.fusion, parts=gemm.config.split_k)
 
     @property
-    def name(self) -> str:
-        return "gpumem_finish_parts"
-
-    @property
-    def _input_count(self) -> int:
-        return _WORKSPACE + 1
-
-    @property
-    def _threads(self) -> int:
-        return _ROWS * _WARP_THREADS
-
-    @property
-    def _shared_bytes(self) -> int:
-        return 0
-
-    @property
-    def _operands(self) -> tuple[Operand, Operand]:
-        problem, config = self.problem, self.config
-        return Operand(A, problem.m, config.tile_m, 1), Operand(B, problem.n, config.tile_n, 1)
+    def _operands(self) -> tuple[TiledOperand, TiledOperand]:
+        a = TiledOperand(A, self.problem.m, self.config.tile_m, 1)
+        return a, TiledOperand(B, self.problem.n, self.config.tile_n, 1)
 
     def _arguments(self) -> list[Argument]:
         part = dataclasses.replace(self.problem.c, dtype=jnp.dtype(jnp.float32))

@@ -41,7 +41,7 @@ class Part(NamedTuple):
 Members = dict[str, str | int | Part]
 
 
-class Operand(NamedTuple):
+class TiledOperand(NamedTuple):
     buffer: int
     run: Run
     """The axis that the result keeps."""
@@ -173,10 +173,10 @@ class Gemm(abc.ABC):
         return budget.shared_bytes(self.config, self.card, k_major) + matrices
 
     @property
-    def _operands(self) -> tuple[Operand, Operand]:
+    def _operands(self) -> tuple[TiledOperand, TiledOperand]:
         """The operands in the order in which the tensor cores take them."""
-        a = Operand(A, self.problem.m, self.config.tile_m, self.config.cluster_m)
-        b = Operand(B, self.problem.n, self.config.tile_n, self.config.cluster_n)
+        a = TiledOperand(A, self.problem.m, self.config.tile_m, self.config.cluster_m)
+        b = TiledOperand(B, self.problem.n, self.config.tile_n, self.config.cluster_n)
         return (b, a) if budget.swaps_operands(self.config) else (a, b)
 
     @property
@@ -233,9 +233,6 @@ class Gemm(abc.ABC):
         batch = [size(f"batch{i}", C, run) for i, run in enumerate(self.problem.batch)]
         batch += [u32(f"batch{i}", 1) for i in range(len(batch), MAX_BATCH_RANK)]
         return [braced(m, n, k, braced(*batch)), u32("band", self.config.band)]
-
-    def _strided_matrices(self, buffer: int) -> Argument:
-        return arguments.strided_matrices("ab"[buffer], buffer, self.problem, self._stack(buffer))
 
     def _destination(self, by_tma: bool, by_threads: bool = False) -> Argument:
         """The kernel's `c`. `by_threads` is for a store that uses plain stores as well as TMA."""

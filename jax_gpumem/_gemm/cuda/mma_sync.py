@@ -1,6 +1,7 @@
 """The kernel for cards without wgmma or tensor memory."""
 
 from jax_gpumem._cuda.entry_point import Argument
+from jax_gpumem._gemm.cuda.arguments import strided_matrices
 from jax_gpumem._gemm.cuda.kernel import A, B, Gemm
 
 
@@ -8,5 +9,11 @@ class MmaSyncGemm(Gemm):
     header, template = "gemm/mma_sync_gemm.cuh", "MmaSyncGemm"
 
     def _arguments(self) -> list[Argument]:
-        matrices = *map(self._strided_matrices, (A, B)), self._destination(by_tma=False)
-        return [*matrices, *self._shape_and_band(), self._split_stride()]
+        a, b = (strided_matrices("ab"[x], x, self.problem, self._stack(x)) for x in (A, B))
+        return [
+            a,
+            b,
+            self._destination(by_tma=False),
+            *self._shape_and_band(),
+            self._split_stride(),
+        ]

@@ -16,6 +16,12 @@ _FORMATS = {"float32": "scalar::F32", "bfloat16": "scalar::BF16", "float16": "sc
 _BOOL, _FLOAT32 = np.dtype(bool), np.dtype(np.float32)
 _HALVES = tuple(x for x in FLOATS if x != _FLOAT32)
 
+
+def _entries(code: str, ops: str) -> dict[str, str]:
+    """A table in which each of `ops` has this code, with its own name in place of `OP`."""
+    return {op: code.replace("OP", op) for op in ops.split()}
+
+
 # In these tables `{}` is the next argument, `{format}` its format and `{numbers}` the node's.
 _COMPARISONS = {
     "eq": "{} == {}",
@@ -27,8 +33,7 @@ _COMPARISONS = {
 }
 _ORDERINGS = {
     "clamp": "scalar::min(scalar::max({}, {}), {})",
-    "max": "scalar::max({}, {})",
-    "min": "scalar::min({}, {})",
+    **_entries("scalar::OP({}, {})", "max min"),
 }
 # Their results need no rounding.
 _EXACT_ON_FLOATS = {
@@ -45,46 +50,29 @@ _EXACT_ON_FLOATS = {
     "sign": "scalar::sign({})",
 }
 _ROUNDED_ON_FLOATS = {
-    **{
-        name: f"{name}f({{}})"
-        for kind in (
-            "cbrt erf exp exp2 expm1 log log2 rsqrt",
-            "acos asin atan atanh cosh sinh tanh",
-        )
-        for name in kind.split()
-    },
-    **{
-        name: f"scalar::{name}({{}})"
-        for kind in (
-            "acosh asinh cos sin tan tanh_beside_one",
-            "erf_inv erfc lgamma log1p logistic sqrt",
-        )
-        for name in kind.split()
-    },
-    **{name: f"scalar::{name}({{}}, {{}})" for name in ("atan2", "div", "pow")},
+    **_entries("OPf({})", "cbrt erf exp exp2 expm1 log log2 rsqrt"),
+    **_entries("OPf({})", "acos asin atan atanh cosh sinh tanh"),
+    **_entries("scalar::OP({})", "acosh asinh cos sin tan fast_tanh"),
+    **_entries("scalar::OP({})", "erf_inv erfc lgamma log1p logistic sqrt"),
+    **_entries("scalar::OP({}, {})", "atan2 div pow"),
     # The compiler would merge plain operators into an fma, even where a product has other uses.
-    **{name: f"__f{name}_rn({{}}, {{}})" for name in ("add", "mul", "sub")},
+    **_entries("__fOP_rn({}, {})", "add mul sub"),
 }
 _ON_PACKED_FLOATS = ("add", "mul", "neg", "sub")
 # Unsigned arithmetic wraps around, where signed overflow would be undefined.
 _ON_INTEGERS = {
     **_COMPARISONS,
     **_ORDERINGS,
-    "abs": "scalar::abs({})",
+    **_entries("scalar::OP({})", "abs clz sign"),
+    **_entries("scalar::OP({}, {})", "div rem"),
+    **_entries("scalar::OP({}, {})", "shift_left shift_right_arithmetic shift_right_logical"),
     "add": "u32({}) + u32({})",
     "and": "{} & {}",
-    "clz": "scalar::clz({})",
-    "div": "scalar::div({}, {})",
     "mul": "u32({}) * u32({})",
     "neg": "0u - u32({})",
     "not": "~{}",
     "or": "{} | {}",
     "population_count": "__popc(scalar::to_bits({}))",
-    "rem": "scalar::rem({}, {})",
-    "shift_left": "scalar::shift_left({}, {})",
-    "shift_right_arithmetic": "scalar::shift_right_arithmetic({}, {})",
-    "shift_right_logical": "scalar::shift_right_logical({}, {})",
-    "sign": "scalar::sign({})",
     "sub": "u32({}) - u32({})",
     "xor": "{} ^ {}",
 }
@@ -105,7 +93,7 @@ def function_source(expression: Expression, stored_as: np.dtype) -> str:
     values: list[_Value] = []
     for i, node in enumerate(expression.nodes):
         if node.op == "tanh" and expression.is_only_added_to_one(i):  # As in GELU.
-            node = node._replace(op="tanh_beside_one")
+            node = node._replace(op="fast_tanh")
         if i in fmas:
             values.append(body.fma(*(values[x] for x in fmas[i])))
         else:

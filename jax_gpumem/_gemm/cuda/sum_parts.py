@@ -4,7 +4,7 @@ import math
 
 import jax
 
-from jax_gpumem._cuda.buffer_kernel import Kernel, ceil_div
+from jax_gpumem._cuda.buffer_kernel import BufferKernel, ceil_div
 from jax_gpumem._cuda.type_names import OWN_TYPE_NAMES
 
 # Few, so that a small result still spreads over many SMs.
@@ -14,7 +14,7 @@ _THREADS = 128
 def sum_parts(workspace: jax.Array, out: jax.ShapeDtypeStruct) -> jax.Array:
     """XLA would pick the order of a reduction, and may copy each part for a chain of additions."""
     width = math.gcd(out.size, 4)
-    kernel = Kernel(
+    kernel = BufferKernel(
         header="gemm/sum_parts.cuh",
         type=f"SumParts<{OWN_TYPE_NAMES[out.dtype.name]}, {width}, {_THREADS}>",
         shape=(out.size, len(workspace)),

@@ -8,12 +8,11 @@ from jax_gpumem._gemm import budget
 from jax_gpumem._gemm.arrangement import TMA_GRANULE
 from jax_gpumem._gemm.budget import CHUNK_ROWS, PANEL
 from jax_gpumem._gemm.cuda import arguments
-from jax_gpumem._gemm.cuda.kernel import B, C, Gemm, Members, Operand, Part
+from jax_gpumem._gemm.cuda.kernel import B, C, Gemm, Members, Part, TiledOperand
 
 # No card holds this many clusters. The launcher cuts the grid to what the card does hold.
 _MAX_CLUSTERS = 1024
 _MAX_BOX_ROWS = 256
-_BLACKWELL_THREADS = 7 * 32
 _WGMMA_MAIN_LOOP = Part("gemm/hopper_parts.cuh", "WgmmaMainLoop<Config>")
 
 
@@ -35,10 +34,7 @@ class _LoadsByTma(Gemm):
             members[f"kBoxRows{side}"] = self._box_rows(operand)
         return members
 
-    def _operand_maps(self) -> list[Argument]:
-        return list(map(self._source, self._operands))
-
-    def _source(self, operand: Operand) -> Argument:
+    def _source(self, operand: TiledOperand) -> Argument:
         def tensor_map(name: str, buffer: int, box_rows: int) -> Argument:
             where = name, buffer, self.problem, self._stack(operand.buffer)
             return arguments.tensor_map(*where, box_rows, multiplied=True)
@@ -60,7 +56,7 @@ class _LoadsByTma(Gemm):
         """Whether loads leave out the rows past the edge. The gain was measured on Hopper."""
         return not self.card.has_tmem and not self.problem.is_symbolic
 
-    def _box_rows(self, operand: Operand) -> int:
+    def _box_rows(self, operand: TiledOperand) -> int:
         # In a pair too, a CTA fetches one share of the cluster's tile of B.
         sharers = self.config.cluster_m * self.config.cluster_n // operand.cluster
         k_major = self._is_k_major(operand.buffer)
@@ -82,7 +78,7 @@ class PersistentGemm(_LoadsByTma):
 
     def _arguments(self) -> list[Argument]:
         c = self._destination(self._stores_by_tma)
-        return [*self._operand_maps(), c, *self._shape_and_band()]
+        return [*map(self._source, self._operands), c, *self._shape_and_band()]
 
     @property
     def _stores_by_tma(self) -> bool:
@@ -97,6 +93,7 @@ class PersistentGemm(_LoadsByTma):
 
 class HopperGemm(PersistentGemm):
     header, template = "gemm/hopper_gemm.cuh", "HopperGemm"
+    _is_persistent = True
 
     def _members(self) -> Members:
         epilogue = "HopperFusedEpilogue" if self.fusion else "HopperPlainEpilogue"
@@ -113,13 +110,10 @@ class HopperGemm(PersistentGemm):
     def _held_chunks(self) -> int:
         return budget.held_chunks(self.config, self.result.dtype.itemsize, self._stores_by_tma)
 
-    @property
-    def _is_persistent(self) -> bool:
-        return True
-
 
 class BlackwellGemm(PersistentGemm):
     header, template = "gemm/blackwell_gemm.cuh", "BlackwellGemm"
+    _threads = 7 * 32  # Four warps store, one loads, one multiplies and one schedules.
 
     def _members(self) -> Members:
         epilogue = "BlackwellFusedEpilogue" if self.fusion else "BlackwellPlainEpilogue"
@@ -133,10 +127,6 @@ class BlackwellGemm(PersistentGemm):
     @property
     def _is_persistent(self) -> bool:
         return self.config.static_schedule
-
-    @property
-    def _threads(self) -> int:
-        return _BLACKWELL_THREADS
 
     @property
     def _shared_bytes(self) -> int:
@@ -158,7 +148,7 @@ class HopperSplitGemm(_LoadsByTma):
 
     def _arguments(self) -> list[Argument]:
         return [
-            *self._operand_maps(),
+            *map(self._source, self._operands),
             self._destination(by_tma=False),
             *self._shape_and_band(),
             self._split_stride(),

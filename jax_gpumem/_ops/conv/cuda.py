@@ -28,6 +28,8 @@ class HopperConv(HopperGemm):
     parts: int = 1
     """Into how many parts a weight gradient cuts K."""
 
+    _clips = False
+
     def __call__(self, a: jax.Array, b: jax.Array) -> jax.Array:
         (result,), c = self.run(a, b), self.problem.c
         if self.parts == 1:
@@ -45,10 +47,6 @@ class HopperConv(HopperGemm):
     @property
     def name(self) -> str:
         return super().name.replace("gemm", f"conv{len(self.problem.sweeps)}d", 1)
-
-    @property
-    def _clips(self) -> bool:
-        return False
 
     @property
     def _clusters(self) -> int:

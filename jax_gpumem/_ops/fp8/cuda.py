@@ -25,6 +25,8 @@ class HopperScaledGemm(HopperGemm):
 
     scales: BothScales = (None, None)
 
+    _held_chunks = 0
+
     @property
     def name(self) -> str:
         return super().name + "_scaled" * any(self.scales)
@@ -32,10 +34,6 @@ class HopperScaledGemm(HopperGemm):
     @property
     def _input_count(self) -> int:
         return super()._input_count + sum(x is not None for x in self.scales)
-
-    @property
-    def _held_chunks(self) -> int:
-        return 0
 
     @property
     def _shared_bytes(self) -> int:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_gpumem._cuda.buffer_kernel import Kernel, ceil_div, divisor
+from jax_gpumem._cuda.buffer_kernel import BufferKernel, ceil_div, divisor
 from jax_gpumem._cuda.type_names import OWN_TYPE_NAMES
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm.support import DTYPES, SIZE_LIMIT
@@ -58,13 +58,13 @@ def plan(
     return run
 
 
-def _by_tiles(x: jax.core.ShapedArray, types: str, sharing: str, transposed: bool) -> Kernel:
+def _by_tiles(x: jax.core.ShapedArray, types: str, sharing: str, transposed: bool) -> BufferKernel:
     *batch, rows, columns = x.shape
     if sharing == "ROW_OF_TILE" and not transposed:
         batch, rows = [], x.size // columns
     is_aligned = columns % _PIECE == 0 and not (transposed and rows % _PIECE)
     down, across = ceil_div(rows, BLOCK), ceil_div(columns, BLOCK)
-    return Kernel(
+    return BufferKernel(
         header=_HEADER,
         type=f"QuantizeTiles<{types}, Sharing::{sharing}, {transposed:d}, {is_aligned:d}>",
         shape=(rows, columns, *divisor(down), *divisor(across)),
@@ -75,11 +75,11 @@ def _by_tiles(x: jax.core.ShapedArray, types: str, sharing: str, transposed: boo
     )
 
 
-def _by_rows(x: jax.core.ShapedArray, types: str) -> Kernel:
+def _by_rows(x: jax.core.ShapedArray, types: str) -> BufferKernel:
     columns = x.shape[-1]
     wanted = ceil_div(columns, _PIECE * _PIECES_PER_THREAD)
     threads = min(max(32, 1 << (wanted - 1).bit_length()), _MAX_ROW_THREADS)
-    return Kernel(
+    return BufferKernel(
         header=_HEADER,
         type=f"QuantizeRows<{types}, {columns % _PIECE == 0:d}, {threads}>",
         shape=(columns,),

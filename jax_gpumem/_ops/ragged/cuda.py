@@ -7,7 +7,7 @@ from jax_gpumem._cuda.entry_point import Argument, braced, pointer, u32
 from jax_gpumem._gemm import budget, fused_planner
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.cuda import arguments
-from jax_gpumem._gemm.cuda.kernel import A, B, Members, Operand, Part
+from jax_gpumem._gemm.cuda.kernel import A, B, Members, Part, TiledOperand
 from jax_gpumem._gemm.cuda.with_tma import BlackwellGemm, HopperGemm, PersistentGemm
 from jax_gpumem._gemm.fusion import Fusion
 from jax_gpumem._ops.ragged import planner
@@ -21,17 +21,14 @@ class RaggedGemm(PersistentGemm):
 
     problem: RaggedArrangement
 
+    _clips = False  # Clipped loads need tiles that start at multiples of their height.
+
     @property
     def name(self) -> str:
         axis = "depth" if self.problem.form is Form.DEPTH else "rows"
-        variant = "_gather" * (self.problem.gathered is not None) + "_sum" * (
-            self.problem.terms > 1
-        )
+        variant = "_gather" * (self.problem.gathered is not None)
+        variant += "_sum" * (self.problem.terms > 1)
         return f"{super().name}_ragged_{axis}{variant}"
-
-    @property
-    def _clips(self) -> bool:
-        return False  # Its edge box needs tiles that start at multiples of their height.
 
     @property
     def _clusters(self) -> int:
@@ -61,7 +58,7 @@ class RaggedGemm(PersistentGemm):
             "kGathersB": self.problem.gathered == B,
         }
 
-    def _source(self, operand: Operand) -> Argument:
+    def _source(self, operand: TiledOperand) -> Argument:
         if self.problem.terms > 1:
             name, buffer = f"second_{'ab'[operand.buffer]}", operand.buffer + 2
             where = name, buffer, self.problem, self._stack(operand.buffer)
@@ -84,7 +81,7 @@ class RaggedGemm(PersistentGemm):
         groups = braced(sizes, u32("groups", problem.batch_size), u32("rows", problem.rows))
         extents = map(u32, "mnk", (problem.m.size, problem.c.shape[-1], problem.k.size))
         return [
-            *self._operand_maps(),
+            *map(self._source, self._operands),
             self._destination(by_tma=True, by_threads=problem.form is not Form.DEPTH),
             braced(braced(*extents, Argument("{groups, 1, 1}", {})), groups),
             u32("band", self.config.band),

@@ -6,7 +6,6 @@ from typing import Self
 import jax.numpy as jnp
 import numpy as np
 
-from jax_gpumem._cuda.buffer_kernel import unsigned
 from jax_gpumem._cuda.type_names import OWN_TYPE_NAMES
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._ops.movement.indexing import BITWISE, ReduceOp
@@ -23,10 +22,10 @@ class Arithmetic:
     @classmethod
     def of(cls, op: ReduceOp, dtype: np.dtype) -> Self:
         if dtype == np.bool_:
-            return cls(op, unsigned(1))
+            return cls(op, np.dtype(np.uint8))
         if dtype.kind in "iu":
             # Only comparisons need the sign, and signed overflow is undefined in C++.
-            return cls(op, dtype if op in ("min", "max") else unsigned(dtype.itemsize))
+            return cls(op, dtype if op in ("min", "max") else np.dtype(f"u{dtype.itemsize}"))
         if dtype.kind == "c" and op == "add":
             return cls(op, jnp.finfo(dtype).dtype)
         if dtype.name in (*_HALVES, "float32", "float64") and op not in BITWISE:

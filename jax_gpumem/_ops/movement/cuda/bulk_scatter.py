@@ -3,8 +3,9 @@
 import dataclasses
 
 import jax
+import numpy as np
 
-from jax_gpumem._cuda.buffer_kernel import MAX_VECTOR_BYTES, Kernel, ceil_div, divisor, unsigned
+from jax_gpumem._cuda.buffer_kernel import MAX_VECTOR_BYTES, BufferKernel, ceil_div, divisor
 from jax_gpumem._cuda.type_names import TYPE_NAMES
 from jax_gpumem._ops.movement.cuda.arithmetic import Arithmetic
 from jax_gpumem._ops.movement.cuda.move import row_pairing
@@ -37,13 +38,13 @@ def scatter(
     arithmetic: Arithmetic,
 ) -> jax.Array:
     if arithmetic.op in BITWISE:
-        arithmetic = dataclasses.replace(arithmetic, element=unsigned(4))
+        arithmetic = dataclasses.replace(arithmetic, element=np.dtype(np.uint32))
     element = arithmetic.element
     dtype = f"Dtype::{element.kind.upper().replace('I', 'S')}{8 * element.itemsize}"
     sizes = indexing.sizes(table.shape, indices.shape)
     row_bytes = sizes.inner * table.dtype.itemsize
     pieces = ceil_div(row_bytes, _PIECE_BYTES)
-    kernel = Kernel(
+    kernel = BufferKernel(
         header="movement/bulk_scatter.cuh",
         type=f"BulkScatter<{arithmetic.op_name}, {dtype}, {arithmetic.element_name},"
         f" {TYPE_NAMES[indices.dtype.name]}, {_SHARED_BYTES}>",

@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_gpumem._cuda.buffer_kernel import (
     MAX_VECTOR_BYTES,
-    Kernel,
+    BufferKernel,
     ceil_div,
     divisor,
     strided,
@@ -23,11 +23,11 @@ _THREADS = 256
 _WIDE_UNITS_PER_THREAD, _NARROW_UNITS_PER_THREAD = 2, 8
 
 
-def _mover(type_: str, unit_bytes: int, units: int, shape: Sequence[int]) -> Kernel:
+def _mover(type_: str, unit_bytes: int, units: int, shape: Sequence[int]) -> BufferKernel:
     """`type_` has a `{}` where the `Mover` goes."""
     wide = unit_bytes == MAX_VECTOR_BYTES
     per_thread = _WIDE_UNITS_PER_THREAD if wide else _NARROW_UNITS_PER_THREAD
-    return Kernel(
+    return BufferKernel(
         header="movement/move.cuh",
         type=type_.format(f"Mover<{unit_bytes}, {_THREADS}, {per_thread}>"),
         shape=shape,

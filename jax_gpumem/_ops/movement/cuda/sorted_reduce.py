@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_gpumem._cuda.buffer_kernel import Kernel, ceil_div, divisor, widest_vector
+from jax_gpumem._cuda.buffer_kernel import BufferKernel, ceil_div, divisor, widest_vector
 from jax_gpumem._cuda.type_names import TYPE_NAMES
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._ops.movement.cuda.arithmetic import Arithmetic
@@ -43,7 +43,7 @@ def reduce(
     if by_position and not isinstance(table, jax.Array):
         table = jnp.zeros(table.shape, table.dtype)
     segment_count = min(positions, key_count)
-    segments = Kernel(
+    segments = BufferKernel(
         header=_HEADER,
         type=f"FindSegments<{key_name}, {_THREADS}>",
         shape=[positions, key_count, by_position],
@@ -60,9 +60,9 @@ def reduce(
         f" {TYPE_NAMES[arithmetic.accumulator.name]}, {width}, {_FAN_IN}, {_THREADS}>"
     )
 
-    def fold(type_: str, items: int, level: int = 0) -> Kernel:
+    def fold(type_: str, items: int, level: int = 0) -> BufferKernel:
         counts = items, level, positions, key_count, sizes.outer, sizes.picks
-        return Kernel(
+        return BufferKernel(
             header=_HEADER,
             type=type_,
             shape=[*counts, *divisor(sizes.size), *divisor(inner), *divisor(columns)],

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax
 
-from jax_gpumem._cuda.buffer_kernel import Kernel, ceil_div, divisor, strided, widest_vector
+from jax_gpumem._cuda.buffer_kernel import BufferKernel, ceil_div, divisor, strided, widest_vector
 from jax_gpumem._ops.movement.cuda import move
 from jax_gpumem._ops.movement.permutation import Axis, simplify
 
@@ -37,7 +37,7 @@ def transpose(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     return move.permute(x, out, sizes, strides, run_bytes)
 
 
-def _tiled(axes: Sequence[Axis], across: int, itemsize: int) -> Kernel:
+def _tiled(axes: Sequence[Axis], across: int, itemsize: int) -> BufferKernel:
     """`axes[across]` is contiguous in the source, and `axes[-1]` in the result."""
     element, side = _TILES[itemsize]
     rows, columns = axes[-1].size, axes[across].size
@@ -48,7 +48,7 @@ def _tiled(axes: Sequence[Axis], across: int, itemsize: int) -> Kernel:
     tile_rows, tile_columns = ceil_div(rows, side), ceil_div(columns, side)
     threads = max(_MIN_THREADS, 2 * side)
     load, store = (widest_vector(size * itemsize) // itemsize for size in (columns, rows))
-    return Kernel(
+    return BufferKernel(
         header="movement/transpose.cuh",
         type=f"Transpose<{element}, {side}, {load}, {store}, {len(sizes)}, {threads}>",
         shape=[
