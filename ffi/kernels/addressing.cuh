@@ -30,8 +30,8 @@ struct BitsOf<1> {
   using Type = u8;
 };
 
-// Data in as few registers as it can take. The compiler would give narrow elements one each, and
-// wait for a load in order to unpack it.
+// Raw bytes, packed into registers. Given narrow elements, the compiler would put each in a
+// register of its own, and wait for the load in order to unpack it.
 template <u32 Bytes>
 using Bits = typename BitsOf<Bytes>::Type;
 
@@ -52,7 +52,7 @@ struct Divisor {
   u64 shift;
 };
 
-// Finds the element that has a given number, in row-major order, in a strided array.
+// Turns an element's row-major index into its offset in a strided array.
 template <u32 Rank>
 struct Strided {
   GPUMEM_DEVICE u64 offset(u64 number) const {

@@ -45,7 +45,7 @@ class Attributes {
     return {values.begin(), values.size()};
   }
 
-  // A block's or a cluster's, whose volume would otherwise be able to wrap round to a small one.
+  // The size of a block or a cluster. It is bounded so that its volume cannot overflow.
   Dim3 small_dim3(const char* name) const {
     const Dim3 sizes = dim3(name);
     if (int64_t{sizes[0]} * sizes[1] > kMaxInt32 / sizes[2]) {

@@ -160,7 +160,7 @@ void Kernel::check_limits(const Footprint& footprint, const Limits& limits) {
   }
 }
 
-// Allowances only ever rise, because another thread may be about to launch under the present ones.
+// The kernel's limits only rise, because another thread may be about to launch under the old ones.
 void Kernel::allow(const Footprint& footprint, CUdevice device, DeviceState& state) {
   if (footprint.shared_bytes > state.shared_bytes_allowed) {
     GPUMEM_DRIVER_CALL(driver_, cuKernelSetAttribute,
@@ -175,7 +175,7 @@ void Kernel::allow(const Footprint& footprint, CUdevice device, DeviceState& sta
   }
 }
 
-// Not simply SMs over cluster size: a cluster cannot span two GPCs, and those differ between cards.
+// This is not SMs over cluster size: a cluster cannot span two GPCs, which differ between cards.
 unsigned Kernel::resident_clusters(const Footprint& footprint) const {
   CUlaunchAttribute cluster = cluster_attribute(footprint.cluster);
   const CUlaunchConfig config = launch_config(footprint.cluster, footprint, nullptr, &cluster);

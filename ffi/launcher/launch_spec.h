@@ -18,7 +18,7 @@ struct Buffer {
   size_t element_bytes;  // 0 if elements are packed into bytes, or of an unknown type.
 };
 
-// Passed as they are.
+// These bytes are passed unchanged.
 struct BytesParameter {
   std::string_view bytes;
 };

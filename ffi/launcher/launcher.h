@@ -36,8 +36,8 @@ class Launcher {
   std::mutex driver_mutex_;
   std::optional<Driver> driver_;
 
-  // By checksum. Kernels stay loaded, since nothing tells us when the last CUDA graph that holds
-  // one has gone.
+  // The key is the checksum. Kernels stay loaded, since nothing tells us when the last CUDA graph
+  // that holds one has gone.
   std::shared_mutex kernels_mutex_;
   std::multimap<uint32_t, std::unique_ptr<Kernel>> kernels_;
 };

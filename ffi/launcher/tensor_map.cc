@@ -28,7 +28,7 @@ struct ElementType {
   bool is_float;
 };
 
-// Those with no name serve any element of their size, since a copy only moves bits.
+// The types with no name serve any element of their size, since a copy only moves bits.
 constexpr auto kElementTypes = std::to_array<ElementType>({
     {.name = "", .bytes = 1, .value = CU_TENSOR_MAP_DATA_TYPE_UINT8, .is_float = false},
     {.name = "", .bytes = 2, .value = CU_TENSOR_MAP_DATA_TYPE_UINT16, .is_float = false},

@@ -31,7 +31,7 @@ class BufferKernel:
 
     @property
     def name(self) -> str:
-        """What profilers show."""
+        """The kernel's name in profilers."""
         return "gpumem" + re.sub("[A-Z]", r"_\g<0>", self.type.partition("<")[0]).lower()
 
     def entry_point(self, buffers: Sequence[int]) -> EntryPoint:
@@ -76,7 +76,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def widest_vector(row_bytes: int) -> int:
-    """In bytes. XLA aligns every buffer to at least 16."""
+    """The most bytes that one access can move in such rows. XLA aligns buffers to 16 or more."""
     return math.gcd(row_bytes, MAX_VECTOR_BYTES)
 
 

@@ -73,7 +73,7 @@ class EntryPoint:
     arguments: Sequence[Argument]
     threads: int
     min_blocks: int
-    """How many CTAs must fit on an SM. With 0, ptxas aims high, even at the cost of a spill."""
+    """How many CTAs must fit on an SM. With 0, ptxas may spill to raise the occupancy."""
 
     def source(self) -> str:
         declarations = (", ".join(x.parameters) for x in self.arguments if x.parameters)

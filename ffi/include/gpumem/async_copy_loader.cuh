@@ -62,7 +62,7 @@ class AsyncCopyTileLoader {
  private:
   const u8* next_;
   u64 stride_;
-  // From this thread's first element to the matrix's edges.
+  // The distances from this thread's first element to the matrix's edges.
   i32 mn_left_;
   i32 k_left_;
 };

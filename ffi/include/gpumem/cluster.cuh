@@ -46,7 +46,7 @@ GPUMEM_DEVICE void cluster_sync_relaxed() {
   cluster_wait<Target>();
 }
 
-// Publishes only this CTA's shared memory, which spares cluster_sync's GPU-wide memory barrier.
+// Publishes only this CTA's shared memory, which avoids cluster_sync's GPU-wide memory barrier.
 template <class Target = detail::Target>
 GPUMEM_DEVICE void cluster_sync_shared() {
   detail::require_sm90<Target>();
@@ -54,8 +54,8 @@ GPUMEM_DEVICE void cluster_sync_shared() {
   cluster_sync_relaxed<Target>();  // The wait acquires.
 }
 
-// Not barriers: the two halves of a fence between ordinary and asynchronous accesses to the
-// cluster's shared memory, for use round a relaxed barrier.
+// These two are not barriers. They are the halves of a fence between ordinary and asynchronous
+// accesses to the cluster's shared memory, and go before and after a relaxed barrier.
 template <class Target = detail::Target>
 GPUMEM_DEVICE void cluster_sync_release() {
   detail::require_sm90<Target>();
@@ -111,7 +111,7 @@ struct PeerCtaCoord {
 // A cluster seen as an X by Y grid, where rank = x + X * y. With `CtaGroup` 2 (sm_100a), neighbours
 // along x form pairs that multiply together, each led by its even CTA. Otherwise a group is a CTA.
 //
-// Without arguments, a function answers for this CTA.
+// The overloads without arguments describe the calling CTA.
 template <u32 X, u32 Y, u32 CtaGroup = 1>
 struct ClusterGrid {
   static_assert(CtaGroup == 1 || CtaGroup == 2, "cta_group is 1 or 2");

@@ -5,8 +5,8 @@
 //   full   in every CTA. 1 arrival, from the asking warp, plus the answer's bytes.
 //   empty  in rank 0. 1 arrival from each reading warp of the cluster.
 //
-// There is one slot, and the leading roles read it after their present tile, so a cluster cannot
-// hoard blocks. A failed request ends every role. Nobody releases that answer, so no arrival can
+// There is one slot, and the leading roles read it after their current tile, so a cluster cannot
+// claim far ahead. A failed request ends every role. Nobody releases that answer, so no arrival can
 // reach a CTA that has exited.
 #pragma once
 

@@ -85,7 +85,7 @@ class TmaTileLoader {
 
 namespace detail {
 
-// Any other kind of loader answers for itself.
+// Only a TmaTileLoader is checked. Any other kind of loader passes.
 template <class Loader, Operand Side, class Cluster>
 inline constexpr bool kLoaderFits = true;
 

@@ -16,7 +16,7 @@
 
 namespace gpumem {
 
-// As a default argument, it is the place of the call.
+// As a default argument, this records the caller's file and line.
 struct SourceLocation {
   static GPUMEM_CONSTEXPR SourceLocation here(const char* file = __builtin_FILE(),
                                               u32 line = __builtin_LINE()) {
@@ -39,7 +39,7 @@ class alignas(8) Mbarrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // Arrives on this barrier's twin in CTA `rank`, which must not have exited. It says "I have
+  // Arrives on the same barrier in CTA `rank`, which must not have exited. It says "I have
   // finished reading": it does not publish this thread's writes to that CTA.
   template <class Target = detail::Target>
   GPUMEM_DEVICE void arrive_in_cta(u32 rank) {
@@ -119,7 +119,7 @@ class alignas(8) Mbarrier {
   }
 
 #ifdef GPUMEM_BARRIER_TIMEOUT_MS
-  // A failed assertion, unlike a plain trap, has the driver print what the kernel had to say.
+  // A failed assertion, unlike a plain trap, makes the driver flush the kernel's printf output.
   template <class Target>
   GPUMEM_DEVICE void report_timeout(u32 parity, SourceLocation caller) const {
     if (elect_one_sync_with_mask<Target>(__activemask())) {

@@ -88,7 +88,7 @@ GPUMEM_DEVICE void mma_sync_main_loop(Stage (&stages)[Stages], LoaderA a, Loader
     for (u32 step = 0; step < kSteps; ++step) {
       if (step + 1 == kSteps) {
         await_stage();
-        // The very last read is of no use, but costs fewer registers than a branch round it.
+        // The very last read is unused, but costs fewer registers than a branch round it.
         if (k_block + 1 < k_blocks) reading.advance();
       }
       operands[(step + 1) % 2].load(stages[reading.stage], first_row, first_column,

@@ -84,7 +84,7 @@ class alignas(16) PartialTile {
   // All `Threads` threads of each of those CTAs call it, between two cluster barriers.
   template <class Layer, u32 Threads, u32 Width, class Visit>
   GPUMEM_DEVICE void for_each_sum(u32 layers, u32 rows, u32 columns, Visit visit) const {
-    // The time goes in waiting for loads, so a thread with several vectors starts them together.
+    // Load latency dominates, so a thread with several vectors starts their loads together.
     constexpr u32 kVectorsPerThread = ceil_div(Rows * Columns / Width, Threads);
     if (kVectorsPerThread > 2 && layers <= 2) {
       add_layers<Layer, Threads, Width, 2, 4>(layers, rows, columns, visit);

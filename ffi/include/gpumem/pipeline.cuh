@@ -94,7 +94,7 @@ class Pipeline {
     }
 
     // Passes over stages that other warps consume, while holding none. Those warps must have
-    // acquired them all before this one's next acquire(): a parity cannot tell laps apart.
+    // acquired them all before this one's next acquire(): a parity tells only odd laps from even.
     GPUMEM_DEVICE void skip(u32 stages) {
       next_.advance(stages);
       oldest_ = next_;

@@ -20,7 +20,7 @@ struct RingCursor {
   }
 
   u32 stage = 0;
-  u32 parity = 0;  // Of the lap.
+  u32 parity = 0;  // Flips on each lap of the ring.
 };
 
 }  // namespace gpumem

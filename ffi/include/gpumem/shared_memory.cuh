@@ -61,7 +61,7 @@ GPUMEM_DEVICE void store_shared_word(void* destination, u32 word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(shared_address(destination)), "r"(word) : "memory");
 }
 
-// Typed as float32, which the PTX verifier needs in order to follow the values. Any bits will do.
+// The words may hold any bits. They are typed as float32 so that the PTX verifier can follow them.
 GPUMEM_DEVICE void store_shared_pair(void* destination, u32 first, u32 second) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};"
                :

@@ -73,7 +73,7 @@ GPUMEM_DEVICE void tcgen05_commit(Mbarrier& barrier) {
                : "memory");
 }
 
-// The same, on the barrier's twin in each CTA whose rank is a set bit of `cta_mask`.
+// The same, on that barrier in each CTA whose rank is a set bit of `cta_mask`.
 template <u32 CtaGroup = 1>
 GPUMEM_DEVICE void tcgen05_commit_multicast(Mbarrier& barrier, u16 cta_mask) {
   detail::require_tcgen05<detail::TargetOf<CtaGroup>>();

@@ -14,7 +14,7 @@ struct GemmShape {
   u32 batch[kMaxBatchRank];  // Fastest first; 1 where unused.
 };
 
-// Blocks of K.
+// A range of blocks of K.
 struct KRange {
   // Part `part` of `parts` near-equal ones, in whole groups. None is empty if there are at least as
   // many groups as parts.
@@ -69,7 +69,7 @@ class BandedTileOrder {
       }
       tile.batch[BatchRank - 1] = matrix;
     }
-    // A division takes 0.1 µs, which shows in a small product. Those have one band and one wave.
+    // A division takes 0.1 µs, which shows in a small product, so the first band avoids it.
     const u32 band = block < band_ * columns_ ? 0 : block / (band_ * columns_);
     const u32 in_band = block - band * band_ * columns_;
     const u32 height = min(band_, rows_ - band * band_);

@@ -24,7 +24,7 @@ GPUMEM_DEVICE void tmem_epilogue(Consumer& accumulators, Store& store, const Wor
     const auto upper = (accumulator + column).template load_upper<float, kFragment>();
     const auto lower = (accumulator + column).template load_lower<float, kFragment>();
     TmemAddress::wait_load<detail::TargetOf<Chunk::kColumns>>();
-    // As soon as it is in registers: the stores may have to wait for staging.
+    // The accumulator is released before the stores, which may have to wait for staging.
     if (is_last) accumulators.release();
     store.store(Chunk::from(&upper[0]), tile, row, column);
     store.store(Chunk::from(&lower[0]), tile, row + Chunk::kRows, column);

@@ -57,7 +57,7 @@ GPUMEM_CONSTEXPR PtxText spell_wgmma_types(Dtype a, Dtype b) {
          (b == Dtype::E4M3 ? ".e4m3" : ".e5m2");
 }
 
-// Its last operands, which only the 16-bit types have.
+// An instruction's last operands, which only the 16-bit types have.
 GPUMEM_CONSTEXPR PtxText spell_wgmma_orders(Dtype type, Major a, Major b) {
   return only_if(size_of(type) == 2,
                  PtxText(a == Major::MN ? ", 1" : ", 0") + (b == Major::MN ? ", 1" : ", 0"));

@@ -18,7 +18,7 @@ struct WorkTile {
 
 // A stack of matrices with contiguous rows. Strides are in bytes, and 0 for an axis that it lacks.
 struct StridedMatrices {
-  // In the matrix that `tile` belongs to.
+  // The address of a byte of a row, in the matrix that `tile` belongs to.
   GPUMEM_DEVICE u8* at(const WorkTile& tile, u32 row, u64 byte) const {
     u64 offset = row * row_stride + byte;
 #pragma unroll

@@ -78,8 +78,8 @@ class ConvOperands : public DenseOperands<Config> {
                                       const Filter& filter, u32 rows, WorkTile tile) {
     Loader patches(image, tile.m, rows);
     const auto weights = Dense::B::whole(filter.map);
-    // The taps of one block of channels read much the same lines, which are then still cached. Two
-    // blocks stay there too, and memory is faster at reading them together.
+    // The taps of one block of channels read mostly the same cache lines, so they run in a row. If
+    // there are just two blocks, both fit in the cache, and are faster to read together.
     const u32 together = image.channel_blocks == 2 ? 2 : 1;
 #pragma unroll 1
     for (u32 first = 0; first < image.channel_blocks; first += together) {

@@ -26,7 +26,7 @@ struct Im2colSource {
   i32 lower_corner[Rank];
 };
 
-// A flat index, unravelled. It moves on by additions, since a division takes as long as a stage.
+// A flat index as coordinates. It advances by additions, since a division takes as long as a stage.
 template <u32 Rank>
 struct Unravelled {
   static GPUMEM_DEVICE Unravelled of(u32 index, const u32 (&sizes)[Rank]) {
@@ -79,7 +79,7 @@ GPUMEM_DEVICE void load_patches(void* destination, const Im2colSource<Rank>& sou
   }
 }
 
-// For one tile of A whose rows are positions. Its blocks of K are the present tap's channels.
+// Loads one tile of A whose rows are positions. Its blocks of K are the current tap's channels.
 template <class Tile, class Cluster, u32 Rank>
 class PatchRowLoader {
   static_assert(Tile::kOrder == Major::K);
@@ -89,7 +89,7 @@ class PatchRowLoader {
 
   GPUMEM_DEVICE PatchRowLoader(const Im2colSource<Rank>& source, u32 first_row, u32 rows)
       : source_(source) {
-    // No row past the last is stored, and TMA fetches faster than it fills with zeros.
+    // A box past the last row is never stored, so it reads row 0: TMA is slower at filling zeros.
     const u32 row = first_row + Cluster::y() * kBoxPixels;
     position_ = Unravelled<Rank>::of(row < rows ? row : 0, source.positions);
   }
@@ -110,7 +110,7 @@ class PatchRowLoader {
   Unravelled<Rank> tap_{};
 };
 
-// For one tile of A whose K is the positions, as in a weight gradient. Each panel is a block of
+// Loads one tile of A whose K is the positions, as in a weight gradient. Each panel is a block of
 // one tap's channels, and the CTAs that share the tile each load a slice of every panel.
 template <class Tile, class Cluster, u32 Rank>
 class PatchColumnLoader {
@@ -134,7 +134,7 @@ class PatchColumnLoader {
     }
   }
 
-  // One thread calls it, for the present block.
+  // One thread calls it, for the current block.
   GPUMEM_DEVICE void load(Tile& destination, Mbarrier& full, const WorkTile& /*tile*/,
                           u32 /*k_block*/) const {
 #pragma unroll

@@ -7,7 +7,6 @@
 #include "gpumem/async_copy.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/warp.cuh"
-#include "gpumem/work_tile.cuh"
 
 namespace gpumem::kernels {
 
@@ -35,7 +34,7 @@ struct ScaleTile {
 
   GPUMEM_DEVICE float of_row(u32 row) const { return values[row / Step]; }
 
-  // For one tile of the result. The whole warp calls every method.
+  // Loads the scales for one tile of the result. The whole warp calls every method.
   class Loader {
     static constexpr u32 kPerLane = ceil_div(kCount, kWarpSize);
 
@@ -68,7 +67,7 @@ struct ScaleTile {
   alignas(8) float values[kCount];
 };
 
-// For an operand whose scales are left to the epilogue, or that has none.
+// A `Step` of 0 means that the operand has no scales, or that the epilogue applies them.
 template <u32 Extent>
 struct ScaleTile<Extent, 0> {
   static constexpr u32 kStep = 0;
@@ -81,14 +80,14 @@ struct ScaleTile<Extent, 0> {
   };
 };
 
-// Lives in shared memory.
+// Both operands' scales for every stage, in shared memory.
 template <class Config>
 struct BlockScales {
   using A = ScaleTile<Config::kTileM, Config::kScaleStepA>;
   using B = ScaleTile<Config::kTileN, Config::kScaleStepB>;
 
-  // One warp runs this, beside the one that loads the operands. Its arrivals hold each stage back,
-  // so it is never a lap behind the empty barrier that it waits for.
+  // One warp runs this, beside the one that loads the operands. No stage fills without its
+  // arrivals, so it cannot miss a phase of the empty barrier that it waits for.
   template <class Ring, class Operands = Config::Operands>
   GPUMEM_DEVICE void produce(Ring& pipeline, const auto& scheduler, const ScaleSources& sources,
                              const Operands::Shape& shape) {

@@ -19,7 +19,7 @@ class StageScales {
   using OfColumns = typename Scales::B;
 
  public:
-  // Those of single columns would take too many registers, and are read as they are used.
+  // Scales per column would take too many registers, so they are read from the stage when used.
   static constexpr bool kStaysInStage = OfColumns::kStep == 1;
 
   // `first_row` is the warpgroup's.
@@ -49,7 +49,7 @@ class StageScales {
   }
 
  private:
-  // Among the eight from `first` on.
+  // The scales of this thread's two columns, among the eight from `first` on.
   GPUMEM_DEVICE Vector<float, 2> of_own_columns(u32 first) const {
     if constexpr (kStaysInStage) {
       const float* own = &in_stage_->values[first + lane_index() % 4 * 2];
@@ -80,7 +80,7 @@ struct Fp8MainLoop {
     using A = typename Stage::A;
     using B = typename Stage::B;
     using Factors = StageScales<Buffers, Slabs>;
-    // As wide as the registers allow, since each part reads A again.
+    // A part is as wide as the registers allow, since each part reads A again.
     constexpr u32 kWidth = N > 192 ? N / 2 : N;
     constexpr u32 kParts = Slabs * N / kWidth;
     static_assert(Consumer::kStages >= 2, "the main loop holds two stages at a time");

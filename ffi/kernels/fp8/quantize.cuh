@@ -1,6 +1,6 @@
 // Turns floats into fp8 values and float32 scales, reading them from memory once.
 //
-// A block's scale takes its largest finite magnitude to the format's. NaN and infinity become NaN.
+// A scale maps a block's largest finite magnitude to fp8's largest. NaN and infinity become NaN.
 #pragma once
 
 #include "addressing.cuh"
@@ -17,7 +17,7 @@ namespace gpumem::kernels {
 // A piece is the elements that one thread moves at a time.
 inline constexpr u32 kPiece = 8;
 
-// Neighbours in memory, still packed. With `Aligned`, every row is whole pieces.
+// A piece as loaded, still packed. With `Aligned`, every row is a whole number of pieces.
 template <class Element, bool Aligned>
 struct Piece {
   // Zeros stand for the elements from `extent` on.
@@ -116,8 +116,8 @@ class Quantizer {
 // What shares a scale. The largest magnitude of a whole matrix has to be found beforehand.
 enum class Sharing : u8 { ROW_OF_TILE, TILE, MATRIX };
 
-// A CTA takes 128 by 128 values, and a thread 8 by 8. With `Transposed`, the input lies with its
-// rows and columns exchanged, and the threads put that right in their registers.
+// A CTA takes 128 by 128 values, and a thread 8 by 8. With `Transposed`, the input is stored
+// transposed, and each thread transposes its values back in registers.
 template <class Element, Dtype Type, Sharing Shared, bool Transposed, bool Aligned>
 struct QuantizeTiles {
   static constexpr u32 kTile = 128;
@@ -196,7 +196,7 @@ struct QuantizeTiles {
   }
 };
 
-// A CTA takes a whole row, and finds it in the cache the second time.
+// A CTA reads a whole row twice: for its largest magnitude, then from the cache to quantize it.
 template <class Element, Dtype Type, bool Aligned, u32 Threads>
 struct QuantizeRows {
   static constexpr u32 kThreads = Threads;

@@ -41,7 +41,7 @@ class BlackwellGemm {
   using Accumulators = TmemAccumulators<Config>;
   static constexpr u32 kCtaGroup = Cluster::kCtaGroup;
 
-  // Every CTA's epilogue and loading warps, and every leader's MMA warp.
+  // The schedule is read by every CTA's epilogue and loading warps, and every leader's MMA warp.
   static constexpr u32 kTileReaders =
       Cluster::kSize * (kEpilogueWarps + 1) + Cluster::kSize / kCtaGroup;
   using DynamicScheduler = DynamicTileScheduler<Order, kTileReaders>;

@@ -28,7 +28,7 @@ struct BlackwellPlainEpilogue : Store {
   }
 };
 
-// Applies `Config::Function` first. Its two slabs are a warp's upper and lower 16 rows.
+// Applies `Config::Function` to the sums. Its two slabs are a warp's upper and lower 16 rows.
 template <class Config, class Store = Config::Store>
 struct BlackwellFusedEpilogue : FusedStore<Config, Store, kWarpsPerWarpgroup, 2, 16> {
   using Fused = BlackwellFusedEpilogue::FusedStore;

@@ -5,7 +5,6 @@
 // only sums that are never stored.
 #pragma once
 
-#include "gpumem/cluster.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/load_ab.cuh"
 #include "gpumem/mbarrier.cuh"
@@ -69,8 +68,8 @@ class ClippedTileLoader : TmaTileLoader<Side, Tile, Cluster, BatchAxes, Eviction
 
   GPUMEM_DEVICE bool is_whole(u32 row) const { return !kIsKMajor || row + kBoxRows <= inside_; }
 
-  // Each CTA sends at least one box. Waiting for it is what keeps the others from running a lap
-  // ahead, and arriving twice in one phase of its empty barrier.
+  // Each CTA sends at least one box. Its peers wait for that box, so they cannot get a whole ring
+  // of stages ahead and arrive twice in one phase of this CTA's empty barrier.
   GPUMEM_DEVICE bool is_sent(u32 row, u32 in_slice) const {
     return in_slice == 0 || start_of(row) < inside_;
   }

@@ -36,7 +36,7 @@ using DestinationOf = detail::If<Config::kFused, FusedArrays<Config>, Plain>;
 template <u32 Bytes>
 using Unsigned = detail::If<Bytes == 4, u32, detail::If<Bytes == 2, u16, u8>>;
 
-// The bits of `Width` neighbouring elements, which are aligned to that.
+// The bits of `Width` neighbouring elements, which are aligned to their total size.
 template <u32 Bytes, u32 Width>
 GPUMEM_DEVICE void load_bits(u32* bits, const u8* source) {
   const auto elements = *reinterpret_cast<const Vector<Unsigned<Bytes>, Width>*>(source);
@@ -44,7 +44,7 @@ GPUMEM_DEVICE void load_bits(u32* bits, const u8* source) {
   for (u32 i = 0; i < Width; ++i) bits[i] = elements[i];
 }
 
-// Applies the epilogue to `Count` elements. A `Stored` has the `words` of so many of one result.
+// Applies the epilogue to `Count` elements. Each `Stored` gets one result's, packed in `words`.
 template <class Config, u32 Count, class Stored>
 GPUMEM_DEVICE void apply_epilogue(const float (&sums)[Config::kProducts][Count],
                                   const u32 (&bits)[Config::kOperands + 1][Count],
@@ -88,7 +88,7 @@ GPUMEM_DEVICE void read_elements(u32 (&bits)[Config::kOperands + 1][Width],
   }
 }
 
-// For the kernels that split K, whose threads each end up with `Width` sums of one row.
+// Applies the epilogue to `Width` sums of one row, and stores them. Kernels that split K use it.
 template <class Config, u32 Width>
 GPUMEM_DEVICE void finish_elements(const FusedArrays<Config>& arrays,
                                    const Vector<float, Width>& sums, const WorkTile& tile, u32 row,

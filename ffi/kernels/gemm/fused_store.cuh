@@ -92,10 +92,10 @@ class FusedStore {
     }
   }
 
-  // `slab(i)` points to that slab's accumulators, with each product's after the last.
+  // `slab(i)` points to slab i's accumulators, which hold one product after the other.
   GPUMEM_DEVICE void store_registers(const WorkTile& tile, auto slab) {
     // A loop keeps a long function's code small, but is slower, and needs registers for a copy of
-    // the chunk in hand.
+    // the current chunk.
     constexpr bool kLoops = Config::kOperations > kMaxUnrolledOperations &&
                             Config::kProducts * (Slabs * Columns / 2 + kValues) <= 160;
     store_tile<kLoops ? 1 : kChunks>(
@@ -209,7 +209,7 @@ class FusedStore {
   }
 
   // Value i of a lane is in its row `i / 2 % 2` of two, and in column `i / 4 * 8 + i % 2` from its
-  // first. What lies outside the result is never stored, so any bits will do there.
+  // first. What lies outside the result is never stored, so its bits do not matter.
   template <u32 Index>
   GPUMEM_DEVICE void read_global(u32 (&bits)[kValues], const WorkTile& tile, u32 chunk) const {
     constexpr OperandForm kForm = Config::kForms[Index];

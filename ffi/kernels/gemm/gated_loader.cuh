@@ -16,8 +16,8 @@ struct TwoWeights {
   const TensorMap& up;
 };
 
-// The accumulators' left half is then the gate's product. A pair of CTAs divides B in halves
-// anyway, so there each loads one weight.
+// The gate fills the left half of the tile, and so of the accumulators. In a pair of CTAs, which
+// holds half of B in each, each CTA loads one weight.
 template <class Tile, class Cluster, u32 BatchAxes, CacheEviction Eviction>
 class GatedTileLoader {
   static constexpr bool kPaired = Cluster::kCtaGroup == 2;

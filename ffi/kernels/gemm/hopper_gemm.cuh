@@ -97,18 +97,23 @@ class HopperGemm {
     scheduler.for_each_tile([&](const Tile& tile) {
       const u32 k_blocks = Operands::k_blocks(shape, tile);
       u32 stages_left = ceil_div(k_blocks, Config::kKGroupSize);
-      if (Config::kPingPong && tiles++ % 2 != warpgroup) return consumer.skip(stages_left);
+      if constexpr (Config::kPingPong) {
+        if (tiles++ % 2 != warpgroup) return consumer.skip(stages_left);
+      }
       epilogue.expect(tile);
       typename Consumers::Accumulators accumulators;
       auto&& reader = Operands::reader(consumer, shared.stages, tile);
       if constexpr (Config::kPingPong) turn.wait();
+      const auto overlap = [&] {
+        if constexpr (Config::kPingPong) {
+          // The turn passes during the last stage's MMAs, so that the tensor cores never idle.
+          if (--stages_left == 0) turn.pass();
+        } else {
+          epilogue.step();
+        }
+      };
       MainLoop::run(reader, shared.stages, shared.main_loop, first_row, k_blocks, accumulators,
-                    [&] {
-                      if constexpr (!Config::kPingPong) epilogue.step();
-                      // The turn passes during the last stage's MMAs, so that the tensor cores
-                      // never idle.
-                      if (Config::kPingPong && --stages_left == 0) turn.pass();
-                    });
+                    overlap);
       epilogue.take(accumulators, tile);
     });
     epilogue.drain();

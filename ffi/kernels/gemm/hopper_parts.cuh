@@ -12,7 +12,7 @@
 
 namespace gpumem::kernels {
 
-// A consumer is a warpgroup. It has `kSlabs` runs of 64 rows of a tile.
+// A consumer is a warpgroup. It computes `kSlabs` slabs of a tile, each of 64 rows.
 template <class Config>
 struct HopperConsumers {
   static constexpr u32 kWarps = Config::kConsumers * kWarpsPerWarpgroup;
@@ -45,7 +45,7 @@ concept HopperMainLoop =
     GemmMainLoop<T, typename Config::Operands, typename HopperConsumers<Config>::Accumulators>;
 
 // The consumers are their own epilogue warps, so the next main loop calls `step` for any stores
-// that have been put off.
+// that were deferred.
 template <class T, class Config>
 concept HopperEpilogue = GemmEpilogue<T, typename HopperConsumers<Config>::Accumulators> &&
                          requires(T epilogue, T::Destination c) {
@@ -53,7 +53,7 @@ concept HopperEpilogue = GemmEpilogue<T, typename HopperConsumers<Config>::Accum
                            epilogue.step();
                          };
 
-// Leaves the whole sum to the tensor cores.
+// The default main loop, in which the tensor cores accumulate over all of K.
 template <class Config>
 struct WgmmaMainLoop {
   struct Sources {};
@@ -88,7 +88,7 @@ struct HopperPlainEpilogue
   GPUMEM_DEVICE void expect(const WorkTile& /*tile*/) {}
 };
 
-// Applies `Config::Function` first. It puts off no store.
+// Applies `Config::Function` to the sums, and stores them at once: `step` has nothing to do.
 template <class Config, class Consumers = HopperConsumers<Config>>
 struct HopperFusedEpilogue
     : FusedStore<Config, typename Config::Store, Consumers::kWarps, Consumers::kSlabs, kWgmmaM> {

@@ -103,8 +103,8 @@ class HopperSplitGemm {
     __syncwarp();
     cluster_sync_shared();
     store_sum(shared.partial, layers, c, offset, tile, shape);
-    // No CTA may exit while another reads its sums. A plain store has used those reads, so it is
-    // spared a release, which would also wait for the stores. An epilogue may ignore a sum.
+    // No CTA may exit while another reads its sums. A plain store depends on those reads, so a
+    // relaxed barrier, which does not wait for the stores, will do. An epilogue may ignore a sum.
     __syncwarp();
     if constexpr (Config::kFused) {
       cluster_sync();

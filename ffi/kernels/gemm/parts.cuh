@@ -21,7 +21,7 @@ concept GemmOperands =
       u32{T::kCopyingThreads};  // Each arrives on a stage's full barrier after its cp.async copies.
       T::prefetch_maps(a, b);
       u32{T::k_blocks(shape, tile)};
-      // This is the whole of the loading warps' work.
+      // The loading warps run this and nothing else.
       T::produce(pipeline, buffers, T::scheduler(shape, band), a, b, shape);
       // The main loop acquires the tile's stages from this, which may first clear parts of them.
       T::reader(consumer, buffers, tile).acquire();
@@ -54,7 +54,7 @@ concept GemmEpilogue =
     requires(T epilogue, T::Destination c, GemmShape shape, T::Staging staging, T::Buffers& buffers,
              u32 warp, WorkTile tile, Accumulators& accumulators) {
       T(c, shape, staging, buffers, warp);
-      epilogue.expect(tile);              // The tile's sums are not ready yet.
+      epilogue.expect(tile);              // This comes before the tile's main loop.
       epilogue.take(accumulators, tile);  // The accumulators are free on return.
       epilogue.drain();                   // The kernel is about to exit.
     };

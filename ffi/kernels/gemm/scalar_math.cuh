@@ -7,7 +7,7 @@
 
 namespace gpumem::scalar {
 
-#ifdef __CUDACC__  // The host's tests bring their own.
+#ifdef __CUDACC__  // Tests on the host define these in scalar_stand_ins.h.
 namespace ptx {
 
 // These three flush subnormals, which makes each a single instruction.
@@ -151,7 +151,7 @@ GPUMEM_DEVICE float fast_tanh(float x) {
   return fmaf(ptx::rcp(1.0F + ptx::ex2(x * (2.0F * kLog2E))), -2.0F, 1.0F);
 }
 
-// With 1 + x = 2^k (1 + m) and |m| <= 1/3, it is k ln 2 + log1p(m).
+// With 1 + x = 2^k (1 + m) and |m| <= 1/3, the result is k ln 2 + log1p(m).
 GPUMEM_DEVICE float log1p(float x) {
   const float sum = 1.0F + x;
   const u32 k_as_exponent = (F32::to_bits(sum) - F32::to_bits(2.0F / 3.0F)) & 0xff800000U;
@@ -207,27 +207,27 @@ GPUMEM_DEVICE float reduce_precision(float x) {
   return is_nan(x) ? x : copysignf(Format::from_bits(bits), x);
 }
 
-// A built-in with a long path for rare arguments, such as a huge angle. It is called, because a
-// copy for each of a thread's elements would take ten seconds to compile.
-#define GPUMEM_CALLED(name, builtin)                \
+// These built-ins have a long path for rare arguments, such as a huge angle. They are not inlined,
+// because a copy for each of a thread's elements would take ten seconds to compile.
+#define GPUMEM_NOT_INLINED(name, builtin)           \
   template <class... Floats>                        \
   __device__ __noinline__ float name(Floats... x) { \
     return builtin(x...);                           \
   }
 
-GPUMEM_CALLED(acosh, acoshf)
-GPUMEM_CALLED(asinh, asinhf)
-GPUMEM_CALLED(atan2, atan2f)
-GPUMEM_CALLED(cos, cosf)
-GPUMEM_CALLED(erf_inv, erfinvf)
-GPUMEM_CALLED(lgamma, lgammaf)
-GPUMEM_CALLED(pow, powf)
-GPUMEM_CALLED(fmod, fmodf)
-GPUMEM_CALLED(sin, sinf)
-GPUMEM_CALLED(tan, tanf)
-#undef GPUMEM_CALLED
+GPUMEM_NOT_INLINED(acosh, acoshf)
+GPUMEM_NOT_INLINED(asinh, asinhf)
+GPUMEM_NOT_INLINED(atan2, atan2f)
+GPUMEM_NOT_INLINED(cos, cosf)
+GPUMEM_NOT_INLINED(erf_inv, erfinvf)
+GPUMEM_NOT_INLINED(lgamma, lgammaf)
+GPUMEM_NOT_INLINED(pow, powf)
+GPUMEM_NOT_INLINED(fmod, fmodf)
+GPUMEM_NOT_INLINED(sin, sinf)
+GPUMEM_NOT_INLINED(tan, tanf)
+#undef GPUMEM_NOT_INLINED
 
-// Integers. Where C++ leaves a result undefined, it is XLA's.
+// Integers. Where C++ leaves a result undefined, these return what XLA does.
 
 template <class T>
 inline constexpr u32 kBits = 8 * sizeof(T);

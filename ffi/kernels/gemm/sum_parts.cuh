@@ -1,7 +1,6 @@
 // The second step of a split K: adds the workspace's parts, first to last, and rounds the sum.
 #pragma once
 
-#include "addressing.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/half.cuh"
 #include "gpumem/load.cuh"

@@ -1,7 +1,7 @@
 // Reduces rows into a table with bulk reductions, which L2 applies atomically and in any order.
 //
 // A CTA is one warp, with a piece of one row for each lane. Rows of the warp that have the same
-// index are combined first: reductions of one address queue, so a popular row would set the pace.
+// index are combined first: reductions of one address queue, so a frequent index would be slow.
 #pragma once
 
 #include "addressing.cuh"

@@ -33,8 +33,8 @@ struct Mover {
     Unit units[UnitsPerThread];
 #pragma unroll
     for (u32 i = 0; i < UnitsPerThread; ++i) {
-      // Through L1, so that a row that every thread wants does not queue at one slice of L2. Not
-      // `read_only`, which would let ptxas move a load behind the stores.
+      // Loads go through L1, so that a row that every thread wants does not queue at one slice of
+      // L2. They are not `read_only`, which would let ptxas move one behind the stores.
       units[i] = load(source + (is_filled(from[i]) ? 0 : from[i]))[0];
     }
 #pragma unroll
@@ -48,7 +48,7 @@ struct Mover {
 
 template <class Mover>
 struct Copy : Mover {
-  using Unit = Mover::Unit;
+  using Unit = typename Mover::Unit;
 
   struct Shape {
     u64 bytes;
@@ -66,11 +66,11 @@ struct Copy : Mover {
 
 template <class Mover, u32 Rank>
 struct Permute : Mover {
-  using Unit = Mover::Unit;
+  using Unit = typename Mover::Unit;
 
   struct Shape {
     u64 count;
-    Strided<Rank> source;  // With its axes in the result's order.
+    Strided<Rank> source;  // Its axes are in the result's order.
   };
 
   static GPUMEM_DEVICE void run(const Unit* source, Unit* destination, const Shape& shape) {
@@ -81,7 +81,7 @@ struct Permute : Mover {
 
 template <class Mover, class Index>
 struct Take : Mover {
-  using Unit = Mover::Unit;
+  using Unit = typename Mover::Unit;
 
   struct Shape {
     u64 count;

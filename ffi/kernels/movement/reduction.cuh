@@ -14,7 +14,7 @@ GPUMEM_DEVICE T combine(T a, T b) {
   if constexpr (Op == ADD) {
     return a + b;
   } else if constexpr (Op == MIN || Op == MAX) {
-    // The instructions would return the other operand.
+    // Given a NaN, the min and max instructions would return the other operand.
     if (a != a || b != b) return a + b;  // NOLINT(misc-redundant-expression)
     return Op == MIN ? min(a, b) : max(a, b);
   } else if constexpr (Op == AND) {

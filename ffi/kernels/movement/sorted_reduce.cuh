@@ -3,7 +3,7 @@
 // The caller sorts the rows' keys, which number the table's rows and put dropped rows last. Each
 // segment is then a range of sorted positions, and one thread folds one column of it.
 //
-// Long segments would leave the card idle, so a tree stands above the positions. A node of level l
+// Long segments would leave the card idle, so partial results form a tree. A node of level l
 // covers kFanIn^l aligned positions, and is computed only if they all have one key. A segment then
 // takes fewer than 2 * kFanIn terms from each level, however the indices are spread.
 #pragma once
@@ -41,7 +41,7 @@ struct FindSegments {
     const bool by_position = shape.by_position != 0;
     if (item >= (by_position ? shape.positions : shape.keys)) return;
     const u32 key = by_position ? keys[item] : item;
-    // Two binary searches in step, so that their loads overlap.
+    // The two binary searches run in step, so that their loads overlap.
     u32 begin = 0;
     u32 end = 0;
     const u32 last = shape.positions - 1;

@@ -79,7 +79,7 @@ class Transpose {
 #pragma unroll 8
     for (u32 first = 0; first < Side; first += Threads / kPerRow) {
       const u32 row = first + threadIdx.x / kPerRow;
-      // Clamped rather than skipped: a branch round each load would make them wait in turn.
+      // Rows are clamped, not skipped: a branch round each load would make them wait in turn.
       const T* from = source + min(row, tile.rows - 1) * stride + column;
       Piece& to = tile.template at<LoadWidth>(row, column);
       if constexpr (sizeof(Piece) >= sizeof(u32)) {

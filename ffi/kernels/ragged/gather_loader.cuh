@@ -23,7 +23,7 @@ GPUMEM_DEVICE i32 index_at(const i32* indices, u32 position, u32 end) {
   return position < end ? indices[position] : -1;
 }
 
-// For Hopper, by cp.async. The whole of a warpgroup calls every method.
+// Hopper gathers by cp.async. A whole warpgroup calls every method.
 template <class Tile>
 class AsyncCopyGather {
   using Unit = Vector<u32, 4>;
@@ -35,11 +35,11 @@ class AsyncCopyGather {
 
  public:
   static constexpr u32 kWarps = kWarpsPerWarpgroup;
-  // What it adds to a full barrier's arrivals, and to the bytes that it expects.
+  // What a gather adds to the arrivals and the bytes that a full barrier expects.
   static constexpr u32 kArrivals = kWarpgroupSize;
   static constexpr u32 kBytes = 0;
 
-  // The table has under 2^32 units of 16 bytes, so that a row's place takes one register.
+  // The table has under 2^32 units of 16 bytes, so that a row's offset takes one register.
   struct Source {
     const void* table;
     u32 rows;
@@ -53,7 +53,7 @@ class AsyncCopyGather {
 
   GPUMEM_DEVICE explicit AsyncCopyGather(const Source& source) : source_(source) {}
 
-  // This thread's share of what the list has from `first` on, and before `end`.
+  // Reads this thread's share of the indices from `first` on. Those from `end` on become -1.
   GPUMEM_DEVICE Indices read(u32 first, u32 end) const {
     Indices indices;
 #pragma unroll
@@ -97,7 +97,7 @@ class AsyncCopyGather {
   u32 starts_[kRows / kRowStep];
 };
 
-// For Blackwell, by TMA. One whole warp calls every method, and each lane takes four rows.
+// Blackwell gathers by TMA. One whole warp calls every method, and each lane takes four rows.
 template <class Tile>
 class TmaGather {
   static constexpr u32 kRows = kGatheredRows<Tile>;
@@ -109,7 +109,7 @@ class TmaGather {
   static constexpr u32 kBytes = sizeof(Tile);
 
   struct Source {
-    const TensorMap& table;  // With a box of one row.
+    const TensorMap& table;  // Its box is one row.
     const i32* indices;
   };
 

@@ -20,9 +20,9 @@ struct Group {
   u32 end;
 };
 
-// Moves forwards only, 32 groups at a time, with one in each lane. Whole warps call every method.
+// Walks forwards through the groups, 32 at a time, one per lane. Whole warps call every method.
 //
-// Each group is cut into blocks of `BlockRows` rows of its own, which are numbered through all.
+// Each group is cut into blocks of `BlockRows` rows, numbered consecutively across groups.
 template <u32 BlockRows>
 class GroupCursor {
   static constexpr u32 kAllLanes = 0xFFFFFFFF;
@@ -39,7 +39,7 @@ class GroupCursor {
     return in_lane(index - first_);
   }
 
-  // Finds a block's group, and turns `block` into its number within that. False past the last.
+  // Finds a block's group, and turns `block` into its number in that group. Fails past the end.
   GPUMEM_DEVICE bool find(u32& block, Group& found) {
     while (block >= from_lane(end_block_, kWarpSize - 1)) {
       if (groups_.count - first_ < kWarpSize) return false;

@@ -1,4 +1,4 @@
-// Makes a ragged product's stages fit for the tensor cores, as the main loop acquires them.
+// Masks and fences a ragged product's stages, as the main loop acquires them.
 #pragma once
 
 #include "gpumem/common.cuh"
@@ -24,7 +24,7 @@ GPUMEM_DEVICE u32 first_k_of(const RaggedTile& tile) {
 // Stands in for a pipeline's `Consumer` during one tile. All its warps must take part.
 //
 // With `Masks`, it clears other groups' elements of K. `Fences` is for stages that cp.async has
-// written: unlike TMA, that is not in the tensor cores' proxy.
+// written: unlike TMA, it does not write through the async proxy, in which tensor cores read.
 template <class Consumer, class Stage, bool Masks, bool Fences>
 class RaggedConsumer {
  public:
@@ -80,7 +80,7 @@ class RaggedConsumer {
         *reinterpret_cast<Element*>(tile.rows[0] + Swizzle128B::apply(i * sizeof(Element))) = {};
       }
     } else {
-      // Whole rows at the end of each panel, so the swizzle makes no difference.
+      // This clears whole rows at the end of each panel, so the swizzle makes no difference.
       using Unit = Vector<u32, 4>;
       constexpr u32 kUnitsPerRow = kSwizzleRowBytes / sizeof(Unit);
 #pragma unroll 1

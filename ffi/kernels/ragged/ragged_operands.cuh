@@ -18,7 +18,7 @@
 
 namespace gpumem::kernels {
 
-// Counts a loader's blocks of K from any element.
+// Makes a loader's blocks of K start at element `first_k`.
 template <class Loader, class Tile>
 struct ShiftedLoader {
   GPUMEM_DEVICE void load(Tile& destination, Mbarrier& full, const WorkTile& tile,
@@ -30,7 +30,7 @@ struct ShiftedLoader {
   u32 first_k;
 };
 
-// One operand of each of two products, which are added as if they were one with both their Ks.
+// One operand of each of two products, whose sum is computed as one product over both Ks.
 struct TwoTerms {
   const TensorMap& first;
   const TensorMap& second;
@@ -67,7 +67,7 @@ class RaggedOperands : public DenseOperands<Config> {
   static constexpr u32 kCopyingThreads = kGathers ? Gatherer::kArrivals : 0;
 
   static_assert(Config::kKGroupSize == 1 && !Config::kClips && Config::kResultAlignment == 16);
-  // A CTA that sent its peers nothing could run a lap ahead of them.
+  // A CTA that sent its peers nothing could get a whole ring of stages ahead of them.
   static_assert(!(Config::kGathersA && Cluster::kY > 1) && !(Config::kGathersB && Cluster::kX > 1),
                 "a gathered operand is not shared");
   static_assert(!kGathers || Cluster::kCtaGroup == 1, "a gather credits its own CTA's barrier");
@@ -127,12 +127,15 @@ class RaggedOperands : public DenseOperands<Config> {
 
   static GPUMEM_DEVICE void load_term(auto& producer, Buffers& buffers, const TensorMap& a,
                                       const typename Dense::SourceB& b, const Tile& tile) {
-    Dense::load_stages(producer, buffers, from_start<TileA>(Dense::A::whole(a), tile),
-                       from_start<TileB>(Dense::B::whole(b), tile), tile,
-                       {.first = 0, .count = blocks_of_a_term(tile)});
+    const auto loader_a = from_start<TileA>(Dense::A::whole(a), tile);
+    const auto loader_b = from_start<TileB>(Dense::B::whole(b), tile);
+#pragma unroll 1
+    for (u32 k_block = 0; k_block < blocks_of_a_term(tile); ++k_block) {
+      load_AB(producer, buffers, loader_a, loader_b, tile, k_block);
+    }
   }
 
-  // As load_AB does, with the `other` operand still by TMA.
+  // Fills a tile's stages as load_AB does, but gathers one operand. TMA loads the `other`.
   static GPUMEM_DEVICE void gather_tile(auto& producer, Buffers& buffers, Gatherer gatherer,
                                         const auto& other, const Shape& shape, const Tile& tile) {
     constexpr u32 kBytes = Gatherer::kBytes + (Config::kGathersA ? sizeof(TileB) : sizeof(TileA));

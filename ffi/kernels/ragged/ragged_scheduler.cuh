@@ -13,7 +13,7 @@ struct RaggedShape : GemmShape {
   RaggedGroups groups;
 };
 
-// It sums the elements of K from `k_begin` up to `k_end`, which are never none.
+// A tile that sums the elements of K from `k_begin` up to `k_end`. That range is never empty.
 //
 // The first batch coordinate is its group. The second is the row of the result at which its stores
 // must stop, and lives there so that it stays with a tile whose stores are deferred.
@@ -25,7 +25,7 @@ struct RaggedTile : WorkTile {
 GPUMEM_DEVICE u32 end_row_of(const WorkTile& tile) { return tile.batch[1]; }
 
 // With `RaggedDepth`, each group of K gives a result of its own. Without, each group of A's rows
-// meets its own B, in tiles that start where the group does.
+// is multiplied by its own B, in tiles that start where the group does.
 //
 // A group's last tile is multiplied whole, however few rows it has. If it were quicker, the CTAs
 // would drift apart and no longer find each other's loads in the cache, which costs more.

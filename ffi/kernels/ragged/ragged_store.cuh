@@ -46,7 +46,7 @@ class RaggedChunkStore : TmaChunkStore<Type, Buffers, 0> {
       return Whole::send(*result.map, staged, tile, row, column);
     }
     copy_rows(result.strided, staged, row, end_row_of(tile), column);
-    // Staging is reused by counting groups, so each buffer needs one.
+    // The wait for a free staging buffer counts bulk groups, so this buffer needs an empty one.
     if (elect_one_sync()) cp_async_bulk_commit_group();
   }
 
@@ -54,7 +54,7 @@ class RaggedChunkStore : TmaChunkStore<Type, Buffers, 0> {
   using Unit = Vector<u32, 4>;
   static constexpr u32 kUnitsPerRow = kSwizzleRowBytes / sizeof(Unit);
 
-  // A loop, since it runs beside a tile's accumulators and its held chunks.
+  // The loop is not unrolled, since the accumulators and held chunks leave few registers.
   GPUMEM_DEVICE void copy_rows(const StridedMatrices& result, const u8* staged, u32 first_row,
                                u32 end_row, u32 first_column) const {
     const u32 column = first_column + lane_index() % kUnitsPerRow * (sizeof(Unit) / size_of(Type));

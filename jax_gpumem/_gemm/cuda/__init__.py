@@ -27,7 +27,7 @@ def plan(
     config = config or planner.choose_config(problem, card)
     config_rules.check_for_card(config, card)
     if problem.is_symbolic:
-        # Its grid and its strides would need sizes.
+        # A kernel that is not persistent needs the sizes for its grid and its strides.
         if not budget.is_persistent(config):
             raise Obstacle(
                 "the shapes are symbolic, which rules out mma_sync, a split K and tiles under 64"
@@ -51,7 +51,7 @@ def plan(
         problem = problem.with_result_unpadded()
     if not card.has_tmem:
         return HopperGemm(problem, config, card, fusion, tma_operands)
-    if not one_cluster_per_block:  # Cluster launch control needs that.
+    if not one_cluster_per_block:  # Cluster launch control needs one for each block.
         config = dataclasses.replace(config, static_schedule=True)
     return BlackwellGemm(problem, config, card, fusion, tma_operands)
 

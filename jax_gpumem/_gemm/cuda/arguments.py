@@ -21,7 +21,7 @@ def strided_matrices(name: str, buffer: int, problem: Arrangement, stack: Stack)
         run: math.prod(stack.shape[axis + 1 :]) * stack.dtype.itemsize
         for axis, run in enumerate(stack.runs)
     }
-    # An epilogue's operand may lack an axis of the matrix. With one, its stride serves a column.
+    # An epilogue's operand may lack an axis of the matrix. The other then gives this stride.
     rows = next((stride for run, stride in strides.items() if run not in problem.batch), 0)
     batch = [strides.get(run, 0) for run in problem.batch]
     batch += [0] * (MAX_BATCH_RANK - len(batch))
@@ -61,6 +61,6 @@ def global_array(
 
 
 def _l2_promotion_bytes(problem: Arrangement, stack: Stack) -> int:
-    """256 prefetches the next block of K. For other arrays, it measures slower than 128."""
+    """256 bytes prefetch a K-major array's next block. For other arrays, 128 measure faster."""
     row_bytes = nominal(stack.shape[-1]) * stack.dtype.itemsize
     return 256 if problem.is_k_major(stack) and row_bytes % ROW_BYTES == 0 else 128

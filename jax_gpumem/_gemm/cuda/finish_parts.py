@@ -17,7 +17,7 @@ _WORKSPACE = 2
 
 @dataclasses.dataclass(frozen=True)
 class FinishParts(Gemm):
-    """It takes `a` and `b` for their sizes alone, then the workspace and the operands."""
+    """Its inputs are `a` and `b`, for their sizes alone, then the workspace and the operands."""
 
     parts: int = 1
 

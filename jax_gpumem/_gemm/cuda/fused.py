@@ -19,7 +19,7 @@ class FusedArrays:
     first_buffer: int
     """The number of the first operand's buffer. The results follow the last operand."""
     tma_count: int
-    """How many of the operands that TMA could load have buffers."""
+    """How many operands TMA loads: those that it can, as far as shared memory has room."""
 
     @property
     def _order(self) -> list[int]:

@@ -89,7 +89,7 @@ class Gemm(abc.ABC):
 
     @property
     def name(self) -> str:
-        """What profilers show."""
+        """The kernel's name in profilers."""
         problem, config = self.problem, self.config
         order = "n" if problem.is_k_major(problem.a) else "t"
         order += "t" if problem.is_k_major(problem.b) else "n"
@@ -207,7 +207,7 @@ class Gemm(abc.ABC):
             "kStages": self.config.stages or 0,
             "kFused": self.fusion is not None,
             "kProducts": self._products,
-            # The kernel works these out for itself, and refuses to compile if we differ.
+            # The kernel computes these too, and fails to compile if the host disagrees.
             "kThreads": self._threads,
             "kSharedBytes": self._shared_bytes,
         }
@@ -233,6 +233,9 @@ class Gemm(abc.ABC):
         batch = [size(f"batch{i}", C, run) for i, run in enumerate(self.problem.batch)]
         batch += [u32(f"batch{i}", 1) for i in range(len(batch), MAX_BATCH_RANK)]
         return [braced(m, n, k, braced(*batch)), u32("band", self.config.band)]
+
+    def _strided_matrices(self, buffer: int) -> Argument:
+        return arguments.strided_matrices("ab"[buffer], buffer, self.problem, self._stack(buffer))
 
     def _destination(self, by_tma: bool, by_threads: bool = False) -> Argument:
         """The kernel's `c`. `by_threads` is for a store that uses plain stores as well as TMA."""

@@ -166,7 +166,7 @@ class _Body:
         return name
 
     def _define(self, dtype: np.dtype, code: str, is_exact: bool = False) -> _Value:
-        """Rounds or wraps to `dtype`. An `is_exact` float can be used without that detour."""
+        """Rounds or wraps to `dtype`. An `is_exact` float is rounded only for its packed form."""
         type_name = "float" if dtype in FLOATS else TYPE_NAMES[dtype.name]
         name = self._declare(type_name, *_both(f"static_cast<{type_name}>({code})"))
         value = _Value(f"{name}[{_EACH}]", dtype)

@@ -7,12 +7,12 @@ import jax
 from jax_gpumem._cuda.buffer_kernel import BufferKernel, ceil_div
 from jax_gpumem._cuda.type_names import OWN_TYPE_NAMES
 
-# Few, so that a small result still spreads over many SMs.
+# CTAs are small, so that a small result still spreads over many SMs.
 _THREADS = 128
 
 
 def sum_parts(workspace: jax.Array, out: jax.ShapeDtypeStruct) -> jax.Array:
-    """XLA would pick the order of a reduction, and may copy each part for a chain of additions."""
+    """Adds the parts in order. XLA may reorder a reduction, or copy each part to add it."""
     width = math.gcd(out.size, 4)
     kernel = BufferKernel(
         header="gemm/sum_parts.cuh",

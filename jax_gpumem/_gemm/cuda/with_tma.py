@@ -34,22 +34,23 @@ class _LoadsByTma(Gemm):
             members[f"kBoxRows{side}"] = self._box_rows(operand)
         return members
 
-    def _source(self, operand: TiledOperand) -> Argument:
-        def tensor_map(name: str, buffer: int, box_rows: int) -> Argument:
-            where = name, buffer, self.problem, self._stack(operand.buffer)
-            return arguments.tensor_map(*where, box_rows, multiplied=True)
+    def _map(self, operand: TiledOperand, name: str, buffer: int, box_rows: int) -> Argument:
+        """A tensor map of `buffer`, which is laid out like `operand`."""
+        stack = self._stack(operand.buffer)
+        return arguments.tensor_map(name, buffer, self.problem, stack, box_rows, multiplied=True)
 
+    def _source(self, operand: TiledOperand) -> Argument:
         name, rows = "ab"[operand.buffer], self._box_rows(operand)
-        whole = tensor_map(name, operand.buffer, rows)
+        whole = self._map(operand, name, operand.buffer, rows)
         if operand.buffer == B and self._products > 1:
-            return braced(whole, tensor_map("up", B + 1, rows))
+            return braced(whole, self._map(operand, "up", B + 1, rows))
         if not self._clips:
             return whole
         if not self._is_k_major(operand.buffer):
             return braced(whole, whole)
         result = self.problem.c
         left_over = result.shape[result.runs.index(operand.run)] % rows
-        return braced(whole, tensor_map(f"{name}_edge", operand.buffer, left_over or 1))
+        return braced(whole, self._map(operand, f"{name}_edge", operand.buffer, left_over or 1))
 
     @property
     def _clips(self) -> bool:

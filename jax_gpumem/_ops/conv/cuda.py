@@ -26,7 +26,7 @@ class HopperConv(HopperGemm):
 
     problem: ConvArrangement
     parts: int = 1
-    """Into how many parts a weight gradient cuts K."""
+    """The number of parts into which a weight gradient splits K."""
 
     _clips = False
 

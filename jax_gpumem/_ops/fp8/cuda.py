@@ -21,7 +21,7 @@ BothScales = tuple[Scales | None, Scales | None]
 
 @dataclasses.dataclass(frozen=True)
 class HopperScaledGemm(HopperGemm):
-    """After `a`, `b` and any group sizes, it takes those scales that there are."""
+    """Its inputs are `a`, `b`, any group sizes, and then whichever scales are present."""
 
     scales: BothScales = (None, None)
 
@@ -58,7 +58,7 @@ class HopperScaledGemm(HopperGemm):
         return [*super()._arguments(), braced(*sources)]
 
     def within_shared_memory(self) -> "HopperScaledGemm":
-        """Scales take the place of a stage where they have to."""
+        """Drops stages until the scales fit in shared memory too."""
         if self._shared_bytes <= MAX_SHARED_BYTES:
             return self
         assert self.config.stages is not None

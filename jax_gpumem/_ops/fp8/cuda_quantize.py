@@ -17,7 +17,7 @@ from jax_gpumem._ops.fp8.scaling import BLOCK, FP8, Block, largest_magnitudes
 _HEADER = "fp8/quantize.cuh"
 _PIECE = 8
 _TILE_THREADS = (BLOCK // _PIECE) ** 2
-# With fewer on an SM, too few loads are in flight while the others compute.
+# CTAs per SM, by element size. With fewer, too few loads are in flight while others compute.
 _TILES_PER_SM = {2: 3, 4: 2}
 _PIECES_PER_THREAD = 4
 _MAX_ROW_THREADS = 512
@@ -26,7 +26,7 @@ _MAX_ROW_THREADS = 512
 def plan(
     x: jax.core.ShapedArray, block: Block, dtype: np.dtype, transposed: bool
 ) -> Callable[[jax.Array], list[jax.Array]]:
-    """`transposed` says that `x` lies with its last two axes exchanged."""
+    """`transposed` says that `x` is stored with its last two axes swapped."""
     if x.dtype not in DTYPES:
         raise Obstacle(f"the input is {x.dtype}, not bfloat16, float16 or float32")
     *_, rows, columns = x.shape

@@ -6,7 +6,6 @@ from jax_gpumem._card import Card
 from jax_gpumem._cuda.entry_point import Argument, braced, pointer, u32
 from jax_gpumem._gemm import budget, fused_planner
 from jax_gpumem._gemm.config import GemmConfig
-from jax_gpumem._gemm.cuda import arguments
 from jax_gpumem._gemm.cuda.kernel import A, B, Members, Part, TiledOperand
 from jax_gpumem._gemm.cuda.with_tma import BlackwellGemm, HopperGemm, PersistentGemm
 from jax_gpumem._gemm.fusion import Fusion
@@ -17,7 +16,7 @@ from jax_gpumem._ops.ragged.planner import UNIT_BYTES, RaggedArrangement
 
 @dataclasses.dataclass(frozen=True)
 class RaggedGemm(PersistentGemm):
-    """After `a` and each `b` of each term, it takes the int32 group sizes and any indices."""
+    """Its inputs are each term's `a` and weights, then the int32 group sizes and any indices."""
 
     problem: RaggedArrangement
 
@@ -61,16 +60,14 @@ class RaggedGemm(PersistentGemm):
     def _source(self, operand: TiledOperand) -> Argument:
         if self.problem.terms > 1:
             name, buffer = f"second_{'ab'[operand.buffer]}", operand.buffer + 2
-            where = name, buffer, self.problem, self._stack(operand.buffer)
-            second = arguments.tensor_map(*where, self._box_rows(operand), multiplied=True)
+            second = self._map(operand, name, buffer, self._box_rows(operand))
             return braced(super()._source(operand), second)
         if operand.buffer != self.problem.gathered:
             return super()._source(operand)
         indices = pointer("const i32", "indices", self._sizes_buffer + 1)
         stack = self._stack(operand.buffer)
         if self.card.has_tmem:
-            where = "table", operand.buffer, self.problem, stack
-            return braced(arguments.tensor_map(*where, box_rows=1, multiplied=True), indices)
+            return braced(self._map(operand, "table", operand.buffer, box_rows=1), indices)
         table = pointer("const void", "table", operand.buffer)
         units = u32("row_units", stack.shape[1] * stack.dtype.itemsize // UNIT_BYTES)
         return braced(table, u32("table_rows", stack.shape[0]), units, indices)

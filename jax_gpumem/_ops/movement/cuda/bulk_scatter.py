@@ -17,7 +17,7 @@ _SHARED_BYTES = _LANES * _PIECE_BYTES + MAX_VECTOR_BYTES
 
 
 def why_not(arithmetic: Arithmetic, row_bytes: int) -> str | None:
-    """None if a bulk reduction gives JAX's result."""
+    """Why a bulk reduction would not give JAX's result, or None if it would."""
     op, element = arithmetic.op, arithmetic.element
     if row_bytes % MAX_VECTOR_BYTES:
         return "rows are not a multiple of 16 bytes"

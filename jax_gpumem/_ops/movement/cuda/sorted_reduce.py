@@ -1,4 +1,4 @@
-"""The kernels of ffi/kernels/movement/sorted_reduce.cuh, behind XLA's radix sort."""
+"""The kernels of ffi/kernels/movement/sorted_reduce.cuh, which run after XLA's radix sort."""
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +38,7 @@ def reduce(
     keys, order = lax.sort((keys, lax.iota(np.uint32, positions)), num_keys=1, is_stable=True)
     key_name = TYPE_NAMES[keys.dtype.name]
 
-    # Work follows the rows or the table, whichever is shorter.
+    # There is one segment for each index or for each row of the table, whichever are fewer.
     by_position = positions < key_count
     if by_position and not isinstance(table, jax.Array):
         table = jnp.zeros(table.shape, table.dtype)
