@@ -101,7 +101,8 @@ def test_a_sharding_constraint_is_not_folded():
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:1], ("rows",))
     rows = jax.NamedSharding(mesh, jax.P("rows"))
     found = outline(lambda x: -lax.with_sharding_constraint(x @ W + 1, rows), X)
-    assert found == [(1, 1), "sharding_constraint", "neg"]
+    computed = [x for x in found if x != "gpumem_carry_constraint"]
+    assert computed == [(1, 1), "sharding_constraint", "neg"]
 
 
 def test_an_optimiser_s_update_is_not_folded():

@@ -1,5 +1,6 @@
 """A product that rounds its operands to fp8. Its derivatives are products of the same kind."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -40,7 +41,8 @@ def _quantized_product(
 ) -> jax.Array:
     def quantize(x: jax.Array, rows: int) -> tuple[Any, ...]:
         block = Block.within(x.shape, rows, BLOCK)
-        return *quantize_p.bind(x, block=block, dtype=FP8[0], request=request), block
+        untiled = dataclasses.replace(request, config=None)  # A config is for the product.
+        return *quantize_p.bind(x, block=block, dtype=FP8[0], request=untiled), block
 
     values, scales, blocks = zip(quantize(lhs, 1), quantize(rhs.mT, rhs_columns), strict=True)
     scaling = Scaling(*blocks, grouped=False)
