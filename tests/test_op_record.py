@@ -95,9 +95,11 @@ def test_a_named_kernel_is_refused_while_tracing():
 
 
 def test_a_larger_pattern_takes_its_steps_before_a_smaller_one():
-    args = operands(8)
-    assert [op for op, *_ in explained(gm.accelerate(plain), *args)] == ["blend"]
-    np.testing.assert_allclose(gm.accelerate(plain)(*args), plain(*args), rtol=1e-6)
+    assert [op for op, *_ in explained(gm.accelerate(plain), *operands(8))] == ["blend"]
+    # A GPU may multiply one side as TF32 and not the other.
+    with jax.default_device(jax.devices("cpu")[0]):
+        args = operands(8)
+        np.testing.assert_allclose(gm.accelerate(plain)(*args), plain(*args), rtol=1e-6)
 
 
 def test_a_pattern_that_declines_leaves_its_steps_to_smaller_ones():

@@ -201,7 +201,9 @@ def _optimised(lowered: jax.stages.Lowered) -> str:
 
     xla.register_hlo_module_transformation(stop, name=__name__, platforms="cuda")
     try:
-        lowered.compile()
+        # JAX would let a card that is present autotune, and `stop` would catch its trials too.
+        with mock.patch("jax._src.compiler._get_cross_compile_backend", return_value=None):
+            lowered.compile()
     except jax.errors.JaxRuntimeError:
         if not modules:
             raise
