@@ -1,7 +1,5 @@
 """Any contraction becomes a stack of matrices that obeys TMA's rules and has the right product."""
 
-import functools
-
 import jax
 import numpy as np
 import pytest
@@ -53,8 +51,13 @@ def test_product_is_right(dtype, drawn):
     lhs = integers([sizes[x] for x in contraction.lhs], dtype, seed=1)
     rhs = integers([sizes[x] for x in contraction.rhs], dtype, seed=2)
     problem = arranged(contraction, sizes, dtype)
-    kernel = functools.partial(kernel_in_numpy, problem)
-    actual = on_cpu(functools.partial(product.run, kernel, problem, contraction), lhs, rhs)
+    shape = [sizes[x] for x in contraction.out]
+
+    def multiply(lhs, rhs):
+        kernel = lambda a, b: [kernel_in_numpy(problem, a, b)]  # noqa: E731
+        return product.run_fused(kernel, problem, contraction, lhs, [rhs], (), shape)[0]
+
+    actual = on_cpu(multiply, lhs, rhs)
     assert_same(actual, exact_einsum(str(contraction), lhs, rhs).astype(F32))
 
 

@@ -28,12 +28,12 @@ everywhere = pytest.mark.parametrize(
 def product_in(place, op=gm.scaled_matmul):
     keywords = {"implementation": "xla"} if place == "xla" else {"config": SMALL}
 
-    @jax.jit
-    def product(*arguments):
-        with jax.default_matmul_precision("highest"):
-            return op(*arguments, **keywords)
+    return jax.jit(functools.partial(op, **keywords))
 
-    return product
+
+def tolerance_in(place):
+    """On a GPU, XLA multiplies the scaled values as TF32, which has ten bits of fraction."""
+    return 2**-9 if place == "xla" and jax.default_backend() == "gpu" else 1e-5
 
 
 def extreme(rng, block, dtype, exponents, rows=40):
@@ -46,13 +46,13 @@ def extreme(rng, block, dtype, exponents, rows=40):
     return values.astype(dtype), scales.astype(F32)
 
 
-def assert_close(found, left, right):
+def assert_close(found, left, right, tolerance):
     """Wherever float32 holds the terms. Returns how many results that is, apart from zeros."""
     exact, bound = left @ right.T, abs(left) @ abs(right).T
     fits = bound < LARGEST
     error = abs(np.asarray(found, np.float64)[fits] - exact[fits])
     # A CPU flushes each block's term if that is subnormal.
-    np.testing.assert_array_less(error, 1e-5 * bound[fits] + 4 * TINY)
+    np.testing.assert_array_less(error, tolerance * bound[fits] + 4 * TINY)
     return np.count_nonzero(abs(exact[fits]) > 100 * TINY)
 
 
@@ -89,7 +89,7 @@ def test_any_scales(place, blocks, grouped):
         else:
             found = product(a, b, a_scales, b_scales)
         left, right = (dequantized(*x, block) for x, block in zip(sides, blocks, strict=True))
-        compared += assert_close(found, left, right)
+        compared += assert_close(found, left, right, tolerance_in(place))
     assert compared > 100
 
 
@@ -106,7 +106,7 @@ def test_either_operand_may_have_the_large_scale(place, shapes):
             for order in (pair, pair[::-1])
         )
         exact = 448**2 * 256 * np.prod(np.float32(pair), dtype=np.float64)
-        np.testing.assert_allclose([one, other], exact, rtol=1e-5)
+        np.testing.assert_allclose([one, other], exact, rtol=tolerance_in(place))
         if not shapes[0]:
             assert_same(one, other)
 
@@ -155,4 +155,5 @@ def test_fp8_dot_general(place):
     found = product_in(place, functools.partial(gm.fp8_dot_general, dimension_numbers=numbers))(
         x, w
     )
-    np.testing.assert_allclose(found, rounded(x, STRIP) @ rounded(w, TILE).T, rtol=1e-5)
+    exact = rounded(x, STRIP) @ rounded(w, TILE).T
+    np.testing.assert_allclose(found, exact, rtol=tolerance_in(place))

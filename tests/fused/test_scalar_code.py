@@ -206,6 +206,8 @@ def is_approximate(node):
 def on_cpu_unoptimized(fn, *args):
     """Hundreds of operations compile in seconds so."""
     options = {"xla_backend_optimization_level": 0, "xla_allow_excess_precision": False}
+    # The earlier emitters that conftest.py selects cannot clamp booleans, and round NaN otherwise.
+    options["xla_backend_extra_options"] = ""
     with jax.default_device(jax.devices("cpu")[0]):
         return jax.tree.map(np.asarray, jax.jit(fn, compiler_options=options)(*args))
 

@@ -130,7 +130,7 @@ def test_each_device_is_set_up_once_and_gets_its_own_persistent_grid(driver):
 
 def test_a_call_is_prepared_once_on_each_device_of_its_program(driver):
     launch = new_launch([])
-    mesh = jax.make_mesh((4,), ("x",))
+    mesh = jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))
     step = jax.shard_map(
         lambda x: launch([x], [x])[0], mesh=mesh, out_specs=jax.P(), check_vma=False
     )
