@@ -69,8 +69,11 @@ class KernelOp[Problem](Op, abc.ABC):
     @abc.abstractmethod
     def plan(self, task: Task[Problem]) -> Plan: ...
 
-    def when_empty(self, site: Site) -> Function:
+    def reference_at(self, site: Site) -> Function:
         return functools.partial(self.reference, request=site.request, **site.params)
+
+    def when_empty(self, site: Site) -> Function:
+        return self.reference_at(site)
 
     def result_types(self, *operands: ShapedArray, **params: Any) -> list[ShapedArray]:
         return jax.make_jaxpr(functools.partial(self.reference, **params))(*operands).out_avals
@@ -91,8 +94,7 @@ class KernelOp[Problem](Op, abc.ABC):
         return results if self.primitive.multiple_results else results[0]
 
     def choose(self, site: Site) -> Choice:
-        request = site.request
-        xla = functools.partial(self.reference, request=request, **site.params)
+        request, xla = site.request, self.reference_at(site)
         if request.implementation == "xla":
             return Choice("xla", BY_NAME, xla)
         try:
@@ -133,9 +135,10 @@ class KernelOp[Problem](Op, abc.ABC):
         if config is not None:
             self.check_config(config, card)
         plan = self.plan(Task(site, implementation, problem, card))
-        reason = (
-            BY_NAME if named else plan.why_default() if config is None else "a config was given"
-        )
+        if named:
+            reason = BY_NAME
+        else:
+            reason = plan.why_default() if config is None else "a config was given"
         return Choice(implementation, reason + plan.notes, plan.function, plan.config)
 
     def check_config(self, config: Config, card: Card) -> None:

@@ -47,8 +47,8 @@ REPRODUCIBLE = frozenset(
     )
     for name in kind.split()
 )
-# These have branches or loops, so the CUDA kernels call a function for each element. That takes as
-# long as so many other operations.
+# These have branches or loops, so the CUDA kernels call a function for each element. A call is
+# estimated to take as long as `_CALL_WORK` other operations.
 CALLED = ("acosh", "asinh", "atan2", "cos", "erf_inv", "lgamma", "pow", "rem", "sin", "tan")
 _CALL_WORK = 30
 

@@ -50,9 +50,8 @@ class Extraction:
         inputs = self.program.inputs[self.expression.products :]
         given = dict(zip(inputs, operands, strict=True))
         for value in self.prepared:
-            if (
-                value.step and value.name == "iota"
-            ):  # It varies along one axis, so a vector will do.
+            # An iota varies along one axis, so a vector will do.
+            if value.step and value.name == "iota":
                 shape, axis = value.aval.shape, value.step.params["dimension"]
                 vector = [size if i == axis else 1 for i, size in enumerate(shape)]
                 given[value] = lax.broadcasted_iota(value.aval.dtype, vector, axis)

@@ -77,7 +77,7 @@ class Fused(GemmOp[Arrangement]):
         return self._unfused(site, fused.reason) if fused.implementation == "xla" else fused
 
     def when_empty(self, site: Site) -> Function:
-        return functools.partial(self.reference, request=site.request, **site.params)
+        return self.reference_at(site)
 
     def _unfused(self, site: Site, cause: str) -> Choice:
         alone = _product(site, 0)
@@ -88,7 +88,7 @@ class Fused(GemmOp[Arrangement]):
         first = alone.op.choose(alone)
         reason = f"XLA runs the epilogue, because {cause}"
         reason += f"; as for the product, {first.reason}" * (first.reason != cause)
-        function = functools.partial(self.reference, request=site.request, **site.params)
+        function = self.reference_at(site)
         return dataclasses.replace(first, reason=reason, function=function, keeps_types=True)
 
     def admit(self, site: Site, card: Card) -> None:

@@ -36,19 +36,14 @@ def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> Any:
     epilogue, product = params["epilogue"], params["product"]
     is_unknown = [not x.is_known() for x in tracers]
     lhs, rhs, operands = epilogue.split(is_unknown)
-    shared, program = (
-        lhs or any(product.routing_among(is_unknown, params)),
-        epilogue.extraction.program,
-    )
+    shared = lhs or any(product.routing_among(is_unknown, params))
+    program = epilogue.extraction.program
     unknown = {*compress(program.inputs, [*(shared or x for x in rhs), *operands])}
     for value in program.values:
         if unknown.intersection(value.arguments):
             unknown.add(value)
-    if (
-        not unknown
-        or unknown.issuperset(program.outputs)
-        or not params["request"].is_from_accelerate
-    ):
+    is_partly_known = unknown and not unknown.issuperset(program.outputs)
+    if not (is_partly_known and params["request"].is_from_accelerate):
         return trace.default_process_primitive(fused_p, tracers, params)
     with core.set_current_trace(trace):
         return run_unfused(Obstacle("only a part of it is linear"), *tracers, **params)

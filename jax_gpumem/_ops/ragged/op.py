@@ -40,6 +40,7 @@ from jax_gpumem._ops.ragged.primitive import (
     as_jax_product,
     indexing_steps,
     ragged_p,
+    routing_count,
     terms_of,
     xla_ragged_dot,
 )
@@ -95,7 +96,7 @@ class Ragged(ProductOp[RaggedArrangement]):
         return tuple(map(ord, site.params["form"].letters()[-1]))
 
     def routing_count(self, params: dict[str, Any]) -> int:
-        return 1 if params["indexed"] is None else 2
+        return routing_count(params["indexed"])
 
     def multiply_each(
         self, lhs: jax.Array, rhs: Sequence[jax.Array], routing: Sequence[jax.Array], **params: Any

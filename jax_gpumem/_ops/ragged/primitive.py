@@ -34,8 +34,12 @@ def ragged_dot(*operands: jax.Array, **params: Any) -> jax.Array:
     return ragged_p.bind(*varying_alike(*operands), **params)
 
 
+def routing_count(indexed: Side | None) -> int:
+    return 1 if indexed is None else 2
+
+
 def split_routing[T](operands: Sequence[T], indexed: Side | None) -> tuple[list[T], list[T]]:
-    count = 1 if indexed is None else 2
+    count = routing_count(indexed)
     return list(operands[:-count]), list(operands[-count:])
 
 
