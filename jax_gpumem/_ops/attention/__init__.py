@@ -1,0 +1,1 @@
+"""Attention: two chained products with a softmax between them."""

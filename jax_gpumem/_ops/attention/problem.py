@@ -1,0 +1,41 @@
+"""An attention as the kernels see it."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jax_gpumem._ops.attention.scoring import Scoring
+
+# The axes of an array of [batch, tokens, heads, features], from the slowest in memory.
+Order = tuple[int, ...]
+TOKENS_FIRST: Order = (0, 1, 2, 3)
+
+
+class Pages(NamedTuple):
+    """A cache of [key heads, count, size, features], and a table of [batch, keys / size] int32."""
+
+    count: int
+    size: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem:
+    batch: int
+    queries: int
+    keys: int
+    heads: int
+    key_heads: int
+    head_size: int
+    dtype: np.dtype
+    scoring: Scoring
+    operands: tuple[jax.ShapeDtypeStruct, ...] = ()
+    orders: tuple[Order, Order, Order] = (TOKENS_FIRST,) * 3
+    """How the queries, keys and values lie. A result or a gradient is written like its input."""
+    pages: Pages | None = None
+
+    @property
+    def group(self) -> int:
+        """How many heads of queries share one of keys."""
+        return self.heads // self.key_heads
