@@ -33,6 +33,23 @@ GPUMEM_DEVICE void cp_async_bulk_global_shared_cta(void* destination, const void
                     "l"(global_address(destination)), "r"(shared_address(source)), "r"(bytes));
 }
 
+// Shared to the shared memory of CTA `rank`, which is not the caller's. `destination` and `barrier`
+// point into the caller's, and name the same places there. The source's writers call
+// fence_async_view_proxy first.
+//
+// Only the receiver's barrier shows that the copy is over. The sender must not change the source,
+// or exit, until it has heard from the receiver, as through a cluster barrier.
+template <class Target = detail::Target>
+GPUMEM_DEVICE void cp_async_bulk_shared_cluster_shared_cta(void* destination, const void* source,
+                                                           u32 bytes, Mbarrier& barrier, u32 rank) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+      :
+      : "r"(shared_address_in_cta<Target>(destination, rank)), "r"(shared_address(source)),
+        "r"(bytes), "r"(shared_address_in_cta<Target>(&barrier, rank))
+      : "memory");
+}
+
 // Asks L2 to fetch the bytes. It is only a hint.
 template <CacheEviction Eviction = CacheEviction::EVICT_NORMAL, class Target = detail::Target>
 GPUMEM_DEVICE void cp_async_bulk_prefetch(const void* source, u32 bytes) {
