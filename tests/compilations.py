@@ -1,6 +1,6 @@
 """Keeps what NVRTC makes of our sources, so that a run and its workers compile each only once.
 
-The package's own cache holds only cubins, and the tests also read the PTX and the log.
+This also covers the tests that go round the package's own cache, or that empty it.
 """
 
 import functools
@@ -10,7 +10,7 @@ import pickle
 import tempfile
 from pathlib import Path
 
-from jax_gpumem._cuda import nvrtc, resources
+from jax_gpumem._cuda import compiler, nvrtc, resources
 
 
 def headers_digest():
@@ -35,7 +35,8 @@ def keep_compilations():
         # A user's kernel may read any file, so no key would cover it.
         if rest or keywords or [x for x in flags if x.startswith("--include-path")] != includes:
             return compile_afresh(source, file_name, flags, *rest, **keywords)
-        options = [x for x in flags if x not in includes]
+        # Line information holds the headers' paths.
+        options = [x for x in flags if x not in includes or compiler.LINE_INFO in flags]
         key = repr((nvrtc.version(), source, file_name, options, headers_digest()))
         path = folder / f"{hashlib.sha256(key.encode()).hexdigest()}.pickle"
         if not path.exists():

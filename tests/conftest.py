@@ -81,9 +81,9 @@ def built(monkeypatch):
     def build(name, source, arch):
         kernels.append(compiler.compile_uncached(name, source, arch)._replace(symbol=name))
         assert kernels[-1].log == ""  # ptxas reports serialised wgmma only here.
-        return kernels[-1].cubin
+        return kernels[-1]
 
-    monkeypatch.setattr(compiler, "cubin_for", build)
+    monkeypatch.setattr(compiler, "compile_cached", build)
     return kernels
 
 

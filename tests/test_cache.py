@@ -2,7 +2,9 @@
 
 import concurrent.futures
 import ctypes
+import hashlib
 import os
+import re
 import shutil
 import signal
 import time
@@ -25,7 +27,7 @@ def forget():
 
 def cubin_as_a_new_process(source=SOURCE, arch="sm_90a"):
     forget()
-    return compiler.cubin_for("f", source, arch)
+    return compiler.compile_cached("f", source, arch).cubin
 
 
 @pytest.fixture
@@ -49,10 +51,52 @@ def test_a_second_process_does_not_compile(folder):
         f"""
         from jax_gpumem._cuda import compiler, nvrtc
         nvrtc.compile_cubin = None
-        print(compiler.cubin_for("f", {SOURCE!r}, "sm_90a").hex())
+        print(compiler.compile_cached("f", {SOURCE!r}, "sm_90a").cubin.hex())
         """
     )
     assert bytes.fromhex(printed) == expected
+
+
+def test_an_entry_keeps_all_that_the_compiler_said(folder, compilations):
+    source = """
+    extern "C" __global__ void plain(int* x) { int unused; *x = 1; }
+    extern "C" __global__ void __launch_bounds__(1024, 2) f(volatile float* x) {
+      __shared__ volatile float tile[100];
+      float kept[50];
+      for (int i = 0; i < 50; ++i) kept[i] = x[i];
+      for (int i = 0; i < 50; ++i) tile[i] = kept[49 - i];
+    }"""
+    fresh = compiler.compile_cached("f", source, "sm_90a")
+    forget()
+    stored = compiler.compile_cached("f", source, "sm_90a")
+    assert (stored, len(compilations)) == (fresh, 1)
+    assert '"unused" was declared' in stored.log
+    assert "ptxas" not in stored.log
+    assert ".entry plain" in stored.ptx
+    plain, spilling = stored.usage["plain"], stored.usage["f"]
+    assert plain[1:] == (0, 0, 0, 0)
+    assert (spilling.registers, spilling.static_shared_bytes) == (32, 400)
+    assert min(spilling.spill_store_bytes, spilling.spill_load_bytes, spilling.stack_bytes) > 0
+
+
+def test_an_entry_of_a_cubin_alone_is_a_miss(folder, compilations):
+    inputs = "f", SOURCE, compiler.flags_for("sm_90a"), compiler._headers_digest(SOURCE)
+    cache.store(hashlib.sha256(repr((nvrtc.version(), inputs)).encode()).hexdigest(), b"\0cubin")
+    assert cubin_as_a_new_process().startswith(b"\x7fELF")
+    assert len(compilations) == 1
+
+
+def test_line_information_names_the_headers_where_they_now_are(folder, monkeypatch, tmp_path):
+    source = SOURCE.replace("common", "fence").replace("*x = 1", "gpumem::fence_async_view_proxy()")
+    assert ".loc" not in compiler.compile_cached("f", source, "sm_90a").ptx
+    include, kernels = resources.source_dirs()
+    for headers in include, shutil.copytree(include, tmp_path / "moved"):
+        monkeypatch.setattr(resources, "source_dirs", lambda x=headers: (x, kernels))
+        forget()
+        with gm.options(interpret=True):
+            ptx = compiler.compile_cached("f", source, "sm_90a").ptx
+        assert re.search(r"\.loc.*inlined_at 1 2 ", ptx)
+        assert f'"{headers}/gpumem/fence.cuh"' in ptx
 
 
 def test_every_input_is_part_of_the_key(folder, compilations, monkeypatch, tmp_path):
@@ -124,7 +168,7 @@ def test_eight_processes_on_a_cold_cache(folder):
 
         def build(source):
             barrier.wait(timeout=300)
-            return compiler.cubin_for("f", source, "sm_90a").hex()
+            return compiler.compile_cached("f", source, "sm_90a").cubin.hex()
 
         with context.Pool(8) as pool:
             for source in {SOURCE!r}, {OTHER!r}:
@@ -133,8 +177,8 @@ def test_eight_processes_on_a_cold_cache(folder):
     )
     expected = [uncached(SOURCE), uncached(OTHER)]
     assert list(map(bytes.fromhex, printed.split())) == [x for x in expected for _ in range(8)]
-    stored = [cache.load(path.name.removesuffix(".kernel")) for path in folder.iterdir()]
-    assert sorted(stored) == sorted(b"\0" + cubin for cubin in expected)
+    stored = [compiler.load(path.stem).cubin for path in folder.iterdir()]
+    assert sorted(stored) == sorted(expected)
 
 
 @pytest.mark.slow
@@ -149,7 +193,7 @@ def test_a_process_killed_while_writing(folder):
             signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
-            compiler.cubin_for("f", {SOURCE!r}, "sm_90a")
+            compiler.compile_cached("f", {SOURCE!r}, "sm_90a")
         else:
             print(os.waitstatus_to_exitcode(os.wait()[1]))
         """
@@ -174,7 +218,7 @@ def test_a_full_folder_warns_once_and_keeps_no_part_of_an_entry(folder):
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
         with warnings.catch_warnings(record=True, action="always") as caught:
             for source in {SOURCE!r}, {OTHER!r}:
-                print(compiler.cubin_for("f", source, "sm_90a").hex())
+                print(compiler.compile_cached("f", source, "sm_90a").cubin.hex())
         print(*(warning.message for warning in caught), sep="\\n")
         """
     )
@@ -251,7 +295,7 @@ def test_one_cubin_serves_every_shape(folder, compilations):
 def test_dumps_come_from_the_cache_too(folder, monkeypatch, tmp_path):
     cubin = cubin_as_a_new_process()
     monkeypatch.setenv("JAX_GPUMEM_DUMP_DIR", str(tmp_path / "dump"))
-    compiler.cubin_for("f", SOURCE, "sm_90a")
+    compiler.compile_cached("f", SOURCE, "sm_90a")
     dumped = {path.suffix: path.read_bytes() for path in (tmp_path / "dump").iterdir()}
     assert dumped == {".cu": SOURCE.encode(), ".cubin": cubin}
 

@@ -30,7 +30,7 @@ def disassemble(tmp_path):
     """Returns the SASS, having checked what every variant of the kernel must satisfy."""
 
     def run(source):
-        cubin, _, log, _ = compiler.compile_uncached("gemm", source, "sm_90a")
+        cubin, _, log, *_ = compiler.compile_uncached("gemm", source, "sm_90a")
         # ptxas reports serialised wgmma, and an ignored setmaxnreg, only here.
         assert log == ""
         sass, usage = disassembled(cubin, tmp_path)

@@ -1,4 +1,4 @@
-"""The disk cache of cubins. A fault in it costs a compilation, never a result."""
+"""The disk cache of compiled kernels. A fault in it costs a compilation, never a result."""
 
 import contextlib
 import hashlib
@@ -28,26 +28,26 @@ def directory() -> Path:
 
 
 def load(key: str) -> bytes | None:
-    """The cubin stored under `key`, a SHA-256 in hex; None if there is none or it is damaged."""
+    """What is stored under `key`, a SHA-256 in hex; None if there is none or it is damaged."""
     path = _path(key)
     try:
         entry = path.read_bytes()
     except OSError:
         return None
-    checksum, cubin = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
-    if checksum != _checksum(key, cubin):
+    checksum, content = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+    if checksum != _checksum(key, content):
         return None
     with contextlib.suppress(OSError):
         _mark_as_used(path, entry)
-    return cubin
+    return content
 
 
-def store(key: str, cubin: bytes) -> None:
+def store(key: str, content: bytes) -> None:
     path = _path(key)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned_writes(path.parent)  # First, since they may be what fills the disk.
-        _write_atomically(path, _checksum(key, cubin) + cubin)
+        _write_atomically(path, _checksum(key, content) + content)
         _evict_least_recently_used(path.parent)
     except OSError as error:
         if path.parent not in _unwritable:
@@ -63,8 +63,8 @@ def _path(key: str) -> Path:
     return directory() / f"{key}.kernel"
 
 
-def _checksum(key: str, cubin: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + cubin).digest()
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
 
 
 def _mark_as_used(path: Path, entry: bytes) -> None:

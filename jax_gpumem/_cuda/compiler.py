@@ -1,22 +1,29 @@
-"""Turns kernel source into a cubin, through the caches."""
+"""Turns kernel source into a cubin and its PTX, through the caches."""
 
 import functools
 import hashlib
+import json
 import os
 import re
+import zlib
 from pathlib import Path
 
 from jax_gpumem._cuda import cache, nvrtc, resources
+from jax_gpumem._cuda.ptxas_report import Usage
+from jax_gpumem._options import current_options
 
 # Our headers name each other by their paths from ffi/include/ or ffi/kernels/.
 _INCLUDE = re.compile(r'#include "(.+)"')
+# This is part of every key, so an entry that is laid out in another way is never found.
+_ENTRY_FORMAT = 2
+LINE_INFO = "--generate-line-info"
 
 
-def cubin_for(name: str, source: str, arch: str) -> bytes:
+def compile_cached(name: str, source: str, arch: str) -> nvrtc.Compiled:
     """Compiles one of our own sources, whose kernels are `extern "C"` and headers are in ffi/."""
-    cubin = _load_or_compile(name, source, flags_for(arch))
-    dump(name, source, cubin)
-    return cubin
+    compiled = _load_or_compile(name, source, flags_for(arch))
+    dump(name, source, compiled.cubin)
+    return compiled
 
 
 def compile_uncached(name: str, source: str, arch: str) -> nvrtc.Compiled:
@@ -29,7 +36,10 @@ def forget_loaded_kernels() -> None:
 
 
 def flags_for(arch: str) -> tuple[str, ...]:
-    flags = (f"--gpu-architecture={arch}", "--std=c++20")
+    flags: tuple[str, ...] = (f"--gpu-architecture={arch}", "--std=c++20")
+    # The simulator reports a fault at the line that the PTX names.
+    if current_options().interpret:
+        flags += (LINE_INFO,)
     timeout = os.environ.get("JAX_GPUMEM_BARRIER_TIMEOUT_MS")
     if not timeout:
         return flags
@@ -41,19 +51,20 @@ def flags_for(arch: str) -> tuple[str, ...]:
 
 
 def cache_key(*inputs: object) -> str:
-    return hashlib.sha256(repr((nvrtc.version(), inputs)).encode()).hexdigest()
+    return hashlib.sha256(repr((_ENTRY_FORMAT, nvrtc.version(), inputs)).encode()).hexdigest()
 
 
-def load(key: str) -> tuple[bytes, str] | None:
-    """A cubin from the disk cache, and its entry point's symbol."""
+def load(key: str) -> nvrtc.Compiled | None:
     if (entry := cache.load(key)) is None:
         return None
-    symbol, _, cubin = entry.partition(b"\0")
-    return cubin, symbol.decode()
+    text, _, cubin = zlib.decompress(entry).partition(b"\0")
+    ptx, log, symbol, usage = json.loads(text)
+    return nvrtc.Compiled(cubin, ptx, log, symbol, {x: Usage(*usage[x]) for x in usage})
 
 
 def store(key: str, compiled: nvrtc.Compiled) -> None:
-    cache.store(key, compiled.symbol.encode() + b"\0" + compiled.cubin)
+    text = json.dumps([compiled.ptx, compiled.log, compiled.symbol, compiled.usage])
+    cache.store(key, zlib.compress(text.encode() + b"\0" + compiled.cubin))
 
 
 def _compile(name: str, source: str, flags: tuple[str, ...]) -> nvrtc.Compiled:
@@ -63,14 +74,15 @@ def _compile(name: str, source: str, flags: tuple[str, ...]) -> nvrtc.Compiled:
 
 
 @functools.lru_cache(maxsize=512)
-def _load_or_compile(name: str, source: str, flags: tuple[str, ...]) -> bytes:
-    # The key has the headers' contents but not their paths, so two environments can share a cache.
-    key = cache_key(name, source, flags, _headers_digest(source))
+def _load_or_compile(name: str, source: str, flags: tuple[str, ...]) -> nvrtc.Compiled:
+    # Two environments can share an entry, unless it has line information, which names their paths.
+    paths = resources.source_dirs() if LINE_INFO in flags else ()
+    key = cache_key(name, source, flags, _headers_digest(source), paths)
     if stored := load(key):
-        return stored[0]
+        return stored
     compiled = _compile(name, source, flags)
     store(key, compiled)
-    return compiled.cubin
+    return compiled
 
 
 def _headers_digest(source: str) -> str:

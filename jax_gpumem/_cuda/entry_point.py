@@ -86,8 +86,10 @@ class EntryPoint:
 
     def launch(self, arch: str, **geometry: Any) -> Launch:
         """Compiles it. `geometry` is the `grid`, and any of the optional fields of `Launch`."""
+        compiled = compiler.compile_cached(self.name, self.source(), arch)
         return Launch(
-            cubin=compiler.cubin_for(self.name, self.source(), arch),
+            cubin=compiled.cubin,
+            compiled=compiled,
             kernel=self.name,
             parameters=tuple(value for x in self.arguments for value in x.parameters.values()),
             block=(self.threads, 1, 1),

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jax_gpumem._cuda import launcher
+from jax_gpumem._cuda.nvrtc import Compiled
 
 Dim3 = tuple[int, int, int]
 
@@ -88,9 +89,12 @@ class Launch:
     shared_bytes: int = 0
     persistent: bool = False
     """Lets the launcher cut the grid's x to the clusters that the card can hold at once."""
+    compiled: Compiled | None = dataclasses.field(default=None, repr=False, compare=False)
+    """Where the cubin came from. Under `options(interpret=True)` its PTX has line information."""
 
     def attributes(self) -> dict[str, Any]:
-        values = {name: value for name, value in vars(self).items() if name != "parameters"}
+        values = dict(vars(self))
+        del values["parameters"], values["compiled"]
         values["cubin_crc32"] = zlib.crc32(self.cubin)
         values["parameter_count"] = len(self.parameters)
         for i, parameter in enumerate(self.parameters):

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jax_gpumem._cuda import ptxas_report
 from jax_gpumem._errors import MissingComponent
 
 
@@ -23,8 +24,11 @@ class Compiled(NamedTuple):
     cubin: bytes
     ptx: str
     log: str
+    """The compiler's warnings."""
     symbol: str
     """What the cubin calls the entry point, if one was named."""
+    usage: dict[str, ptxas_report.Usage]
+    """By each kernel's symbol."""
 
 
 class Preprocessed(NamedTuple):
@@ -110,7 +114,9 @@ def compile_cubin(
     with _program(source, file_name, headers) as program:
         if entry:
             _checked(*nvrtc.nvrtcAddNameExpression(program, entry.encode()))
-        status, log = _run(program, flags)
+        # When NVRTC's own cache serves a program, ptxas does not run, and so reports nothing.
+        status, report = _run(program, [*flags, ptxas_report.FLAG, "--no-cache"])
+        log = ptxas_report.without_statistics(report)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             name = os.path.basename(file_name)
             raise CompileError(f"NVRTC could not compile {name} ({status.name}):\n{log}")
@@ -119,7 +125,7 @@ def compile_cubin(
             _checked(*nvrtc.nvrtcGetLoweredName(program, entry.encode())) if entry else [b""]
         )
         cubin = _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
-        return Compiled(cubin, ptx, log, symbol.decode())
+        return Compiled(cubin, ptx, log, symbol.decode(), ptxas_report.usage_by_symbol(report))
 
 
 def preprocess(

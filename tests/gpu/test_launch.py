@@ -53,7 +53,7 @@ extern "C" __global__ void move_boxes(const __grid_constant__ TensorMap from,
 
 def launch_of(kernel, *parameters, grid=1, block=1, **keywords):
     return Launch(
-        cubin=compiler.cubin_for("launch_tests", SOURCE, "sm_90a"),
+        cubin=compiler.compile_cached("launch_tests", SOURCE, "sm_90a").cubin,
         kernel=kernel,
         parameters=parameters,
         grid=(grid, 1, 1),

@@ -1,6 +1,7 @@
 """The guard zones of tests/soak, round the real launcher and a "kernel" that runs on the host."""
 
 import ctypes
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -34,7 +35,7 @@ def flip(address, at):
 
 
 def test_a_write_just_before_or_after_a_result_is_caught(guards, driver, monkeypatch):
-    monkeypatch.setattr(compiler, "cubin_for", lambda *_: b"8 4")
+    monkeypatch.setattr(compiler, "compile_cached", lambda *_: SimpleNamespace(cubin=b"8 4"))
     driver.run_as_kernel(lambda xs: flip(xs[0], ctypes.c_int32.from_address(xs[1]).value))
     worker.check_the_guards(guards)
     assert guards.checked == 3

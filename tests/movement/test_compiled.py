@@ -77,8 +77,8 @@ def test_scatter_fences_its_combined_rows_before_the_bulk_reduction(sass_of, op,
 
 
 def test_one_cubin_serves_every_size(monkeypatch):
-    sources, cubin_for = set(), compiler.cubin_for
-    monkeypatch.setattr(compiler, "cubin_for", lambda *args: sources.add(args) or cubin_for(*args))
+    sources, real = set(), compiler.compile_cached
+    monkeypatch.setattr(compiler, "compile_cached", lambda *args: sources.add(args) or real(*args))
 
     def every_op(x, i):
         return gm.copy(x), gm.transpose(x), gm.take(x, i, 0), gm.scatter_reduce(x, i, x, "add")

@@ -183,7 +183,7 @@ def measure(program: Program, transform: Callable[..., Any] = lambda step: step)
     with (
         jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
         # Nothing runs, so no kernel needs compiling.
-        mock.patch.object(compiler, "cubin_for", return_value=b"none"),
+        mock.patch.object(compiler, "compile_cached", return_value=mock.Mock(cubin=b"none")),
     ):
         jitted = jax.jit(transform(step), out_shardings=shardings)
         traced = jitted.trace(floats, operands[len(floats) :], result)

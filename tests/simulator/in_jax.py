@@ -42,16 +42,17 @@ def pretend_to_have(monkeypatch, card):
 
 
 def simulate_launches(monkeypatch, card, run=simulate):
-    def ptx_for(name, source, arch):
+    def without_warnings(name, source, arch):
         compiled = compiler.compile_uncached(name, source, arch)
         assert compiled.log == ""
-        return compiled.ptx
+        return compiled
 
     def launch(self, operands, results, aliases=None):
-        return jax.pure_callback(lambda *xs: run(self.cubin, self, xs, results), results, *operands)
+        ptx = self.compiled.ptx
+        return jax.pure_callback(lambda *xs: run(ptx, self, xs, results), results, *operands)
 
     pretend_to_have(monkeypatch, card)
-    monkeypatch.setattr(compiler, "cubin_for", ptx_for)
+    monkeypatch.setattr(compiler, "compile_cached", without_warnings)
     monkeypatch.setattr(Launch, "__call__", launch)
 
 

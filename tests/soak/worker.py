@@ -18,7 +18,7 @@ _FLIP = 'extern "C" __global__ void flip(unsigned char* out, int at) { out[at] ^
 
 def _flip(at):
     """Runs a kernel that touches only the byte `at` of its result of 5."""
-    cubin, one = compiler.cubin_for("flip", _FLIP, "sm_90a"), (1, 1, 1)
+    cubin, one = compiler.compile_cached("flip", _FLIP, "sm_90a").cubin, (1, 1, 1)
     parameters = Pointer(0), uint32(at % 2**32)
     launch = Launch(cubin=cubin, kernel="flip", parameters=parameters, grid=one, block=one)
     return np.asarray(jax.jit(lambda: launch([], [spec(5, dtype=np.uint8)])[0])())

@@ -10,6 +10,7 @@ import warnings
 from typing import NamedTuple
 
 from jax_gpumem._cuda import compiler
+from jax_gpumem._cuda.nvrtc import Compiled
 from jax_gpumem._ops.user_kernel import translation_unit
 from jax_gpumem._ops.user_kernel.outline import Outline
 from jax_gpumem._ops.user_kernel.program import UserProgram, plain_name
@@ -20,10 +21,17 @@ from jax_gpumem._ops.user_kernel.watch import Watch
 class Build(NamedTuple):
     name: str
     source: str
-    cubin: bytes
-    symbol: str
+    compiled: Compiled
     grid_constants: tuple[bool, ...]
     watch: Watch
+
+    @property
+    def cubin(self) -> bytes:
+        return self.compiled.cubin
+
+    @property
+    def symbol(self) -> str:
+        return self.compiled.symbol
 
 
 class Revision:
@@ -77,15 +85,13 @@ def _build(program: UserProgram, flags: tuple[str, ...]) -> Build:
     now = time.time_ns()
     with translation_unit.read(program, flags) as unit:
         entry = program.entry or unit.outline.only_kernel()
-        cubin, symbol = _load_or_compile(unit, entry, flags)
+        compiled = _load_or_compile(unit, entry, flags)
     name = plain_name(entry)
     grid_constants = unit.outline.grid_constants(name)
-    return Build(name, unit.text(entry), cubin, symbol, grid_constants, Watch(unit, flags, now))
+    return Build(name, unit.text(entry), compiled, grid_constants, Watch(unit, flags, now))
 
 
-def _load_or_compile(
-    unit: TranslationUnit, entry: str, flags: tuple[str, ...]
-) -> tuple[bytes, str]:
+def _load_or_compile(unit: TranslationUnit, entry: str, flags: tuple[str, ...]) -> Compiled:
     key = compiler.cache_key(entry, flags, unit.digest)
     if stored := compiler.load(key):
         return stored
@@ -94,4 +100,4 @@ def _load_or_compile(
         warnings.warn(f"NVRTC, compiling {entry}:\n{compiled.log}", stacklevel=1)
     if unit.is_unchanged():  # A header that was saved meanwhile would not match the key.
         compiler.store(key, compiled)
-    return compiled.cubin, compiled.symbol
+    return compiled
