@@ -32,11 +32,11 @@ def _jvp(
     **params: Any,
 ) -> tuple[Arrays, Sequence[Any]]:
     products = Products.among(primals, epilogue, product, params)
-    product.check_tangents(*tangents[:2], *product.routing_among(tangents, params), **params)
-    if not _moving_inputs(tangents, epilogue):
-        results = bind(products, epilogue, epilogue.split(primals)[2], dtype)
-        return results, list(map(_zero, results))
     try:
+        product.check_tangents(*tangents[:2], *product.routing_among(tangents, params), **params)
+        if not _moving_inputs(tangents, epilogue):
+            results = bind(products, epilogue, epilogue.split(primals)[2], dtype)
+            return results, list(map(_zero, results))
         return _jvp_by_slopes(products, epilogue.split(primals)[2], tangents, epilogue, dtype)
     except Obstacle as obstacle:
         unfused = functools.partial(

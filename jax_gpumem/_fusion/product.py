@@ -85,7 +85,7 @@ class ProductOp[Problem: Arrangement](GemmOp[Problem]):
         return [self.primitive.bind(lhs, x, *routing, **params) for x in rhs]
 
     def check_tangents(self, *tangents: Any, **params: Any) -> None:
-        """Raises if one is given for an operand by which the product has no derivative."""
+        """Raises an `Obstacle` if only the product's own rule can deal with these tangents."""
 
     def batcher(self, params: dict[str, Any]) -> Callable[..., Any] | None:
         """How `vmap` gives the product another axis, or None if it needs a launch for each slice.

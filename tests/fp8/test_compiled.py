@@ -38,9 +38,11 @@ OPERANDS = spec(4096, 4096, dtype=E4M3), spec(4096, 4096, dtype=E5M2)
 def test_hopper_adds_each_block_of_k_in_float32(sass_of, rhs_rows):
     scales = spec(4096, 32, dtype=F32), spec(rhs_rows, 32, dtype=F32)
     sass = sass_of("sm_90a", product, *OPERANDS, *scales)
-    assert re.findall(r"QGMMA\S*", sass) == ["QGMMA.64x128x32.F32.E4M3.E5M2"] * 8
-    assert len(re.findall(r"QGMMA.*gsb0", sass)) == 2
-    assert sass.count("FFMA") == 128
+    # The loop for extreme scales multiplies 64 columns at a time.
+    loop = sass[sass.index("QGMMA") : sass.index("QGMMA.64x64")]
+    assert re.findall(r"QGMMA\S*", loop) == ["QGMMA.64x128x32.F32.E4M3.E5M2"] * 8
+    assert len(re.findall(r"QGMMA.*gsb0", loop)) == 2
+    assert loop.count("FFMA") == 128
 
 
 def test_blackwell_multiplies_in_pairs(sass_of):

@@ -77,6 +77,7 @@ MORE_CASES = {
     ),
     "a batch of both, in pairs": ([(2, 70, 256), (2, 8, 256)], [ROW, TILE], config(64, 64, 2)),
     "a batch that lengthens M": ([(3, 5, 256), (8, 256)], [STRIP, TENSOR]),
+    "a scale for each row of B, in many tiles": ([(200, 384), (136, 384)], [STRIP, ROW]),
     "a batch that cannot": ([(2, 130, 256), (8, 256)], [TILE, (4, 128)]),
 }
 

@@ -77,12 +77,8 @@ def test_any_scales(place, blocks, grouped):
     lowest = -126 if place == "simulated" else -149
     compared = 0
     for _ in range(1 if place == "simulated" else 20):
-        ranges = [(lowest, 127.9)] * 2
-        if place != "xla" and (grouped or not {ROW, TENSOR} & {*blocks}):
-            # The main loop multiplies a block's two scales first, so that must be a float32.
-            tilt = rng.uniform(-90, 90)
-            ranges = [(x - 35, x + 35) for x in (tilt, -tilt)]
-        sides = [extreme(rng, *x) for x in zip(blocks, (E5M2, E4M3), ranges, strict=True)]
+        kinds = zip(blocks, (E5M2, E4M3), strict=True)
+        sides = [extreme(rng, *x, (lowest, 127.9)) for x in kinds]
         (a, a_scales), (b, b_scales) = sides
         if grouped:
             found = product(a, b[None], a_scales, b_scales[None], np.int32([40]))
@@ -91,6 +87,31 @@ def test_any_scales(place, blocks, grouped):
         left, right = (dequantized(*x, block) for x, block in zip(sides, blocks, strict=True))
         compared += assert_close(found, left, right, tolerance_in(place))
     assert compared > 100
+
+
+# In each of three blocks along K: the exponents of the two scales, and the value of both operands.
+BLOCKS = {
+    "the scales' product overflows": ([30, 70, 0], [60, 65, 0], [1, 2**-9, 1]),
+    "the scales' product underflows": ([-70, -40, -60], [-75, -40, -60], [448, 0, 0]),
+    "a row's largest scale meets zeros": ([0, 127, -120], [20], [0, 0, 1]),
+    "a column's largest scale meets zeros": ([20], [127, 0, -120], [0, 0, 1]),
+    "a scale per column waits for an extreme block": ([60, 64, 62], [-100], [1, 1, 1]),
+    "a scale per row waits for the last block": ([-120], [60, 61, 62], [448, 1, 1]),
+}
+
+
+@everywhere
+@pytest.mark.parametrize("case", BLOCKS.values(), ids=BLOCKS)
+def test_terms_that_fit_though_their_scales_are_far_apart(place, case):
+    """Only the last row has these scales, so the other warps must follow the one that holds it."""
+    *exponents, values = case
+    values = np.tile(np.repeat(values, 128), (40, 1)).astype(E4M3)
+    scales = [np.ones((40, len(x)), F32) for x in exponents]
+    for own, last in zip(scales, exponents, strict=True):
+        own[-1] = np.exp2(np.float64(last))
+    left, right = (dequantized(values, x, STRIP if x.shape[1] > 1 else ROW) for x in scales)
+    found = product_in(place)(values, values, *scales)
+    np.testing.assert_allclose(found, left @ right.T, rtol=tolerance_in(place))
 
 
 VALUES = np.full((2, 256), 448, E4M3)
@@ -143,6 +164,19 @@ def test_derivatives_by_scales_per_row(implementation, rhs_shape):
     for own, other in [(3, 5), (0, 5), (1e33, 1e-33), (1e-30, 1e30), (1e-30, 1e-20)]:
         found = gradient(np.full((2, 1), own, F32), np.full(rhs_shape, other, F32))
         np.testing.assert_allclose(found, 2 * 448**2 * 256 * other, rtol=1e-5)
+
+
+def test_derivatives_by_the_right_operand_s_scales_per_row():
+    lhs_scales, weights = np.float32([[1, 2], [3, 4]]), np.float32([[1, 2], [5, 7]])
+
+    def total(rhs_scales):
+        return gm.scaled_matmul(
+            VALUES, VALUES, lhs_scales, rhs_scales, epilogue=lambda x: x * weights
+        )
+
+    found = jax.grad(lambda x: total(x).sum())(np.float32([[2], [0]]))
+    exact = 448**2 * 128 * weights.T @ lhs_scales.sum(1, keepdims=True)
+    np.testing.assert_allclose(found, exact, rtol=2**-9)
 
 
 @everywhere

@@ -4,7 +4,6 @@
 #include "gpumem/bulk_group.cuh"
 #include "gpumem/cluster.cuh"
 #include "gpumem/common.cuh"
-#include "gpumem/detail/expect_map.cuh"
 #include "gpumem/fence.cuh"
 #include "gpumem/shared_memory.cuh"
 #include "gpumem/swizzle.cuh"
@@ -88,9 +87,7 @@ class TmaChunkStore {
   };
 
   GPUMEM_DEVICE TmaChunkStore(const TensorMap& map, u32 rows, u32 columns, Staging& staging)
-      : map_(map), rows_(rows), columns_(columns), staging_(staging) {
-    expect(map);
-  }
+      : map_(map), rows_(rows), columns_(columns), staging_(staging) {}
 
   // Starts storing `chunk` at (`row`, `column`) of `tile`. The whole warp calls it.
   GPUMEM_DEVICE void store(const Chunk& chunk, const WorkTile& tile, u32 row, u32 column) {
@@ -100,7 +97,6 @@ class TmaChunkStore {
   // The same, for another array of that shape.
   GPUMEM_DEVICE void store_to(const TensorMap& map, const Chunk& chunk, const WorkTile& tile,
                               u32 row, u32 column) {
-    expect(map);
     row += tile.m;
     column += tile.n;
     // TMA would clip such a chunk, but its coordinates need not fit a signed integer.
@@ -136,11 +132,6 @@ class TmaChunkStore {
   }
 
  private:
-  static GPUMEM_DEVICE void expect(const TensorMap& map) {
-    detail::expect_map<"TmaChunkStore", Type, MatrixCoords<BatchAxes>::kRank, Chunk::kRows,
-                       kSwizzleRowBytes>(map);
-  }
-
   const TensorMap& map_;
   u32 rows_;
   u32 columns_;

@@ -2,9 +2,13 @@
 //
 // The tensor cores keep only about 14 bits of an fp8 sum. So each block of K starts a sum of its
 // own, which the threads then scale and add in float32, while the other warpgroup multiplies.
+//
+// Multiplying a block's two scales first is fastest, but extreme ones have no float32 product. From
+// the first block with such a scale to the end of the tile, a slower loop takes over.
 #pragma once
 
 #include "fp8/block_scales.cuh"
+#include "gpumem/async_copy.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/shared_memory.cuh"
 #include "gpumem/vector.cuh"
@@ -13,10 +17,24 @@
 
 namespace gpumem::kernels {
 
+// `sum + a * b * part`, even where `a * b` is no normal float.
+GPUMEM_DEVICE float add_with_any_scales(float sum, float a, float b, float part) {
+  const float larger = fabsf(a) > fabsf(b) ? a : b;
+  const float smaller = fabsf(a) > fabsf(b) ? b : a;
+  const float size = smaller == 0 ? 1 : fabsf(a * b);
+  const bool fits = size >= 0x1p-126F && size < 0x1p127F;
+  return fmaf(fits ? a * b : smaller, part * (fits ? 1 : larger), sum);
+}
+
 // The scales that one thread needs of one stage.
-template <class Scales, u32 Slabs>
+template <class Config, u32 Slabs>
 class StageScales {
+  using Scales = BlockScales<Config>;
   using OfColumns = typename Scales::B;
+  // How many scales a lane inspects. Those that are deferred may be of any size.
+  static constexpr u32 kSampledRows = Slabs * kWgmmaM / kWarpSize;
+  static constexpr u32 kSampledColumns =
+      OfColumns::kStep == 1 && !Config::kDefersB ? Config::kTileN / kWarpSize : 1;
 
  public:
   // Scales per column would take too many registers, so they are read from the stage when used.
@@ -30,25 +48,71 @@ class StageScales {
     for (u32 i = 0; i < 2 * Slabs; ++i) {
       of_rows_[i / 2][i % 2] = scales.a[stage].of_row(row + i / 2 * kWgmmaM + i % 2 * 8);
     }
-    if constexpr (!kStaysInStage) of_columns_ = scales.b[stage];
+    // If ptxas saw that all lanes read the same, it would stall here to fill uniform registers.
+    if constexpr (!kStaysInStage) of_columns_ = scales.b[detail::indivisible(stage)];
+#pragma unroll
+    for (u32 i = 0; i < kSampledRows; ++i) {
+      sample_[i] = scales.a[stage].of_row(first_row + lane_index() * kSampledRows + i);
+    }
+#pragma unroll
+    for (u32 i = 0; i < kSampledColumns; ++i) {
+      const u32 column = (lane_index() * kSampledColumns + i) * OfColumns::kStep;
+      sample_[kSampledRows + i] = scales.b[stage].of_row(column % Config::kTileN);
+    }
   }
 
-  // Adds `part`, which has a slab's columns from `first_column` on.
+  // Whether all the warpgroup's scales are zero, or within 2^-63 and 2^63. Each of its warps looks
+  // at them all, so the four agree.
+  GPUMEM_DEVICE bool are_moderate() const {
+    if constexpr (OfColumns::kStep == 0) return true;
+    // This orders floats by magnitude, but puts zero last.
+    const auto rank = [](float x) { return __float_as_uint(x) * 2 - 1; };
+    float largest = fabsf(sample_[0]);
+    u32 lowest_rank = rank(sample_[0]);
+#pragma unroll
+    for (u32 i = 1; i < kSampledRows + kSampledColumns; ++i) {
+      largest = fmaxf(largest, fabsf(sample_[i]));
+      lowest_rank = min(lowest_rank, rank(sample_[i]));
+    }
+    return __ballot_sync(~0U, largest > 0x1p63F || lowest_rank < rank(0x1p-63F)) == 0;
+  }
+
+  // Adds `part`, which has a slab's columns from `first_column` on. The fast way leaves out the
+  // scales that are deferred.
   template <u32 N, u32 Width>
   GPUMEM_DEVICE void add(WgmmaAccumulator<N>& total, const WgmmaAccumulator<Width>& part, u32 slab,
-                         u32 first_column) const {
+                         u32 first_column, bool is_fast) const {
+    for_each_element<Width>(slab, first_column, [&](u32 i, float a, float b) {
+      float& sum = total.values[first_column / 2 + i];
+      const float both = (Config::kDefersA ? 1 : a) * (Config::kDefersB ? 1 : b);
+      sum = is_fast ? fmaf(both, part.values[i], sum)
+                    : add_with_any_scales(sum, a, b, part.values[i]);
+    });
+    total.pin();
+  }
+
+  template <u32 N>
+  GPUMEM_DEVICE void apply_deferred(WgmmaAccumulator<N> (&totals)[Slabs]) const {
 #pragma unroll
-    for (u32 column = 0; column < Width; column += 8) {
-      const Vector<float, 2> pair = of_own_columns(first_column + column);
-#pragma unroll
-      for (u32 i = 0; i < 4; ++i) {
-        float& sum = total.values[(first_column + column) / 2 + i];
-        sum = fmaf(of_rows_[slab][i / 2] * pair[i % 2], part.values[column / 2 + i], sum);
-      }
+    for (u32 slab = 0; slab < Slabs; ++slab) {
+      for_each_element<N>(slab, 0, [&](u32 i, float a, float b) {
+        totals[slab].values[i] *= Config::kDefersA ? a : b;
+      });
     }
   }
 
  private:
+  // Calls `visit` with the place and the two scales of each of this thread's elements.
+  template <u32 Width>
+  GPUMEM_DEVICE void for_each_element(u32 slab, u32 first_column, auto visit) const {
+#pragma unroll
+    for (u32 column = 0; column < Width; column += 8) {
+      const Vector<float, 2> pair = of_own_columns(first_column + column);
+#pragma unroll
+      for (u32 i = 0; i < 4; ++i) visit(column / 2 + i, of_rows_[slab][i / 2], pair[i % 2]);
+    }
+  }
+
   // The scales of this thread's two columns, among the eight from `first` on.
   GPUMEM_DEVICE Vector<float, 2> of_own_columns(u32 first) const {
     if constexpr (kStaysInStage) {
@@ -62,14 +126,17 @@ class StageScales {
   float of_rows_[Slabs][2];
   detail::If<kStaysInStage, u8, OfColumns> of_columns_{};
   const OfColumns* in_stage_;
+  float sample_[kSampledRows + kSampledColumns];
 };
 
 template <class Config>
 struct Fp8MainLoop {
   using Sources = ScaleSources;
   using Buffers = BlockScales<Config>;
-  static constexpr u32 kCopyingThreads =
-      Config::kScaleStepA + Config::kScaleStepB > 0 ? kWarpSize : 0;
+  static constexpr bool kHasScales = Config::kScaleStepA > 0;
+  // One operand's scales may be the same all along K, and wait until the fast loop has ended.
+  static constexpr bool kDefers = Config::kDefersA || Config::kDefersB;
+  static constexpr u32 kCopyingThreads = kHasScales ? kWarpSize : 0;
   static_assert(!Config::kPingPong && Config::kHeldChunks == 0,
                 "this loop has neither registers nor time to spare, and never calls `overlap`");
 
@@ -77,24 +144,19 @@ struct Fp8MainLoop {
   static GPUMEM_DEVICE void run(Consumer& consumer, const Stage (&buffers)[Stages],
                                 const Buffers& scales, u32 first_row, u32 k_blocks,
                                 WgmmaAccumulator<N> (&totals)[Slabs], auto /*overlap*/) {
-    using A = typename Stage::A;
-    using B = typename Stage::B;
-    using Factors = StageScales<Buffers, Slabs>;
+    using Factors = StageScales<Config, Slabs>;
     // A part is as wide as the registers allow, since each part reads A again.
     constexpr u32 kWidth = N > 192 ? N / 2 : N;
     constexpr u32 kParts = Slabs * N / kWidth;
     static_assert(Consumer::kStages >= 2, "the main loop holds two stages at a time");
-    const auto release = [&] {
-      __syncwarp();
-      consumer.release();
-    };
 
     u32 stage = consumer.acquire();
     Factors next(scales, stage, first_row);
     for (auto& total : totals) total = {};
     WgmmaAccumulator<kWidth> part;
+    u32 blocks_left = k_blocks;
 #pragma unroll 1
-    for (u32 blocks_left = k_blocks; blocks_left > 0; --blocks_left) {
+    for (bool is_fast = next.are_moderate(); is_fast && blocks_left > 0; --blocks_left) {
       const Factors factors = next;
       const u32 a = shared_address(&buffers[stage].a);
       const u32 b = shared_address(&buffers[stage].b);
@@ -102,14 +164,7 @@ struct Fp8MainLoop {
       for (u32 i = 0; i < kParts; ++i) {
         const u32 slab = i % Slabs;
         const u32 column = i / Slabs * kWidth;
-        wgmma_fence();
-#pragma unroll
-        for (u32 step = 0; step < A::kSteps; ++step) {
-          wgmma<A::kType, A::kOrder, B::kOrder, B::kType>(
-              part, A::descriptor(a, first_row + slab * kWgmmaM, step),
-              B::descriptor(b, column, step), step > 0);
-        }
-        wgmma_commit_group();
+        start<Stage>(part, a, b, first_row + slab * kWgmmaM, column);
         // The tensor cores are busy now, so getting ready for the next stage costs no time.
         if (i + 1 == kParts && blocks_left > 1) {
           stage = consumer.acquire();
@@ -117,11 +172,61 @@ struct Fp8MainLoop {
         }
         wgmma_wait_group<0>();
         part.pin();
-        if (i + 1 == kParts && !Factors::kStaysInStage) release();
-        factors.add(totals[slab], part, slab, column);
-        totals[slab].pin();
+        if (i + 1 == kParts && !Factors::kStaysInStage) release(consumer);
+        factors.add(totals[slab], part, slab, column, /*is_fast=*/true);
       }
-      if constexpr (Factors::kStaysInStage) release();
+      if (Factors::kStaysInStage && (!kDefers || blocks_left > 1)) release(consumer);
+      // Here the scales have long arrived. Before the wait above, the warp would stall for them.
+      is_fast = next.are_moderate();
+    }
+    if constexpr (kDefers) {
+      if (blocks_left < k_blocks) next.apply_deferred(totals);
+      if (blocks_left == 0) release(consumer);
+    }
+#pragma unroll 1
+    for (; kHasScales && blocks_left > 0; --blocks_left) {
+      add_carefully(totals, buffers[stage], scales, stage, first_row);
+      release(consumer);
+      if (blocks_left > 1) stage = consumer.acquire();
+    }
+  }
+
+ private:
+  static GPUMEM_DEVICE void release(auto& consumer) {
+    __syncwarp();
+    consumer.release();
+  }
+
+  // Starts the sums of one stage, for 64 rows and `Width` columns.
+  template <class Stage, u32 Width, class A = Stage::A, class B = Stage::B>
+  static GPUMEM_DEVICE void start(WgmmaAccumulator<Width>& part, u32 a, u32 b, u32 row,
+                                  u32 column) {
+    wgmma_fence();
+#pragma unroll
+    for (u32 step = 0; step < A::kSteps; ++step) {
+      wgmma<A::kType, A::kOrder, B::kOrder, B::kType>(part, A::descriptor(a, row, step),
+                                                      B::descriptor(b, column, step), step > 0);
+    }
+    wgmma_commit_group();
+  }
+
+  template <u32 N, u32 Slabs, class Stage>
+  static GPUMEM_DEVICE void add_carefully(WgmmaAccumulator<N> (&totals)[Slabs],
+                                          const Stage& operands, const Buffers& scales, u32 stage,
+                                          u32 first_row) {
+    // Narrow parts leave registers for the longer arithmetic.
+    constexpr u32 kWidth = 64;
+    WgmmaAccumulator<kWidth> part;
+#pragma unroll
+    for (u32 i = 0; i < Slabs * N / kWidth; ++i) {
+      const u32 slab = i % Slabs;
+      const u32 column = i / Slabs * kWidth;
+      start<Stage>(part, shared_address(&operands.a), shared_address(&operands.b),
+                   first_row + slab * kWgmmaM, column);
+      wgmma_wait_group<0>();
+      part.pin();
+      const StageScales<Config, Slabs> factors(scales, stage, first_row);
+      factors.add(totals[slab], part, slab, column, /*is_fast=*/false);
     }
   }
 };

@@ -20,7 +20,7 @@ from jax_gpumem._fusion.primitive import Products
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.op import gemm_request
 from jax_gpumem._ops.fp8.block_shapes import BlockShape, block_of, block_of_scales
-from jax_gpumem._ops.fp8.exponents import Factor, as_factor, multiplier, normalized_rows
+from jax_gpumem._ops.fp8.exponents import Factor, as_factor, multiplier
 from jax_gpumem._ops.fp8.op import SCALED
 from jax_gpumem._ops.fp8.primitive import Scaling
 from jax_gpumem._ops.fp8.quantize import quantize_p
@@ -139,9 +139,9 @@ class _Side:
         self.block = block_of_scales(op, name, self.values.shape, scales.shape, block_shape)
         self.scales = lax.broadcast_to_rank(scales.astype(jnp.float32), self.values.ndim)
 
-    def per_row(self, x: jax.Array) -> jax.Array:
-        """Expands an array with a value for each row of blocks to one for each row."""
-        return spread(x, self.block, self.values.shape)
+    def factor(self) -> Factor:
+        """Each row's scale, if that is the same all along K."""
+        return Factor(*(spread(x, self.block, self.values.shape) for x in as_factor(self.scales)))
 
 
 def _with_batch(x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
@@ -168,11 +168,11 @@ def _multiply(
         raise TypeError(f"{request.op}'s preferred_element_type must be a float type; got {dtype}")
 
     # Scales that are the same all along K can wait for the epilogue, which knows no groups.
-    late = [x for x in sides if x.scales.shape[-1] == 1 and not sizes]
-    factor = _take_out_factor(lhs, rhs, late) if late else None
-    lhs_block, rhs_block = (None if x in late else x.block for x in sides)
-    scaling = Scaling(lhs_block, rhs_block, grouped=bool(sizes))
-    scales = (_with_batch(x.scales, x.values.shape[:-2]) for x in sides if x not in late)
+    is_late = not sizes and all(x.scales.shape[-1] == 1 for x in sides)
+    factor = multiplier(lhs.factor(), Factor(*(x.mT for x in rhs.factor()))) if is_late else None
+    early = () if is_late else sides
+    scaling = Scaling(tuple(x.block for x in early), grouped=bool(sizes))
+    scales = (_with_batch(x.scales, x.values.shape[:-2]) for x in early)
     a, b, *rest = varying_alike(lhs.values, rhs.values, *sizes, *scales)
     params = {"scaling": scaling, "request": request, "preferred_element_type": np.dtype("float32")}
     products = Products(SCALED, a, [b], params, rest)
@@ -185,26 +185,6 @@ def _multiply(
         return scaled if epilogue is None else epilogue(scaled)
 
     return fuse_tree(products, finish, dtype)
-
-
-def _take_out_factor(lhs: _Side, rhs: _Side, late: list[_Side]) -> Callable[[jax.Array], jax.Array]:
-    """What the epilogue does to the sums, for the scales of the `late` sides.
-
-    The other side's scales could take the sums out of float32's range before that. So each row of
-    them also leaves a power of two to the epilogue.
-    """
-    largest_sum = math.prod(float(jnp.finfo(x.values.dtype).max) for x in (lhs, rhs))
-    depth = lhs.values.shape[-1]
-    largest_sum *= max(depth, 1) if isinstance(depth, int) else 2**31
-    factors = []
-    for side in (lhs, rhs):
-        if side in late:
-            factor = as_factor(side.scales)
-        else:
-            side.scales, factor = normalized_rows(side.scales, largest_sum)
-        factor = Factor(*map(side.per_row, factor))
-        factors.append(factor if side is lhs else Factor(*(x.mT for x in factor)))
-    return multiplier(*factors)
 
 
 def quantize(

@@ -36,22 +36,20 @@ def scaled_axes(*types: ShapedArray, scaling: Scaling, **params: Any) -> Factors
     out: Labels = [*max(lhs, rhs, key=len)[:-2], "r", "n"]
     if scaling.grouped:
         # A device with some of the groups moves their rows to the front, which would break blocks.
-        moves = scaling.lhs is None or scaling.lhs.rows in (1, types[0].shape[0])
+        moves = scaling.blocks[0].rows in (1, types[0].shape[0])
         rhs, out = ["g" if moves else None, "n", "k"], ["r", "n"]
     labels, granules = [lhs, rhs, *[[None]] * scaling.grouped], []
-    for values, block, scales in zip((lhs, rhs), scaling, scaling.scales(types), strict=False):
-        if isinstance(block, Block) and scales is not None:
-            labels.append(labels_of_scales(values, scales.shape))
-            granules.append((labels[-1], block))
+    for values, block, scales in zip(
+        (lhs, rhs), scaling.blocks, scaling.scales(types), strict=False
+    ):
+        labels.append(labels_of_scales(values, scales.shape))
+        granules.append((labels[-1], block))
 
     def local(
         shard: Shard, request: Request, *operands: jax.Array, bind: Bind = scaled_p.bind
     ) -> Any:
-        blocks = (
-            block and Block.within(x.shape, *block)
-            for x, block in zip(operands, (scaling.lhs, scaling.rhs), strict=False)
-        )
-        own = Scaling(next(blocks), next(blocks), scaling.grouped)
+        pairs = zip(operands, scaling.blocks, strict=False)
+        own = scaling._replace(blocks=tuple(Block.within(x.shape, *block) for x, block in pairs))
         product = functools.partial(bind, request=request, scaling=own, **params)
         if scaling.grouped:
             return in_groups(product, shard, operands, labels, out, sizes_at=2)

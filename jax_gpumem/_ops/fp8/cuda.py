@@ -7,6 +7,7 @@ from jax_gpumem._cuda.entry_point import Argument, braced, pointer, u32
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import cuda as dense
 from jax_gpumem._gemm.arrangement import Arrangement
+from jax_gpumem._gemm.budget import PANEL
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.cuda.kernel import Gemm, Members, Part
 from jax_gpumem._gemm.cuda.with_tma import HopperGemm
@@ -16,45 +17,57 @@ from jax_gpumem._ops.fp8.planner import Scales
 from jax_gpumem._ops.ragged import cuda as ragged
 from jax_gpumem._ops.ragged.planner import RaggedArrangement
 
-BothScales = tuple[Scales | None, Scales | None]
-
 
 @dataclasses.dataclass(frozen=True)
 class HopperScaledGemm(HopperGemm):
-    """Its inputs are `a`, `b`, any group sizes, and then whichever scales are present."""
+    """Its inputs are `a`, `b`, any group sizes, and then the scales of both operands or neither."""
 
-    scales: BothScales = (None, None)
+    scales: tuple[Scales, ...] = ()
 
     _held_chunks = 0
 
     @property
     def name(self) -> str:
-        return super().name + "_scaled" * any(self.scales)
+        return super().name + "_scaled" * bool(self.scales)
 
     @property
     def _input_count(self) -> int:
-        return super()._input_count + sum(x is not None for x in self.scales)
+        return super()._input_count + len(self.scales)
 
     @property
     def _shared_bytes(self) -> int:
-        steps = planner.scale_steps(*self.scales)
-        return super()._shared_bytes + planner.scale_bytes(self.config, steps)
+        return super()._shared_bytes + planner.scale_bytes(self.config, self._steps)
+
+    @property
+    def _steps(self) -> tuple[int, int]:
+        """For each operand, how many rows of a tile share a scale in shared memory, or else 0.
+
+        A ragged tile of A may start anywhere in a block.
+        """
+        if not self.scales:
+            return 0, 0
+        b = self.scales[1]
+        return 1, PANEL if b.shape[1] == 1 or b.rows_each >= PANEL else 1
 
     def _members(self) -> Members:
-        a, b = planner.scale_steps(*self.scales)
+        a, b = self._steps
+        # With a scale for each column, deferring either side saves a multiplication per element.
+        steady = [i for i, x in enumerate(self.scales) if b == 1 and x.shape[-1] == 1]
         return {
             "kRaggedRows": False,
             **super()._members(),
             "MainLoop": Part("fp8/fp8_main_loop.cuh", "Fp8MainLoop<Config>"),
             "kScaleStepA": a,
             "kScaleStepB": b,
+            "kDefersA": steady == [0],
+            "kDefersB": 1 in steady,
         }
 
     def _arguments(self) -> list[Argument]:
-        (a, b), first = self.scales, super()._input_count
-        if not (a or b):
+        if not self.scales:
             return super()._arguments()
-        sources = _source("a_scales", first, a), _source("b_scales", first + bool(a), b)
+        (a, b), first = self.scales, super()._input_count
+        sources = _source("a_scales", first, a), _source("b_scales", first + 1, b)
         return [*super()._arguments(), braced(*sources)]
 
     def within_shared_memory(self) -> "HopperScaledGemm":
@@ -70,9 +83,7 @@ class HopperScaledRaggedGemm(HopperScaledGemm, ragged.HopperRaggedGemm):
     problem: RaggedArrangement
 
 
-def _source(name: str, buffer: int, scales: Scales | None) -> Argument:
-    if scales is None:
-        return braced()
+def _source(name: str, buffer: int, scales: Scales) -> Argument:
     matrices, rows, blocks = scales.shape
     row_stride, k_stride = (1, rows) if scales.rows_last else (blocks, 1)
     fields = {
@@ -88,15 +99,15 @@ def _source(name: str, buffer: int, scales: Scales | None) -> Argument:
 
 def plan(
     problem: Arrangement,
-    scales: BothScales,
+    scales: tuple[Scales, ...],
     config: GemmConfig | None,
     card: Card,
     fusion: Fusion | None = None,
 ) -> Gemm:
     """Completes `config`, or picks one. Raises an `Obstacle` if the card cannot run it."""
-    if card.has_tmem and any(scales):
+    if card.has_tmem and scales:
         raise Obstacle("Blackwell's kernel takes no groups, and scales only per tensor or per row")
-    config = planner.complete(problem, config, card, any(scales))
+    config = planner.complete(problem, config, card, bool(scales))
     kernel: type[HopperScaledGemm]
     plain: Gemm
     if isinstance(problem, RaggedArrangement):

@@ -4,7 +4,6 @@ Exponents are read and written as bits. That is exact, and it keeps subnormal sc
 arithmetic on a CPU takes for zeros.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -75,11 +74,6 @@ def _times_power_of_two_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax
     return times_power_of_two(*primals), tangents[0] * _power_of_two(primals[1])
 
 
-def _largest_exponent(parts: _Parts, axis: int | None = None) -> jax.Array:
-    exponents = jnp.where(parts.is_regular, parts.exponent, _LOWEST_EXPONENT)
-    return exponents.max(axis, keepdims=axis is not None, initial=_LOWEST_EXPONENT)
-
-
 class Factor(NamedTuple):
     """The number `root * root * rest`. Both are near its cube root, and `root` is a power of two.
 
@@ -115,20 +109,6 @@ def multiplier(a: Factor, b: Factor) -> Callable[[jax.Array], jax.Array]:
     return lambda x: times(x, a.root * b.root, a.rest * b.rest)
 
 
-@jax.jit(static_argnums=1, inline=jax.Inline.JAX_EARLY)
-def normalized_rows(scales: jax.Array, largest_sum: float) -> tuple[jax.Array, Factor]:
-    """Divides each row by a power of two, and returns that too.
-
-    A row's largest scale becomes as large as it safely can, which leaves most room for the others.
-    `largest_sum` bounds a sum of products that has no scales.
-    """
-    spare_binades = 10  # Where the other factor is zero, a `multiplier`'s first steps may go up.
-    target = _BIAS - spare_binades - math.ceil(math.log2(largest_sum))
-    third = -((target - _largest_exponent(_parts(scales), -1)) // 3)
-    root = _power_of_two(third)
-    return times_power_of_two(scales, -3 * third), Factor(root, root)
-
-
 def are_moderate(scales: jax.Array) -> jax.Array:
     """Whether sums of products of two such scales and two fp8 values stay within float32."""
     parts = _parts(scales)
@@ -141,7 +121,8 @@ class Bands:
 
     def __init__(self, scales: jax.Array) -> None:
         parts = _parts(scales)
-        self._scales, self._top = scales, _largest_exponent(parts)
+        self._scales = scales
+        self._top = parts.exponent.max(where=parts.is_regular, initial=_LOWEST_EXPONENT)
         self._numbers = jnp.where(parts.is_regular, (self._top - parts.exponent) // _BAND, 0)
         self.count = self._numbers.max(initial=0) + 1
 

@@ -23,7 +23,6 @@ from jax_gpumem._gemm.product import describe_copies
 from jax_gpumem._ops.fp8 import cuda
 from jax_gpumem._ops.fp8.axes import scaled_axes
 from jax_gpumem._ops.fp8.primitive import (
-    refuse_derivative,
     result_type,
     scaled_p,
     with_mapped_axis_first,
@@ -59,7 +58,7 @@ class Scaled(ProductOp[Arrangement]):
         return ProductKernel(functools.partial(product.run, gemm), gemm.problem, gemm.config, notes)
 
     def why_default(self, task: Task[Any], config: GemmConfig, fused: bool) -> str:
-        if any(_product(task.site).scales()):
+        if task.site.params["scaling"].blocks:
             return "XLA would first multiply the values by their scales"
         return super().why_default(task, config, fused)
 
@@ -70,13 +69,13 @@ class Scaled(ProductOp[Arrangement]):
         return params["scaling"].extra_operands
 
     def check_tangents(self, *tangents: Any, **params: Any) -> None:
-        of_floats = *tangents[:2], *tangents[2 + params["scaling"].grouped :]
+        of_floats = *tangents[:2], *params["scaling"].scales(tangents)
         if any(type(x) is not ad.Zero for x in of_floats):
-            refuse_derivative(**params)
+            raise Obstacle("the product's scales are being differentiated")
 
     def batcher(self, params: dict[str, Any]) -> Callable[..., Any] | None:
         def batch(axis_data: Any, operands: Sequence[jax.Array], axes: Sequence[int | None]) -> Any:
-            return with_mapped_axis_first(axis_data.size, operands, axes, params["scaling"]), params
+            return with_mapped_axis_first(axis_data.size, operands, axes), params
 
         return None if params["scaling"].grouped else batch
 

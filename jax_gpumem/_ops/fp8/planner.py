@@ -36,15 +36,6 @@ class Scales(NamedTuple):
     """Whether the last two axes are stored the other way round."""
 
 
-def scale_steps(a: Scales | None, b: Scales | None) -> tuple[int, int]:
-    """For each operand, how many rows of a tile share a scale in shared memory; 0 if it has none.
-
-    A ragged tile of A may start anywhere in a block.
-    """
-    shares = b is not None and (b.shape[1] == 1 or b.rows_each >= budget.PANEL)
-    return int(a is not None), budget.PANEL if shares else int(b is not None)
-
-
 def scale_bytes(config: GemmConfig, steps: tuple[int, int]) -> int:
     """The shared memory for scales, beyond the kilobyte that they share with the barriers."""
     assert config.stages is not None

@@ -21,46 +21,41 @@ from jax_gpumem._ops.ragged.forms import Form
 from jax_gpumem._ops.ragged.primitive import xla_ragged_dot
 
 # Operands: `lhs` [..., M, K] and `rhs` [..., N, K], each with all the batch axes or none; int32
-# sizes, if the rows of `lhs` are in groups, which `rhs` [G, N, K] counts; and the scales that there
-# are, with their operands' batch axes. Parameters: `scaling`, `preferred_element_type`, `request`.
+# sizes, if the rows of `lhs` are in groups, which `rhs` [G, N, K] counts; and the scales, if there
+# are any, with their operands' batch axes.
+# Parameters: `scaling`, `preferred_element_type`, `request`.
 scaled_p = Primitive("gpumem_scaled_dot")
 
 
 class Scaling(NamedTuple):
-    """Which operands have block scales. A block is None where an epilogue applies the scales.
-
-    The other side's scales must then keep the sums within float32, as `normalized_rows` ensures.
-    """
-
-    lhs: Block | None
-    rhs: Block | None
+    blocks: tuple[Block, ...]
+    """Those of both operands, or of neither if an epilogue applies the scales."""
     grouped: bool
 
     @property
     def extra_operands(self) -> int:
-        return self.grouped + (self.lhs is not None) + (self.rhs is not None)
+        return self.grouped + len(self.blocks)
 
-    def scales[T](self, operands: Sequence[T]) -> list[T | None]:
-        """Picks the scales of each side out of the primitive's operands."""
-        rest = iter(operands[2 + self.grouped :])
-        return [block and next(rest) for block in (self.lhs, self.rhs)]
+    def scales[T](self, operands: Sequence[T]) -> Sequence[T]:
+        """Picks the scales out of the primitive's operands."""
+        return operands[2 + self.grouped :]
 
 
 def xla_scaled_dot(
     *operands: jax.Array, scaling: Scaling, preferred_element_type: np.dtype
 ) -> jax.Array:
     """XLA multiplies values by their scales first, which is only safe for moderate scales."""
-    lhs_scales, rhs_scales = scales = scaling.scales(operands)
+    scales = scaling.scales(operands)
 
     def directly() -> jax.Array:
         return _sums(operands, scales, scaling).astype(preferred_element_type)
 
-    if lhs_scales is None or rhs_scales is None:
+    if not scales:
         return directly()
 
     def by_bands() -> jax.Array:
         """Each pair of bands takes a product, with scales that have been brought near 1."""
-        lhs, rhs = Bands(lhs_scales), Bands(rhs_scales)
+        lhs, rhs = map(Bands, scales)
 
         def add_pair(pair: jax.Array, total: jax.Array) -> jax.Array:
             (a, a_exponent), (b, b_exponent) = lhs[pair // rhs.count], rhs[pair % rhs.count]
@@ -71,20 +66,18 @@ def xla_scaled_dot(
         total = lax.fori_loop(0, lhs.count * rhs.count, add_pair, zeros)
         return total.astype(preferred_element_type)
 
-    return lax.cond(are_moderate(lhs_scales) & are_moderate(rhs_scales), directly, by_bands)
+    return lax.cond(are_moderate(scales[0]) & are_moderate(scales[1]), directly, by_bands)
 
 
 def _sums(
-    operands: Sequence[jax.Array], scales: Sequence[jax.Array | None], scaling: Scaling
+    operands: Sequence[jax.Array], scales: Sequence[jax.Array], scaling: Scaling
 ) -> jax.Array:
     # bfloat16 holds all fp8 values. XLA would multiply those as fp8, with short sums by default.
-    is_plain = scaling.lhs is None and scaling.rhs is None
-    lhs, rhs = (x.astype(jnp.bfloat16 if is_plain else jnp.float32) for x in operands[:2])
-    lhs, rhs = (
-        x if own is None or block is None else x * spread(own, block, x.shape)
-        for x, own, block in zip((lhs, rhs), scales, scaling[:2], strict=True)
-    )
-    precision = lax.Precision.HIGHEST if is_plain else lax.Precision.DEFAULT
+    lhs, rhs = (x.astype(jnp.float32 if scales else jnp.bfloat16) for x in operands[:2])
+    if scales:
+        sides = zip((lhs, rhs), scales, scaling.blocks, strict=True)
+        lhs, rhs = (x * spread(own, block, x.shape) for x, own, block in sides)
+    precision = lax.Precision.DEFAULT if scales else lax.Precision.HIGHEST
     numerics: dict[str, Any] = {"precision": precision, "preferred_element_type": jnp.float32}
     if scaling.grouped:
         numerics |= {"form": Form.ROWS_BY_TRANSPOSE, "indexed": None, "segments": None}
@@ -108,16 +101,29 @@ def refuse_derivative(*_: Any, request: Request, **__: Any) -> NoReturn:
     )
 
 
+def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    """A scale that is the same all along K is a factor of whole rows or columns of the result."""
+    place, *others = (i for i, x in enumerate(tangents) if type(x) is not ad.Zero)
+    if others or place < 2 or params["scaling"].grouped or operands[place].shape[-1] > 1:
+        refuse_derivative(**params)
+    side = place - 2
+    factor = spread(tangents[place], params["scaling"].blocks[side], operands[side].shape)
+    with_ones = (jnp.ones_like(x) if i == place else x for i, x in enumerate(operands))
+    slope = scaled_p.bind(*with_ones, **params | {"preferred_element_type": np.dtype("float32")})
+    result = scaled_p.bind(*operands, **params)
+    return result, (slope * (factor.mT if side else factor)).astype(result.dtype)
+
+
 def with_mapped_axis_first(
-    size: int, operands: Sequence[jax.Array], axes: Sequence[int | None], scaling: Scaling
+    size: int, operands: Sequence[jax.Array], axes: Sequence[int | None]
 ) -> list[jax.Array]:
     """Makes vmap's axis the first batch axis of a product that has no groups."""
     ranks = [x.ndim - (axis is not None) for x, axis in zip(operands, axes, strict=True)]
     widest = ranks.index(max(ranks))
     batch = [x for i, x in enumerate(operands[widest].shape) if i != axes[widest]][:-2]
     results = list(operands)
-    for side, scales in enumerate(scaling.scales(range(len(operands)))):
-        places = [side] if scales is None else [side, scales]
+    for side in range(2):
+        places = range(side, len(operands), 2)  # The operand, and any scales of it.
         # Where only an epilogue's operand is mapped, `lhs` gives the product its axis.
         is_needed = side == 0 and all(axis is None for axis in axes)
         if ranks[side] == 2 and all(axes[i] is None for i in places) and not is_needed:
@@ -137,8 +143,8 @@ def _batch(
         return product(*operands), None
     if params["scaling"].grouped:
         return in_a_loop(product, operands, axes), 0
-    return product(*with_mapped_axis_first(axis_data.size, operands, axes, params["scaling"])), 0
+    return product(*with_mapped_axis_first(axis_data.size, operands, axes)), 0
 
 
-ad.primitive_jvps[scaled_p] = refuse_derivative
+ad.primitive_jvps[scaled_p] = _jvp
 batching.fancy_primitive_batchers[scaled_p] = _batch

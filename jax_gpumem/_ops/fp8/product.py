@@ -57,9 +57,8 @@ class ScaledProduct(NamedTuple):
         support.check_merged_sizes(problem)
         return dataclasses.replace(problem, b=dataclasses.replace(problem.b, dtype=rhs.dtype))
 
-    def scales(self) -> tuple[Scales | None, Scales | None]:
-        lhs, rhs = map(self._scales_of, range(2), self.scaling[:2])
-        return lhs, rhs
+    def scales(self) -> tuple[Scales, ...]:
+        return tuple(map(self._scales_of, range(2), self.scaling.blocks))
 
     def run(
         self,
@@ -71,7 +70,7 @@ class ScaledProduct(NamedTuple):
     ) -> list[jax.Array]:
         """`extra` is the rest of the primitive's operands, and `operands` are an epilogue's."""
         extra = list(extra)
-        for i, scales in enumerate(filter(None, self.scales()), self.scaling.grouped):
+        for i, scales in enumerate(self.scales(), self.scaling.grouped):
             extra[i] = extra[i].reshape(scales.shape).mT if scales.rows_last else extra[i]
 
         def kernel(a: jax.Array, b: jax.Array, *rest: jax.Array) -> list[jax.Array]:
@@ -84,7 +83,7 @@ class ScaledProduct(NamedTuple):
     @property
     def _folds_batch(self) -> bool:
         """Whether the batch of `lhs` only makes M longer."""
-        is_by_rows = self.scaling.lhs is None or self.scaling.lhs.rows == 1
+        is_by_rows = all(x.rows == 1 for x in self.scaling.blocks[:1])
         return self.operands[1].ndim == 2 and is_by_rows
 
     def _dense(self, result_dtype: np.dtype) -> Arrangement:
@@ -105,10 +104,8 @@ class ScaledProduct(NamedTuple):
         a, b = stack(lhs.ndim > 2, m, k, lhs.dtype), stack(rhs.ndim > 2, n, k, rhs.dtype)
         return Arrangement(False, a, b, stack(True, m, n, result_dtype), m, n, k, batch)
 
-    def _scales_of(self, side: int, block: Block | None) -> Scales | None:
+    def _scales_of(self, side: int, block: Block) -> Scales:
         scales = self.scaling.scales(self.operands)[side]
-        if scales is None or block is None:
-            return None
         *batch, rows, blocks = scales.shape
         if (blocks > 1 and block.columns != BLOCK) or (rows > 1 and block.rows.bit_count() > 1):
             raise Obstacle(
@@ -122,6 +119,6 @@ class ScaledProduct(NamedTuple):
             matrices, rows = 1, matrices * rows
         lhs, rhs, *_ = self.operands
         is_large = lhs.size * rhs.shape[-2] >= _PRODUCTS_WORTH_A_COPY
-        is_by_columns = self.scaling.rhs is not None and self.scaling.rhs.rows == 1
+        is_by_columns = self.scaling.blocks[1].rows == 1
         rows_last = is_large and is_by_columns and block.rows == 1 and min(rows, blocks) > 1
         return Scales((matrices, rows, blocks), block.rows, rows_last)

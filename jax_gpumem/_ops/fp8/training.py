@@ -45,7 +45,7 @@ def _quantized_product(
         return *quantize_p.bind(x, block=block, dtype=FP8[0], request=untiled), block
 
     values, scales, blocks = zip(quantize(lhs, 1), quantize(rhs.mT, rhs_columns), strict=True)
-    scaling = Scaling(*blocks, grouped=False)
+    scaling = Scaling(blocks, grouped=False)
     return scaled_p.bind(
         *values, *scales, scaling=scaling, preferred_element_type=dtype, request=request
     )

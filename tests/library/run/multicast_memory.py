@@ -27,10 +27,7 @@ def is_supported():
 
 @contextlib.contextmanager
 def mapped(copies):
-    """Puts `copies[i]` on GPU i.
-
-    Yields GPU 0's multicast address, the address of its own copy, and a function to read them all.
-    """
+    """Puts `copies[i]` on GPU i. Yields GPU 0's multicast address, and a function to read them."""
     from cuda.bindings import driver as cu
 
     on_device = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -83,4 +80,4 @@ def mapped(copies):
                 call(cu.cuMemcpyDtoH, copy.ctypes.data, address, copy.nbytes)
             return result
 
-        yield int(address_of(multicast)), int(addresses[0]), read
+        yield int(address_of(multicast)), read
