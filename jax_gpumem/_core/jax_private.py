@@ -183,7 +183,9 @@ def check_result_like(primitive: Primitive, name: str) -> None:
 
     def rule(context: Any, error: Any, enabled: Any, *operands: Any, **params: Any) -> Any:
         result = primitive.bind(*operands, **params)
-        return check(namesake, context, error, enabled, result), result
+        for array in jax.tree.leaves(result):
+            error = check(namesake, context, error, enabled, array)
+        return error, result
 
     if check and namesake:
         rules[primitive] = rule

@@ -39,10 +39,11 @@ class Shard:
         """True on one of the devices that add their parts."""
         return self.place(self.layout.summed_axes) == 0
 
-    def total(self, part: jax.Array) -> jax.Array:
+    def total(self, part: jax.Array, result: int = 0) -> jax.Array:
         """The sum of the devices' parts of a result."""
-        rest = self.layout.summed_axes
-        for dimension, label in enumerate(self.layout.factors.results[0]):
+        labels = self.layout.factors.results[result]
+        rest = self.layout.axes_beside(labels)
+        for dimension, label in enumerate(labels):
             if axes := self.layout.scattered.get(label):
                 part = lax.psum_scatter(part, axes, scatter_dimension=dimension, tiled=True)
                 rest = tuple(axis for axis in rest if axis not in axes)
@@ -70,5 +71,5 @@ class Rehearsal(Shard):
     def place(self, axes: MeshAxes) -> Any:
         return 0
 
-    def total(self, part: jax.Array) -> jax.Array:
+    def total(self, part: jax.Array, result: int = 0) -> jax.Array:
         return part
