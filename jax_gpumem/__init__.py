@@ -12,6 +12,8 @@ from jax_gpumem._cuda.nvrtc import CompileError
 from jax_gpumem._cuda.resources import include_dir
 from jax_gpumem._errors import UnsupportedError
 from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._ops.attention.api import dot_product_attention
+from jax_gpumem._ops.attention.paged_api import paged_attention
 from jax_gpumem._ops.conv.api import conv_general_dilated
 from jax_gpumem._ops.dense.api import dot_general, einsum, matmul
 from jax_gpumem._ops.dense.fused_matmul import fused_matmul, gated_matmul
@@ -40,6 +42,7 @@ __all__ = [
     "copy",
     "cuda_kernel",
     "dot_general",
+    "dot_product_attention",
     "dots_saveable",
     "einsum",
     "explain",
@@ -51,6 +54,7 @@ __all__ = [
     "include_dir",
     "matmul",
     "options",
+    "paged_attention",
     "pallas",
     "quantize",
     "ragged_dot",

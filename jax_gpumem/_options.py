@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Literal, get_args
+from typing import Literal
 
 import jax
 
 from jax_gpumem._card import Card
 
-Implementation = Literal["cuda", "pallas", "xla"]
+# Only attention takes "cudnn".
+Implementation = Literal["cuda", "cudnn", "pallas", "xla"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +33,7 @@ def replace_options(options: Options) -> contextlib.AbstractContextManager[objec
 
 
 def check_implementation(implementation: object) -> None:
-    if implementation is not None and implementation not in get_args(Implementation):
+    if implementation not in (None, "cuda", "pallas", "xla"):
         raise ValueError(
             f'implementation must be "cuda", "pallas", "xla" or None; got {implementation!r}'
         )

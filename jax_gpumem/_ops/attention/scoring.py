@@ -6,20 +6,29 @@ they are. A batch or head number that they need is one more operand.
 """
 
 import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
+
+from jax_gpumem._ops.attention.scalar_function import ScalarFunction
 
 BATCH, HEAD, QUERY, KEY = range(4)
 # What `jax.nn.dot_product_attention` gives a masked score.
 JAX_FILL = float(np.float32(-0.7 * float(np.finfo(np.float32).max)))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Scoring:
     """A final score is `where(mask(i, j, *operands), score(scale * q @ k, i, j, *operands), fill)`.
 
     `i` and `j` are the int32 positions of the query and the key, and scores are float32.
+    Scorings are equal if they take the same steps, whichever traces they came from.
     """
 
     scale: float
@@ -31,3 +40,76 @@ class Scoring:
     """Which operand, of [batch, 1, 1, 1] int32, gives the first query whose result is zero."""
     sinks: int | None = None
     """Which operand, of [batch, heads, 1, 1] float32, is a further score with a value of zero."""
+
+    @classmethod
+    def trace(
+        cls,
+        scale: float,
+        operands: Sequence[Any] = (),
+        score: Callable[..., Any] | None = None,
+        mask: Callable[..., Any] | None = None,
+        **fields: Any,
+    ) -> Self:
+        """From `score(score, i, j, *operands)` and `mask(i, j, *operands)`, functions of scalars.
+
+        Only the dtypes of `operands` matter. The functions may not close over traced values.
+        """
+        dtypes = [np.int32, np.int32, *(x.dtype for x in operands)]
+        return cls(
+            float(scale),
+            _trace(score, [np.float32, *dtypes], np.float32) if score else None,
+            _trace(mask, dtypes, np.bool_) if mask else None,
+            **fields,
+        )
+
+    @functools.cached_property
+    def score_function(self) -> ScalarFunction | None:
+        return None if self.score is None else ScalarFunction(self.score)
+
+    @functools.cached_property
+    def mask_function(self) -> ScalarFunction | None:
+        return None if self.mask is None else ScalarFunction(self.mask)
+
+    def score_reads(self, operand: int) -> bool:
+        return self.score_function is not None and self.score_function.reads(3 + operand)
+
+    @functools.cached_property
+    def _text(self) -> str:
+        fields = {
+            "scale": float(self.scale),
+            "score": _digest(self.score_function),
+            "mask": _digest(self.mask_function),
+            "fill": None if self.fill == JAX_FILL else float(self.fill),
+            "query_lengths": self.query_lengths,
+            "sinks": self.sinks,
+        }
+        return ", ".join(f"{name}={x}" for name, x in fields.items() if x is not None)
+
+    def __repr__(self) -> str:
+        return f"Scoring({self._text})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Scoring) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+
+def is_dense(shape: Sequence[Any]) -> bool:
+    """Whether an operand has an element for each query and key."""
+    return shape[QUERY] != 1 and shape[KEY] != 1
+
+
+def _trace(function: Callable[..., Any], dtypes: Sequence[Any], result: Any) -> ClosedJaxpr:
+    scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in dtypes]
+    as_written = jax.make_jaxpr(lambda *xs: jnp.asarray(function(*xs)).astype(result))(*scalars)
+    if any(isinstance(x, jax.core.Tracer) for x in as_written.consts):
+        raise TypeError("a scoring's functions must take their traced values as operands")
+    flat = ScalarFunction(as_written)
+    # The second trace leaves out whatever belongs to the caller's mesh.
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return jax.make_jaxpr(lambda *xs: flat(*xs))(*scalars)
+
+
+def _digest(function: ScalarFunction | None) -> str | None:
+    return function and hashlib.sha256(function.text.encode()).hexdigest()[:32]

@@ -1,0 +1,129 @@
+"""Attention's derivatives.
+
+A first derivative is a linear primitive, whose transpose is the backward pass. So reverse mode
+saves only that primitive's arguments, and forward mode works too. Higher ones use the reference.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any
+
+import jax
+from jax.interpreters import ad, partial_eval
+
+from jax_gpumem._core.op import OPS
+from jax_gpumem._ops.attention.primitive import (
+    SAVED,
+    AttentionPrimitive,
+    attention_p,
+    backward_p,
+    paged_p,
+    tangent_p,
+)
+from jax_gpumem._ops.attention.reference import Attention, gather_pages
+from jax_gpumem._ops.attention.result_types import in_auto_axes_giving
+from jax_gpumem._ops.attention.scoring import Scoring
+
+
+def _jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[Any], *, scoring: Scoring, **params: Any
+) -> tuple[Any, Any]:
+    results = attention_p(*primals, scoring=scoring, **params)
+    arrays, operands = primals[:3], primals[3:]
+    moving = {
+        i: x
+        for i, x in enumerate(tangents[3:])
+        if not _is_zero(x) and (scoring.score_reads(i) or i == scoring.sinks)
+    }
+    d_results = list(map(_zero, results))
+    if moving or not all(map(_is_zero, tangents[:3])):
+        d_arrays = map(ad.instantiate_zeros, tangents[:3])
+        arguments = *arrays, *results, *d_arrays, *operands, *moving.values()
+        (d_results[0],) = tangent_p(*arguments, scoring=scoring, moving=(*moving,), **params)
+    return results, d_results
+
+
+def _transpose_tangent(
+    cotangents: Sequence[Any], *arguments: Any, moving: tuple[int, ...], **params: Any
+) -> list[Any]:
+    first = len(arguments) - len(moving)
+    asked = {i: at for at, i in enumerate(moving, first) if ad.is_undefined_primal(arguments[at])}
+    d_out, operands = ad.instantiate_zeros(cotangents[0]), arguments[tangent_p.arrays : first]
+    gradients = backward_p(*arguments[:SAVED], d_out, *operands, moving=(*asked,), **params)
+    found = dict(zip([*range(SAVED, SAVED + 3), *asked.values()], gradients, strict=True))
+    return [found[at] if ad.is_undefined_primal(x) else None for at, x in enumerate(arguments)]
+
+
+def _transpose_backward(cotangents: Sequence[Any], *arguments: Any, **params: Any) -> list[Any]:
+    """The backward pass is linear in the result's cotangent."""
+    tangents, operands = [*map(ad.instantiate_zeros, cotangents)], arguments[backward_p.arrays :]
+    (d_out,) = tangent_p(*arguments[:SAVED], *tangents[:3], *operands, *tangents[3:], **params)
+    return [*[None] * SAVED, d_out, *[None] * len(operands)]
+
+
+def _higher_jvp(
+    primitive: AttentionPrimitive,
+    primals: Sequence[jax.Array],
+    tangents: Sequence[Any],
+    **params: Any,
+) -> tuple[Any, Any]:
+    """The reference recomputes the forward pass's results, so their tangents are not needed."""
+    op: Any = OPS[primitive]
+    reference = functools.partial(op.reference, **params)
+    return primitive(*primals, **params), _tangents_of(reference, primals, tangents)
+
+
+def _paged_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any
+) -> tuple[Any, Any]:
+    """Derivatives are those of attention to a copy of the pages in use."""
+
+    def gathered(query: Any, keys: Any, values: Any, table: Any, *operands: Any) -> list[jax.Array]:
+        key, value = gather_pages(keys, table), gather_pages(values, table)
+        whole = Attention(query, key, value, operands, params["scoring"], params["precision"])
+        seen = whole.without_unseen_keys()
+        return attention_p(query, seen.key, seen.value, *operands, **params)
+
+    results = paged_p(*primals, **params)
+    function = in_auto_axes_giving(gathered, [*map(jax.typeof, results)])
+    return results, [_tangents_of(function, primals, tangents)[0], *map(_zero, results[1:])]
+
+
+def _tangents_of(
+    function: Callable[..., Any], primals: Sequence[jax.Array], tangents: Sequence[Any]
+) -> Any:
+    moving = {i: x for i, x in enumerate(tangents) if not _is_zero(x)}
+
+    def of_moving(own: dict[int, jax.Array]) -> Any:
+        return function(*(own.get(i, x) for i, x in enumerate(primals)))
+
+    return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])[1]
+
+
+def _drop_unused_gradients(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    """An operand's gradient can cost more than all the others."""
+    equation = rest[-1]  # JAX 0.12 passes another argument before it.
+    inputs = [any(used)] * len(equation.invars)
+    if not any(used):
+        return inputs, None
+    moving = tuple(compress(equation.params["moving"], used[3:]))
+    results = [*equation.outvars[:3], *compress(equation.outvars[3:], used[3:])]
+    return inputs, equation.replace(outvars=results, params=equation.params | {"moving": moving})
+
+
+def _is_zero(tangent: Any) -> bool:
+    return type(tangent) is ad.Zero
+
+
+def _zero(primal: jax.Array) -> ad.Zero:
+    return ad.Zero(jax.typeof(primal).to_tangent_aval())
+
+
+ad.primitive_jvps[attention_p] = _jvp
+ad.primitive_jvps[paged_p] = _paged_jvp
+ad.primitive_jvps[tangent_p] = functools.partial(_higher_jvp, tangent_p)
+ad.primitive_jvps[backward_p] = functools.partial(_higher_jvp, backward_p)
+ad.primitive_transposes[tangent_p] = _transpose_tangent
+ad.primitive_transposes[backward_p] = _transpose_backward
+partial_eval.dce_rules[backward_p] = _drop_unused_gradients

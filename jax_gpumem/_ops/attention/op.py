@@ -1,0 +1,186 @@
+"""The records of attention's primitives."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.core import ShapedArray
+
+from jax_gpumem._card import HOPPER, Card
+from jax_gpumem._core.choice import Choice
+from jax_gpumem._core.define import define
+from jax_gpumem._core.kernel_op import KernelOp, Plan, Task
+from jax_gpumem._core.op import Site, signature_of
+from jax_gpumem._core.request import Request
+from jax_gpumem._errors import Obstacle
+from jax_gpumem._gemm.op import numerics_for_policy
+from jax_gpumem._ops.attention.axes import backward_axes, forward_axes, paged_axes
+from jax_gpumem._ops.attention.primitive import (
+    SAVED,
+    AttentionPrimitive,
+    attention_p,
+    backward_p,
+    paged_p,
+    tangent_p,
+)
+from jax_gpumem._ops.attention.problem import TOKENS_FIRST, Pages, Problem
+from jax_gpumem._ops.attention.reference import Attention, gather_pages
+from jax_gpumem._ops.attention.result_types import forward_types, in_auto_axes_giving, like
+from jax_gpumem._options import Implementation
+
+
+class _AttentionOp(KernelOp[Problem]):
+    primitive: AttentionPrimitive
+    checked_like = "dot_general"
+    has_cases = False
+
+    def in_xla(self, *arrays: jax.Array, **params: Any) -> list[jax.Array]:
+        """The reference, for arrays whose types hold no shardings."""
+        raise NotImplementedError
+
+    def reference(self, *arrays: jax.Array, request: Request, **params: Any) -> list[jax.Array]:
+        types = self.result_types(*map(jax.typeof, arrays), **params)
+        return in_auto_axes_giving(lambda *xs: self.in_xla(*xs, **params), types)(*arrays)
+
+    def signature(self, site: Site) -> str:
+        arrays = *site.operands[:3], *site.operands[self.primitive.arrays :]
+        return signature_of(arrays, site.results[:1])
+
+    def admit(self, site: Site, card: Card) -> None:
+        if card.compute_capability != HOPPER:
+            raise Obstacle(
+                f"the card is {card.arch}, and the attention kernels need Hopper (sm_90a)"
+            )
+
+    def problem(self, site: Site, implementation: Implementation) -> Problem | None:
+        if implementation == "pallas":
+            raise Obstacle("there is no Pallas kernel for attention")
+        sizes = [size for x in site.operands for size in x.shape]
+        if any(map(jax.export.is_symbolic_dim, sizes)):
+            raise Obstacle("a size is symbolic, and the kernels are planned for known sizes")
+        if 0 in sizes:
+            return None
+        return self.describe(site)
+
+    def describe(self, site: Site) -> Problem:
+        query, key = site.operands[:2]
+        batch, queries, heads, head_size = query.shape
+        operands = site.operands[self.primitive.arrays :]
+        orders: Any = tuple(site.memory_order(i, TOKENS_FIRST) for i in range(3))
+        return Problem(
+            batch=batch,
+            queries=queries,
+            keys=key.shape[1],
+            heads=heads,
+            key_heads=key.shape[2],
+            head_size=head_size,
+            dtype=query.dtype,
+            scoring=site.params["scoring"],
+            operands=tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands),
+            orders=orders,
+        )
+
+    def plan(self, task: Task[Problem]) -> Plan:
+        raise Obstacle("there is no kernel for attention")
+
+
+class Forward(_AttentionOp):
+    primitive = attention_p
+    axes = staticmethod(forward_axes)
+
+    def result_types(self, *types: ShapedArray, **params: Any) -> list[ShapedArray]:
+        return forward_types(types[0])
+
+    def in_xla(self, *arrays: jax.Array, **params: Any) -> list[jax.Array]:
+        return _attention(arrays[:3], arrays[3:], params).forward()
+
+    def as_jax_op(self, *types: Any, **params: Any) -> Any:
+        """A policy sees the product of queries and keys, which has batch dimensions."""
+        numbers = {"dimension_numbers": (((3,), (3,)), ((0, 2), (0, 2)))}
+        return lax.dot_general_p, [types[0], types[0]], numerics_for_policy(params) | numbers
+
+
+class Paged(Forward):
+    primitive = paged_p
+    axes = staticmethod(paged_axes)
+
+    def in_xla(self, *arrays: jax.Array, **params: Any) -> list[jax.Array]:
+        query, key_pages, value_pages, table, *operands = arrays
+        inputs = query, gather_pages(key_pages, table), gather_pages(value_pages, table)
+        return _attention(inputs, operands, params).without_unseen_keys().forward()
+
+    def describe(self, site: Site) -> Problem:
+        (key_heads, count, size, _), table = site.operands[1].shape, site.operands[3]
+        problem = super().describe(site)
+        return dataclasses.replace(
+            problem,
+            keys=table.shape[1] * size,
+            key_heads=key_heads,
+            orders=(problem.orders[0], TOKENS_FIRST, TOKENS_FIRST),
+            pages=Pages(count, size),
+        )
+
+
+class Backward(_AttentionOp):
+    primitive = backward_p
+    axes = staticmethod(backward_axes)
+
+    def result_types(self, *types: ShapedArray, **params: Any) -> list[ShapedArray]:
+        moving = (types[backward_p.arrays + i] for i in params["moving"])
+        return [like(x) for x in (*types[:3], *moving)]
+
+    def in_xla(self, *arrays: jax.Array, **params: Any) -> list[jax.Array]:
+        attention = _attention(arrays[:3], arrays[backward_p.arrays :], params)
+        return attention.backward(arrays[SAVED], params["moving"])
+
+    def signature(self, site: Site) -> str:
+        arrays = *site.operands[:3], *site.operands[backward_p.arrays :]
+        return signature_of(arrays, site.results)
+
+    def check_while_tracing(self, site: Site) -> None:
+        """A gradient is checked only at lowering, since it may go unused."""
+
+    def choose(self, site: Site) -> Choice:
+        choice = super().choose(site)
+        return dataclasses.replace(choice, reason=f"for the gradients, {choice.reason}")
+
+
+class Tangent(_AttentionOp):
+    """Only forward mode runs it. Reverse mode transposes it."""
+
+    primitive = tangent_p
+
+    def result_types(self, *types: ShapedArray, **params: Any) -> list[ShapedArray]:
+        return [like(types[0])]
+
+    def in_xla(self, *arrays: jax.Array, **params: Any) -> list[jax.Array]:
+        moving = params["moving"]
+        end = len(arrays) - len(moving)
+        operands = arrays[tangent_p.arrays : end]
+
+        def forward(inputs: Sequence[jax.Array], own: dict[int, jax.Array]) -> list[jax.Array]:
+            moved = [own.get(i, x) for i, x in enumerate(operands)]
+            return _attention(inputs, moved, params).forward()[:1]
+
+        primals = arrays[:3], {i: operands[i] for i in moving}
+        tangents = arrays[SAVED : SAVED + 3], dict(zip(moving, arrays[end:], strict=True))
+        return jax.jvp(forward, primals, tangents)[1]
+
+    def check_while_tracing(self, site: Site) -> None:
+        """It asks for no kernel."""
+
+    def choose(self, site: Site) -> Choice:
+        return Choice("xla", "forward-mode derivatives have no kernel", self.reference_at(site))
+
+
+def _attention(
+    inputs: Sequence[jax.Array], operands: Sequence[jax.Array], params: dict[str, Any]
+) -> Attention:
+    query, key, value = inputs
+    return Attention(query, key, value, operands, params["scoring"], params["precision"])
+
+
+for _op in Forward(), Paged(), Backward(), Tangent():
+    define(_op)

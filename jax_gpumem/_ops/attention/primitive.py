@@ -1,0 +1,88 @@
+"""Attention's primitives.
+
+Each has the parameters `scoring`, `precision` (of XLA's float32 products) and `request`. Every
+array has the batch as its first axis, except for pages.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import Primitive
+
+from jax_gpumem._core.request import Request
+from jax_gpumem._core.shardings import varying_alike
+from jax_gpumem._ops.attention.scoring import Scoring
+
+
+class AttentionPrimitive(Primitive):
+    multiple_results = True
+
+    def __init__(self, name: str, arrays: int) -> None:
+        super().__init__(name)
+        self.arrays = arrays
+        """How many arguments come before the scoring's operands."""
+
+    def __call__(self, *arguments: jax.Array, **params: Any) -> list[jax.Array]:
+        return self.bind(*varying_alike(*arguments), **params)
+
+
+# query, key, value, *operands -> out, maxima, sums
+attention_p = AttentionPrimitive("gpumem_attention", 3)
+# query, key_pages, value_pages, page_indices, *operands -> out, maxima, sums
+paged_p = AttentionPrimitive("gpumem_paged_attention", 4)
+# The next two also have the parameter `moving`: the numbers of the operands with a derivative.
+# query, key, value, out, maxima, sums, d_query, d_key, d_value, *operands, *d_moving -> d_out
+tangent_p = AttentionPrimitive("gpumem_attention_tangent", 9)
+# query, key, value, out, maxima, sums, d_out, *operands -> d_query, d_key, d_value, *d_moving
+backward_p = AttentionPrimitive("gpumem_attention_backward", 7)
+# Both start with the forward pass's arrays and results.
+SAVED = 6
+
+
+def attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    operands: Sequence[jax.Array],
+    scoring: Scoring,
+    request: Request,
+    precision: lax.PrecisionLike = None,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Attends from `query` of [B, T, N, H] to `key` and `value` of [B, S, K, H], all of one dtype.
+
+    Returns:
+      The result, and two float32 arrays of [B, N, T] that have no gradient: the largest final
+      score of each row, and the sum of `exp(score - maximum)`. A sink counts as a score. They are
+      kept apart because one float32 cannot hold a huge fill plus `log(S)`. Where no fill can
+      matter, cuDNN gives the logarithm of the whole sum, and 1. Neither means anything in a row
+      past `query_lengths`.
+    """
+    params = _params(query, scoring, request, precision)
+    out, maxima, sums = attention_p(query, key, value, *operands, **params)
+    return out, maxima, sums
+
+
+def attend_to_pages(
+    query: jax.Array,
+    key_pages: jax.Array,
+    value_pages: jax.Array,
+    page_indices: jax.Array,
+    operands: Sequence[jax.Array],
+    scoring: Scoring,
+    request: Request,
+) -> jax.Array:
+    """Keys and values that are masked for every query may hold anything."""
+    params = _params(query, scoring, request, None)
+    return paged_p(query, key_pages, value_pages, page_indices, *operands, **params)[0]
+
+
+def _params(
+    query: jax.Array, scoring: Scoring, request: Request, precision: lax.PrecisionLike
+) -> dict[str, Any]:
+    # The default precision is read now, since the caller's block may have ended by the lowering.
+    precision = precision or jax.config.jax_default_matmul_precision
+    if precision is None or query.dtype.itemsize < 4:
+        precision = lax.Precision.DEFAULT
+    return {"scoring": scoring, "precision": precision, "request": request}
