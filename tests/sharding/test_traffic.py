@@ -28,6 +28,7 @@ KEEP_THEIR_KERNELS = {
     "embedding by rows": Program("embedding", (ROWS, ROWS, ROWS)),
     "embedding by both": Program("embedding", (P("y", "x"), P("x"), P("x"))),
     "embedding, sequence parallel": Program("embedding", (P("y"), P(*BOTH), P(*BOTH)), size=1),
+    "embedding, data parallel": Program("embedding", (P(), P("x"), P("x")), mesh="4", size=1),
     "experts": Program("ragged", (P(), ROWS, P(), P())),
     "convolution by batch": Program("convolution", (ROWS, P(), ROWS)),
 }
@@ -52,6 +53,8 @@ LEFT_TO_XLA = {
     "indices unlike their rows": Program("segment_sum", (P(None, "x"), P("x"), P("y", "x"))),
     "rows that stay partly split": Program("take", (P("y", "x"), P("y"), P("y", None, "x"))),
     "rows finer than the table": Program("add", (P(), COLUMNS, P(), P()), explicit=True),
+    "a table that is returned whole": Program("add", (P("y"), P("y", "x"), ROWS, P()), size=1),
+    "a table's gradient that is": Program("embedding", (P(), ROWS, P("y", None, "x")), size=1),
     "labels finer than logits": Program("pick", (P(), ROWS, ROWS), explicit=True),
 }
 

@@ -14,7 +14,7 @@ from jax_gpumem._core import lowering
 from jax_gpumem._core.choice import Choice
 from jax_gpumem._core.lowering import Lowering
 from jax_gpumem._core.op import Site
-from jax_gpumem._core.partition import auto, explicit
+from jax_gpumem._core.partition import auto, explicit, selects
 from jax_gpumem._core.partition.call import ShardedCall
 from jax_gpumem._core.partition.fingerprint import fingerprint
 from jax_gpumem._core.partition.layout import Layout
@@ -35,7 +35,7 @@ def partitioned(site: Site, ctx: mlir.LoweringRuleContext) -> Lowering:
     if (devices := auto.mesh_of(ctx)) is None:
         cause = "Auto mesh axes need Shardy and real devices, and cannot be exported"
         return _unsplit(site, cause)
-    return _auto(site, devices)
+    return _auto(site, devices, ctx)
 
 
 def _explicit(site: Site, mesh: AbstractMesh) -> Lowering:
@@ -59,9 +59,12 @@ def _explicit(site: Site, mesh: AbstractMesh) -> Lowering:
     return Lowering(local_site, choice, rule)
 
 
-def _auto(site: Site, mesh: Mesh) -> Lowering:
+def _auto(site: Site, mesh: Mesh, ctx: mlir.LoweringRuleContext) -> Lowering:
     """The shards are not known yet, so the op is left to XLA only if no guess suits a kernel."""
     call = ShardedCall.at(site)
+    is_indexed = any(x.is_indices for x in call.factors.operands)
+    if call.may_yield_to_xla and is_indexed and selects.may_cost_a_gather(ctx):
+        return _unsplit(site, "XLA's own op may send less for a result that is returned replicated")
     devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
     refusals = []
     for layout in _guesses(call.whole, devices):

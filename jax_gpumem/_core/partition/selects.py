@@ -49,6 +49,27 @@ def _users(value: Any) -> list[Any]:
     return [use.owner.operation for use in value.uses]
 
 
+def may_cost_a_gather(ctx: Any) -> bool:
+    """Whether `out_shardings` wants an array of the result's type copied along several mesh axes.
+
+    XLA's scatter can make such a result whole, and slice it for the next op. The plain program
+    returns the whole, but after a select the slices would be gathered again.
+    """
+    module, (result,) = ctx.module_context, ctx.avals_out
+    mesh = getattr(module.axis_context, "abstract_mesh", None)
+    names = {name for name, size in mesh.shape.items() if size > 1} if mesh else set()
+    main = module.symbol_table["main"]
+    for type_, attributes in zip(
+        main.type.results, main.attributes.get("res_attrs", ()), strict=False
+    ):
+        if type_ == mlir.aval_to_ir_type(module, result) and "sdy.sharding" in attributes:
+            wanted = sdy.TensorShardingAttr(attributes["sdy.sharding"]).dimension_shardings
+            axes = (axis for x in wanted for axis in sdy.DimensionShardingAttr(x).axes)
+            if len(names - {sdy.AxisRefAttr(x).name for x in axes}) > 1:
+                return True
+    return False
+
+
 # An identity that copies the sharding constraint before it to both sides of a select. XLA fixes
 # the sharding of only the op that a constraint follows. Its own op, behind the select, could then
 # be split further than in the plain program, and be gathered afterwards.
