@@ -6,6 +6,7 @@ from typing import Any
 from jax_gpumem._core.graph import Program, Step, Value
 from jax_gpumem._core.op import OPS
 from jax_gpumem._core.partition.selects import carry_constraint_p
+from jax_gpumem._rewriting.rewrite import every_rewrite
 
 
 def carry_constraints(program: Program) -> None:
@@ -20,9 +21,11 @@ def carry_constraints(program: Program) -> None:
 
 
 def _is_ours(step: Step) -> bool:
-    """A gather that was rewritten has our op for its gradient."""
+    """A rewrite may keep JAX's op, and make only its gradient ours."""
+    if step.function and any(step.name == x.pattern.name for x in every_rewrite()):
+        return True
     op = OPS.get(step.equation.primitive)
-    return bool(op and op.axes) or (step.name == "gather" and bool(step.function))
+    return bool(op and op.axes)
 
 
 def _may_be_auto(value: Value) -> bool:

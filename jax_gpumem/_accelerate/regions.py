@@ -126,9 +126,9 @@ class RegionFinder:
         return cone, recomputed
 
     def _fits(self, step: Step, product: Step) -> bool:
-        is_slow = step.name in CALLED and product.params["request"].implementation is None
+        is_slow = step.name in CALLED and step.results[0].aval.dtype in FLOATS
         return (
-            not is_slow
+            not (is_slow and product.params["request"].implementation is None)
             and step.equation.ctx == product.equation.ctx
             and kinds.is_elementwise(step.equation)
             and all(x.aval.shape == product.results[0].aval.shape for x in step.results)

@@ -7,7 +7,7 @@ and is handed a move that a `reshard` made, it can fail a check and abort the pr
 import collections
 import functools
 
-from jax_gpumem._core.graph import Program, Step, Value
+from jax_gpumem._core.graph import Program, Step
 from jax_gpumem._core.partition.explicit import operands_moved
 from jax_gpumem._rewriting import kinds
 from jax_gpumem._rewriting.rewrite import every_rewrite
@@ -19,7 +19,8 @@ def products_tied_to_xla(program: Program) -> set[Step]:
     readers = collections.defaultdict(list)
     for step in (step for step in program.steps if step.name in axes):
         for place, value in enumerate(step.arguments):
-            readers[_source(value)].append((step, place))
+            # XLA merges the equal views and casts that each layer makes of its input.
+            readers[kinds.behind(value, *kinds.VIEWS, "convert_element_type")].append((step, place))
 
     @functools.cache
     def moved(step: Step) -> set[int] | None:
@@ -33,10 +34,3 @@ def products_tied_to_xla(program: Program) -> set[Step]:
         for step, place in group
         if place in (moved(step) or ())
     }
-
-
-def _source(value: Value) -> Value:
-    """XLA merges the equal views and casts that each layer makes of its input."""
-    while value.name in (*kinds.VIEWS, "convert_element_type"):
-        value = value.arguments[0]
-    return value

@@ -13,6 +13,8 @@ from jax_gpumem._epilogue.expression import DTYPES
 _PRODUCTS = ("dot_general", "ragged_dot_general")
 # They move no data.
 VIEWS = ("name", "pvary", "reshape", "reshard", "sharding_constraint", "squeeze", "transpose")
+# Each user of a stored array can repeat these.
+_CHEAP_READS = (*VIEWS, "convert_element_type", "dynamic_slice", "slice")
 _FUSIBLE = frozenset(
     name
     for kind in (
@@ -51,6 +53,13 @@ def is_fusible(equation: Any) -> bool:
     return name in _FUSIBLE or name in VIEWS or extraction.is_operation(equation)
 
 
+def behind(value: Value, *names: str) -> Value:
+    """What it was made from, by any number of steps with these names."""
+    while value.name in names:
+        value = value.arguments[0]
+    return value
+
+
 class Storage:
     """Which values of a program XLA has to keep in memory."""
 
@@ -63,8 +72,7 @@ class Storage:
 
     def is_written(self, value: Value) -> bool:
         """Whether it is there before any user asks for it."""
-        while value.name in VIEWS:
-            value = value.arguments[0]
+        value = behind(value, *VIEWS)
         if value.step is None:
             return value not in self._unstored_inputs
         return not is_fusible(value.step.equation)
@@ -75,7 +83,7 @@ class Storage:
         while not self.is_written(value):
             is_shared |= self.only_user(value) is None
             if value.step is None or value.step.name not in VIEWS:
-                return not is_shared or self._is_a_cheap_read(value)
+                return not is_shared or self.is_written(behind(value, *_CHEAP_READS))
             value = value.step.arguments[0]
         return False
 
@@ -91,14 +99,6 @@ class Storage:
             else not is_fusible(step.equation)
             for step in self.users[value]
         )
-
-    def _is_a_cheap_read(self, value: Value) -> bool:
-        """A slice or a cast of an array that is stored, which each user can repeat."""
-        while not self.is_written(value) and value.step:
-            if value.step.name not in (*VIEWS, "convert_element_type", "dynamic_slice", "slice"):
-                return False
-            value = value.step.arguments[0]
-        return True
 
 
 def _contents(equation: Any) -> Iterator[Any]:

@@ -130,6 +130,9 @@ def test_too_long_a_chain_is_left_to_xla():
 def test_the_default_leaves_a_function_with_branches_to_xla():
     with replace_options(Options()):
         assert outline(lambda x: jnp.sin(x @ W + BIAS), X) == [(1, 1), "sin"]
+        # Only a remainder of floats calls a function.
+        modulo = lambda y: jax.lax.rem(y.astype(jnp.int32), 3).astype(y.dtype)  # noqa: E731
+        assert outline(lambda x: modulo(x @ W), X) == [(1, 1)]
 
 
 @pytest.mark.parametrize("combine", [list, sum], ids=["apart", "summed"])

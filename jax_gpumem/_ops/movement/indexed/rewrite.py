@@ -16,6 +16,7 @@ from jax_gpumem._ops.movement.indexed import primitives
 from jax_gpumem._ops.movement.indexed.one_hot import one_hot_p, within_mode
 from jax_gpumem._ops.movement.indexing import Indexing, at_least_32_bits
 from jax_gpumem._rewriting.candidate import Candidate
+from jax_gpumem._rewriting.kinds import behind
 from jax_gpumem._rewriting.rewrite import Pattern, Rewrite
 
 _MIB = 2**20
@@ -145,8 +146,7 @@ def _ids(indices: jax.Array, size: int, params: dict[str, Any]) -> tuple[Any, In
 
 
 def _is_zeros(value: Value) -> bool:
-    while value.step and value.step.name in ("broadcast_in_dim", "pvary"):
-        value = value.step.arguments[0]
+    value = behind(value, "broadcast_in_dim", "pvary")
     is_literal = value.constant is not None and not isinstance(value.constant, jax.Array)
     return is_literal and not np.any(value.constant)
 
