@@ -96,7 +96,7 @@ def test_the_barrier_timeout_is_compiled_in_only_on_request(monkeypatch, tmp_pat
     monkeypatch.setenv("JAX_GPUMEM_BARRIER_TIMEOUT_MS", "100")
     compiled = compiler.compile_uncached("gemm", source, "sm_90a")
     assert report in compiled.cubin
-    assert b"gpumem/pipeline.cuh" in compiled.cubin
+    assert b"gemm/dense_operands.cuh" in compiled.cubin
     assert "setmaxnreg" not in compiled.log
 
 

@@ -22,6 +22,13 @@ struct Shared {
 template <class T>
 GPUMEM_DEVICE void keep(void* out, const T& value) { *static_cast<T*>(out) = value; }
 
+// The compiler cannot tell which memory this points to.
+template <class T>
+GPUMEM_DEVICE T* anywhere(u64 address) {
+  asm volatile("" : "+l"(address));
+  return reinterpret_cast<T*>(address);
+}
+
 // A buffer is 16 KiB.
 template <class Cluster, u32 KGroupSize = 1, u32 Buffers = 4, u32 Stages = Buffers / KGroupSize,
           class ClusterB = Cluster, Operand SideB = Operand::B>

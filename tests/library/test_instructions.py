@@ -17,6 +17,7 @@ BULK, TENSOR = "cp.async.bulk", "cp_async_bulk_tensor"
 LOAD, STORE = f"{TENSOR}_shared_cluster_global", f"{TENSOR}_global_shared_cta"
 CREDIT = "mbarrier::complete_tx::bytes"
 QUERY = "clusterlaunchcontrol_query_cancel"
+SPACES = {"GENERIC": "", "SHARED": ".shared", "GLOBAL": ".global", "CONSTANT": ".const"}
 # In the expected PTX, `_` is any one operand.
 
 SM_80 = {
@@ -28,6 +29,8 @@ SM_80 = {
         "cp.async.cg.shared.global.L2::cache_hint.L2::128B [_], [_], 16, _, _"
     ),
     "async_copy<16>(s, (u16*)g, i > 0, h)": "st.shared.v4.b32",
+    "async_copy<16, AsyncCopyOptions{.fill = Fill::NOT_A_NUMBER}>(s, g, n)": "cp.async.ca.shared",
+    "async_copy<16, AsyncCopyOptions{.fill = Fill::NONE}>(s, g)": "cp.async.cg.shared.global",
     "async_copy_commit_group()": "cp.async.commit_group",
     "async_copy_wait_group<2>()": "cp.async.wait_group 2",
     "async_copy_wait_all()": "cp.async.wait_all",
@@ -64,6 +67,25 @@ SM_80 = {
     },
     "SharedToGenericTileCopier<RowMajorThreads<4, 8>, 8, Swizzle<3, 3, 3>>::copy((u16*)g, n,"
     " shared.tile)": "ld.shared.v",
+    "SharedToGenericTileCopier<ThreadLayout<4, 8, 32, 2>, 8, Swizzle<3, 3, 3>, 128,"
+    " AddressSpace::GLOBAL>::copy(anywhere<u16>(n), n, shared.tile)": "st.global.v",
+    **{
+        "GenericToSharedTileCopier<RowMajorThreads<4, 8>, 8, Swizzle<3, 3, 3>, 32,"
+        f" AddressSpace::{name}>::copy(shared.tile, anywhere<u16>(n), n)": f"ld{space}.v"
+        for name, space in SPACES.items()
+    },
+    **{
+        f"keep(g, load<LoadOptions{{.width = 4, .address_space = AddressSpace::{name}}}>"
+        "(anywhere<u32>(n)))": f"ld{space}.v4.u32"
+        for name, space in SPACES.items()
+    },
+    "store<AddressSpace::SHARED>(s, h)": "st.shared.u16",
+    "store<AddressSpace::GENERIC>(g, n)": "st.u32",
+    "fence_proxy_alias()": "fence.proxy.alias;",
+    "keep(g, from_floats<BFloat16>(*(Vector<float, 4>*)s))": "cvt.rn.bf16x2.f32",
+    "keep(g, from_floats<Float16>(to_floats(*(Vector<Float16, 2>*)s)))": "cvt.rn.f16x2.f32",
+    "*g = warp_reduce<4>(n + threadIdx.x, Max{})": "shfl.sync.idx.b32",
+    "*g = ((CtaReduction<u32, 3, 5>*)s)->reduce(n, Sum{})": "bar.sync 5, 96",
     "GenericToSharedTileCopier<RowMajorThreads<4, 8>, 8, Swizzle<3, 3, 3>>::copy(shared.tile,"
     " (u16*)g, n)": "st.shared.v",
 }
@@ -125,6 +147,19 @@ def reductions():
         )
 
 
+def peer_accesses():
+    types = {"u8": "u8", "u16": "u16", "u32": "f32", "u64": "v2.f32", "float4": "v4.f32"}
+    for name, moved in types.items():
+        place, value = f"({name}*)s", f"*({name}*)g"
+        yield f"keep(g, load_from_cta({place}, n))", f"ld.shared::cluster.{moved}"
+        yield f"store_to_cta({place}, {value}, n)", f"st.shared::cluster.{moved}"
+        if "f32" in moved:
+            yield (
+                f"store_async_to_cta({place}, {value}, bar, n)",
+                f"st.async.weak.shared::cluster.{CREDIT}.{moved}",
+            )
+
+
 SM_90A = {
     **dict(tensor_copies()),
     **dict(reductions()),
@@ -136,6 +171,11 @@ SM_90A = {
     "cp_async_bulk_global_shared_cta<EVICT_FIRST>(g, s, n)": (
         f"{BULK}.global.shared::cta.bulk_group.L2::cache_hint [_], [_], _, _;"
     ),
+    **dict(peer_accesses()),
+    "cp_async_bulk_shared_cluster_shared_cta(s, s + 64, 16, bar, n)": (
+        f"{BULK}.shared::cluster.shared::cta.{CREDIT} [_], [_], _, [_];"
+    ),
+    "*g = ((ClusterReduction<u64, 4, 2>*)s)->reduce(n, Min{})": f"cluster.{CREDIT}.v2.f32",
     "cp_async_bulk_prefetch(g, n)": f"{BULK}.prefetch.L2.global [_], _;",
     "cp_async_bulk_reduce_global_shared_cta<ADD, F32, EVICT_LAST>(g, s, n)": (
         "bulk_group.L2::cache_hint.add.f32 [_], [_], _, _;"
@@ -219,6 +259,13 @@ def tmem_accesses():
 
 SM_100A = {
     **dict(tmem_accesses()),
+    "keep(g, TmemAddress(i).load_upper<BFloat16>())": "16x256b.x1.b32 {_, _, _, _}, [_];",
+    "keep(g, TmemAddress(i).load_lower<u16, TmemShape{32, 32, 2, true}>())": (
+        "tcgen05.ld.sync.aligned.32x32b.x2.pack::16b.b32 {_, _}, [_];"
+    ),
+    "TmemAddress(i).store_upper<Float16, TmemShape{.pack = true}>(*(Vector<Float16, 8>*)g)": (
+        "tcgen05.st.sync.aligned.16x256b.x1.unpack::16b.b32 [_], {_, _, _, _};"
+    ),
     "tcgen05_alloc<64>(*(TmemAddress*)s)": (
         "tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [_], 64;"
     ),
@@ -299,6 +346,22 @@ def test_the_barrier_timeout_does_not_raise_the_oldest_card(monkeypatch):
     assert compiler.compile_uncached("timeout", PRELUDE, "sm_80").log == ""
 
 
+def test_a_thread_layout_gives_each_place_its_thread_and_no_other():
+    layouts = [(4, 8, 8, 1), (4, 8, 1, 4), (4, 8, 32, 2), (5, 3, 3, 7), (1, 6, 0, 3), (6, 1, 1, 9)]
+    checks = []
+    for rows, columns, row_stride, column_stride in layouts:
+        layout = f"ThreadLayout<{rows}, {columns}, {row_stride}, {column_stride}>"
+        places = itertools.product(range(rows), range(columns))
+        places = {p * row_stride + q * column_stride: (p, q) for p, q in places}
+        checks += [f"{layout}::contains({t}) == {int(t in places)}" for t in range(128)]
+        checks += [
+            f"{layout}::row({t}) == {p} && {layout}::column({t}) == {q}"
+            for t, (p, q) in places.items()
+        ]
+    source = PRELUDE + "".join(f"static_assert({check});\n" for check in checks)
+    assert compiler.compile_uncached("layouts", source, "sm_80").log == ""
+
+
 def test_constants():
     pairs = "ClusterGrid<4, 4, 2>"
     checks = [
@@ -311,7 +374,10 @@ def test_constants():
         "ClusterGrid<4, 4>::kPeers == 7 && ClusterGrid<4, 4>::peer_mask(2, 1) == 0x44F4",
         "cluster_mask_base<4, 4, 0>() == 0x000F && cluster_mask_base<4, 4, 1>() == 0x1111",
         "(TmemAddress{5} + 8).upper_addr() == 13 && TmemAddress{5}.lower_addr() == 0x100005",
-        "TmemShape{}.width() == 4",
+        "cluster_mask_base<2, 3, 2, 0>() == 0x03 && cluster_mask_base<2, 3, 2, 1>() == 0x15",
+        "cluster_mask_base<2, 3, 2, 2>() == 0x41 && cluster_mask_base<1, 1, 16, 2>() == 0xFFFF",
+        "TmemAddress::at(32, 5).addr == 0x200005 && TmemAddress{.addr = 7}.addr == 7",
+        "TmemShape{}.width() == 4 && sizeof(TmemFragment<u16, TmemShape{}>) == 16",
         "Swizzle128B::apply(3 * 128 + 16) == 3 * 128 + 32 && Swizzle128B::kPeriod == 1024",
         "matrix_descriptor(0x1000400, 0, 1024) == 0x4000004000000040",
         "int(NO_ALLOCATE) == 4 && int(RELEASE) == 3 && int(Fill::NAN) == 2 && int(XOR) == 5",

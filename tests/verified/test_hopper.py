@@ -24,8 +24,8 @@ def report(edit_header, tmp_path):
     edit_header("wgmma.cuh", "namespace gpumem {", f'#include "{stand_in}"\nnamespace gpumem {{')
     edit_header(
         "wgmma.cuh",
-        re.search(r"(  GPUMEM_WGMMA_IF_WIDTH\(.*\n)+", text)[0],
-        "stand_in::wgmma<Type, OrderA, OrderB, Width>(d.values + First / 2, a, b, accumulate);",
+        "GPUMEM_FOR_EACH_WGMMA_WIDTH(GPUMEM_WGMMA_FROM_SHARED)",
+        "(void)kOrders; stand_in::wgmma<Type, OrderA, OrderB, Width>(v, a, b, accumulate);",
     )
     for statement in re.findall(r'asm volatile\("wgmma\..*', text):
         edit_header("wgmma.cuh", statement, "__syncwarp();")

@@ -91,14 +91,25 @@ GPUMEM_DEVICE bool elect_one_sync() {
   return elect_one_sync_with_mask<Target>(~0U);
 }
 
-// The ranks along `Axis` through CTA (0, 0) of an X by Y cluster, as a multicast mask.
+// The ranks along `Axis` through CTA (0, 0, 0) of an X by Y by Z cluster, as a multicast mask.
+// Shifted left by the rank of another line's first CTA, it gives that line.
+template <u32 X, u32 Y, u32 Z, u32 Axis>
+GPUMEM_CONSTEXPR u16 cluster_mask_base() {
+  static_assert(X >= 1 && Y >= 1 && Z >= 1 && X * Y * Z <= 16, "a cluster holds 1 to 16 CTAs");
+  static_assert(Axis < 3, "the axis is 0, 1 or 2");
+  constexpr u32 kExtents[] = {X, Y, Z};
+  constexpr u32 kStrides[] = {1, X, X * Y};
+  u32 mask = 0;
+  for (u32 i = 0; i < kExtents[Axis]; ++i) mask |= 1U << (i * kStrides[Axis]);
+  return static_cast<u16>(mask);
+}
+
+// The same for an X by Y cluster.
 template <u32 X, u32 Y, u32 Axis>
 GPUMEM_CONSTEXPR u16 cluster_mask_base() {
-  static_assert(X >= 1 && Y >= 1 && X * Y <= 16, "a cluster holds 1 to 16 CTAs");
   static_assert(Axis < 2, "the axis is 0 or 1");
-  u32 mask = 0;
-  for (u32 i = 0; i < (Axis == 0 ? X : Y); ++i) mask |= 1U << (Axis == 0 ? i : i * X);
-  return static_cast<u16>(mask);
+  constexpr u16 kMask = cluster_mask_base<X, Y, 1, Axis>();
+  return kMask;
 }
 
 // The CTA is member `v` of the group at (`u`, `y`).

@@ -18,12 +18,13 @@ namespace gpumem {
 
 namespace detail {
 
-// A value, cut into the pieces that one instruction moves.
+// A value, cut into the pieces that one instruction moves. The words are typed as floats, which
+// they most often are, but may hold any bits.
 template <class T>
 struct PiecesOf {
   static constexpr u32 kBytes = gcd(alignof(T), 16);
   static constexpr u32 kCount = sizeof(T) / kBytes;
-  using Piece = If<kBytes == 1, u8, If<kBytes == 2, u16, Vector<u32, ceil_div(kBytes, 4)>>>;
+  using Piece = If<kBytes == 1, u8, If<kBytes == 2, u16, Vector<float, ceil_div(kBytes, 4)>>>;
 
   Piece pieces[kCount];
 };
@@ -39,15 +40,15 @@ GPUMEM_DEVICE Piece load_cluster_piece(u32 address) {
                  : "memory");
     p = static_cast<Piece>(bits);
   } else if constexpr (sizeof(Piece) == 4) {
-    asm volatile("ld.shared::cluster.b32 %0, [%1];" : "=r"(p[0]) : "r"(address) : "memory");
+    asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(p[0]) : "r"(address) : "memory");
   } else if constexpr (sizeof(Piece) == 8) {
-    asm volatile("ld.shared::cluster.v2.b32 {%0, %1}, [%2];"
-                 : "=r"(p[0]), "=r"(p[1])
+    asm volatile("ld.shared::cluster.v2.f32 {%0, %1}, [%2];"
+                 : "=f"(p[0]), "=f"(p[1])
                  : "r"(address)
                  : "memory");
   } else {
-    asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(p[0]), "=r"(p[1]), "=r"(p[2]), "=r"(p[3])
+    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(p[0]), "=f"(p[1]), "=f"(p[2]), "=f"(p[3])
                  : "r"(address)
                  : "memory");
   }
@@ -62,39 +63,39 @@ GPUMEM_DEVICE void store_cluster_piece(u32 address, const Piece& p) {
                  : "r"(address), "h"(u16{p}), GPUMEM_TEXT(decimal(8 * sizeof(Piece)))
                  : "memory");
   } else if constexpr (sizeof(Piece) == 4) {
-    asm volatile("st.shared::cluster.b32 [%0], %1;" ::"r"(address), "r"(p[0]) : "memory");
+    asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(address), "f"(p[0]) : "memory");
   } else if constexpr (sizeof(Piece) == 8) {
-    asm volatile("st.shared::cluster.v2.b32 [%0], {%1, %2};"
+    asm volatile("st.shared::cluster.v2.f32 [%0], {%1, %2};"
                  :
-                 : "r"(address), "r"(p[0]), "r"(p[1])
+                 : "r"(address), "f"(p[0]), "f"(p[1])
                  : "memory");
   } else {
-    asm volatile("st.shared::cluster.v4.b32 [%0], {%1, %2, %3, %4};"
+    asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};"
                  :
-                 : "r"(address), "r"(p[0]), "r"(p[1]), "r"(p[2]), "r"(p[3])
+                 : "r"(address), "f"(p[0]), "f"(p[1]), "f"(p[2]), "f"(p[3])
                  : "memory");
   }
 }
 
 template <u32 Words>
-GPUMEM_DEVICE void store_async_piece(u32 address, const Vector<u32, Words>& p, u32 barrier) {
+GPUMEM_DEVICE void store_async_piece(u32 address, const Vector<float, Words>& p, u32 barrier) {
   if constexpr (Words == 1) {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %2, [%1];"
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %2, [%1];"
                  :
-                 : "r"(address), "r"(barrier), "r"(p[0])
+                 : "r"(address), "r"(barrier), "f"(p[0])
                  : "memory");
   } else if constexpr (Words == 2) {
     asm volatile(
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%2, %3}, [%1];"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%2, %3}, [%1];"
         :
-        : "r"(address), "r"(barrier), "r"(p[0]), "r"(p[1])
+        : "r"(address), "r"(barrier), "f"(p[0]), "f"(p[1])
         : "memory");
   } else {
     asm volatile(
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, "
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, "
         "[%1];"
         :
-        : "r"(address), "r"(barrier), "r"(p[0]), "r"(p[1]), "r"(p[2]), "r"(p[3])
+        : "r"(address), "r"(barrier), "f"(p[0]), "f"(p[1]), "f"(p[2]), "f"(p[3])
         : "memory");
   }
 }
@@ -105,14 +106,18 @@ GPUMEM_DEVICE void store_async_piece(u32 address, const Vector<u32, Words>& p, u
 template <class T, class Target = detail::Target>
 GPUMEM_DEVICE T load_from_cta(const T* source, u32 rank) {
   using Pieces = detail::PiecesOf<T>;
+  using Piece = typename Pieces::Piece;
   const u32 address = shared_address_in_cta<Target>(source, rank);
-  Pieces value;
+  if constexpr (Pieces::kCount == 1) {
+    return bit_cast<T>(detail::load_cluster_piece<Piece>(address));
+  } else {
+    Pieces value;
 #pragma unroll
-  for (u32 i = 0; i < Pieces::kCount; ++i) {
-    value.pieces[i] =
-        detail::load_cluster_piece<typename Pieces::Piece>(address + i * Pieces::kBytes);
+    for (u32 i = 0; i < Pieces::kCount; ++i) {
+      value.pieces[i] = detail::load_cluster_piece<Piece>(address + i * Pieces::kBytes);
+    }
+    return bit_cast<T>(value);
   }
-  return bit_cast<T>(value);
 }
 
 // That CTA sees the value after a cluster_sync(). cluster_sync_shared() does not publish it.

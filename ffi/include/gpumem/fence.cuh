@@ -1,4 +1,4 @@
-// Fences between ordinary memory accesses and the asynchronous units.
+// Fences between ordinary memory accesses and those that take another path to memory.
 #pragma once
 
 #include "gpumem/common.cuh"
@@ -13,6 +13,10 @@ GPUMEM_DEVICE void fence_async_view_proxy() {
   detail::require_sm90<Target>();
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
+
+// Orders this thread's accesses to one place in memory through two different virtual addresses,
+// such as a multimem address and the ordinary address of this GPU's copy (sm_80).
+GPUMEM_DEVICE void fence_proxy_alias() { asm volatile("fence.proxy.alias;" ::: "memory"); }
 
 // Publishes this thread's mbarrier initialisations. Follow it with a cluster barrier.
 template <class Target = detail::Target>

@@ -3,6 +3,7 @@
 
 #include "gpumem/cluster.cuh"
 #include "gpumem/common.cuh"
+#include "gpumem/detail/expect_map.cuh"
 #include "gpumem/mbarrier.cuh"
 #include "gpumem/operand_tile.cuh"
 #include "gpumem/tensor_copy.cuh"
@@ -36,7 +37,10 @@ class TmaTileLoader {
   GPUMEM_DEVICE explicit TmaTileLoader(const TensorMap& map)
       : map_(map),
         first_row_((Side == Operand::A ? Cluster::y() : Cluster::peer_cta_coord().u) * kSliceRows),
-        sharers_(Side == Operand::A ? Cluster::same_x_mask() : Cluster::same_y_mask()) {}
+        sharers_(Side == Operand::A ? Cluster::same_x_mask() : Cluster::same_y_mask()) {
+    detail::expect_map<"TmaTileLoader", Tile::kType, MatrixCoords<BatchAxes>::kRank, kBoxRows,
+                       kSwizzleRowBytes>(map);
+  }
 
   // One thread calls it.
   GPUMEM_DEVICE void load(Tile& destination, Mbarrier& full, const WorkTile& tile,
@@ -116,14 +120,15 @@ GPUMEM_DEVICE u32 loaded_bytes(const Loader& loader) {
 template <u32 KGroupSize = 1, class Producer, class Stage, u32 Buffers, class LoaderA,
           class LoaderB>
 GPUMEM_DEVICE void load_AB(Producer& producer, Stage (&buffers)[Buffers], const LoaderA& a,
-                           const LoaderB& b, const WorkTile& tile, u32 k_block) {
+                           const LoaderB& b, const WorkTile& tile, u32 k_block,
+                           SourceLocation caller = SourceLocation::here()) {
   using Cluster = typename Producer::Grid;
   detail::check_k_groups<Buffers, KGroupSize, Producer::kStages>();
   static_assert(detail::kLoaderFits<LoaderA, Operand::A, Cluster> &&
                     detail::kLoaderFits<LoaderB, Operand::B, Cluster>,
                 "load_AB takes A's loader, then B's, both for the pipeline's ClusterGrid");
 
-  const u32 stage = producer.acquire();
+  const u32 stage = detail::acquire_for(producer, caller);
   if (elect_one_sync()) {
     Mbarrier& full = producer.full(stage);
     // The slices that peers send count too. Theirs may land first: the phase cannot complete

@@ -16,7 +16,8 @@
 
 namespace gpumem {
 
-// As a default argument, this records the caller's file and line.
+// As a default argument, this records the caller's file and line. A function that waits takes one
+// and passes it on, so that a timeout names the line of the kernel and not that of the library.
 struct SourceLocation {
   static GPUMEM_CONSTEXPR SourceLocation here(const char* file = __builtin_FILE(),
                                               u32 line = __builtin_LINE()) {
@@ -140,5 +141,19 @@ class alignas(8) Mbarrier {
 
   u64 state_;
 };
+
+namespace detail {
+
+// Acquires a stage on behalf of `caller`. A producer or consumer need not take a location.
+template <class Role>
+GPUMEM_DEVICE auto acquire_for(Role& role, [[maybe_unused]] SourceLocation caller) {
+  if constexpr (requires { role.acquire(caller); }) {
+    return role.acquire(caller);
+  } else {
+    return role.acquire();
+  }
+}
+
+}  // namespace detail
 
 }  // namespace gpumem

@@ -1,10 +1,14 @@
 // Accesses to an address that several GPUs map to their own copies (sm_90; fp8 needs sm_100a).
 //
 // An access is 4, 8 or 16 bytes of packed elements. Integers and F64 go one at a time.
+//
+// A kernel that also reaches a copy through its ordinary address calls fence_proxy_alias between
+// the two kinds of access.
 #pragma once
 
 #include "gpumem/common.cuh"
 #include "gpumem/detail/require.cuh"
+#include "gpumem/fence.cuh"
 #include "gpumem/options.cuh"
 #include "gpumem/shared_memory.cuh"
 #include "gpumem/vector.cuh"

@@ -1,6 +1,7 @@
 // The options that primitives share, and how PTX spells them.
 #pragma once
 
+#include "gpumem/address_space.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/detail/ptx_text.cuh"
 
@@ -20,7 +21,7 @@ enum class Consistency : u8 { WEAK = 0, RELAXED = 1, ACQUIRE = 2, RELEASE = 3 };
 // The threads that a Consistency other than WEAK orders against.
 enum class Scope : u8 { CTA, CLUSTER, GPU, SYSTEM };
 
-// What a copy reads beyond an edge.
+// What a copy leaves beyond an edge of its source. NONE leaves the destination as it was.
 enum class Fill : u8 {
   NONE = 0,
   ZERO = 1,
@@ -33,6 +34,10 @@ enum class Fill : u8 {
 enum class ReduceOp : u8 { ADD = 0, MIN = 1, MAX = 2, AND = 3, OR = 4, XOR = 5 };
 
 namespace detail {
+
+GPUMEM_CONSTEXPR PtxText spell(AddressSpace space) {
+  return name_of(space, "", ".shared", ".global", ".const");
+}
 
 GPUMEM_CONSTEXPR PtxText spell(CacheEviction eviction) {
   return name_of(eviction, "evict_normal", "evict_first", "evict_last", "evict_unchanged",

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gpumem/common.cuh"
+#include "gpumem/distributed_shared.cuh"
 #include "gpumem/half.cuh"
 #include "gpumem/shared_memory.cuh"
 #include "gpumem/store.cuh"
@@ -17,27 +18,6 @@ namespace detail {
 
 template <Dtype Type>
 using FloatOf = If<Type == Dtype::F32, float, If<Type == Dtype::BF16, BFloat16, Float16>>;
-
-template <u32 Width>
-GPUMEM_DEVICE Vector<float, Width> load_from_cta(const float* source, u32 rank) {
-  static_assert(Width <= 4, "one load takes at most 16 bytes");
-  const u32 address = shared_address_in_cta<TargetOf<Width>>(source, rank);
-  Vector<float, Width> v;
-  if constexpr (Width == 1) {
-    asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(v[0]) : "r"(address) : "memory");
-  } else if constexpr (Width == 2) {
-    asm volatile("ld.shared::cluster.v2.f32 {%0, %1}, [%2];"
-                 : "=f"(v[0]), "=f"(v[1])
-                 : "r"(address)
-                 : "memory");
-  } else {
-    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-                 : "=f"(v[0]), "=f"(v[1]), "=f"(v[2]), "=f"(v[3])
-                 : "r"(address)
-                 : "memory");
-  }
-  return v;
-}
 
 }  // namespace detail
 
@@ -114,8 +94,9 @@ class alignas(16) PartialTile {
         const u32 i = first + slot / MaxLayers * step;
         const u32 layer = slot % MaxLayers;
         if (!is_wanted(i) || layer >= layers) continue;
-        parts[slot / MaxLayers][layer] = detail::load_from_cta<Width>(
-            &values_[i / kVectorsPerRow][i % kVectorsPerRow * Width], Layer::twin_in(layer));
+        const float* part = &values_[i / kVectorsPerRow][i % kVectorsPerRow * Width];
+        parts[slot / MaxLayers][layer] = load_from_cta(
+            reinterpret_cast<const Vector<float, Width>*>(part), Layer::twin_in(layer));
       }
 #pragma unroll
       for (u32 turn = 0; turn < Batch; ++turn) {

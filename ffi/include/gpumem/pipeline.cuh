@@ -43,10 +43,10 @@ class Pipeline {
     GPUMEM_DEVICE explicit Producer(Pipeline& pipeline) : pipeline_(pipeline) {}
 
     // Blocks until the next stage is free in every peer. A leader then arrives once on `full`.
-    GPUMEM_DEVICE u32 acquire() {
+    GPUMEM_DEVICE u32 acquire(SourceLocation caller = SourceLocation::here()) {
       const u32 stage = next_.stage;
       // The opposite parity is the previous lap's release, and passes at once on the first lap.
-      pipeline_.empty_[stage].wait(next_.parity ^ 1);
+      pipeline_.empty_[stage].wait(next_.parity ^ 1, caller);
       next_.advance();
       return stage;
     }
@@ -54,8 +54,8 @@ class Pipeline {
     GPUMEM_DEVICE Mbarrier& full(u32 stage) { return pipeline_.full_[stage]; }
 
     // Call before exit: it keeps this CTA alive until every release has reached it.
-    GPUMEM_DEVICE void drain() {
-      for (u32 i = 0; i < Stages; ++i) acquire();
+    GPUMEM_DEVICE void drain(SourceLocation caller = SourceLocation::here()) {
+      for (u32 i = 0; i < Stages; ++i) acquire(caller);
     }
 
    private:
@@ -73,9 +73,9 @@ class Pipeline {
     GPUMEM_DEVICE explicit Consumer(Pipeline& pipeline)
         : pipeline_(pipeline), signals_((u32{Cluster::peer_mask()} >> lane_index() & 1) != 0) {}
 
-    GPUMEM_DEVICE u32 acquire() {
+    GPUMEM_DEVICE u32 acquire(SourceLocation caller = SourceLocation::here()) {
       const u32 stage = next_.stage;
-      pipeline_.full_[stage].wait(next_.parity);
+      pipeline_.full_[stage].wait(next_.parity, caller);
       next_.advance();
       return stage;
     }

@@ -4,6 +4,7 @@
 #include "gpumem/bulk_group.cuh"
 #include "gpumem/cluster.cuh"
 #include "gpumem/common.cuh"
+#include "gpumem/detail/expect_map.cuh"
 #include "gpumem/fence.cuh"
 #include "gpumem/shared_memory.cuh"
 #include "gpumem/swizzle.cuh"
@@ -87,7 +88,9 @@ class TmaChunkStore {
   };
 
   GPUMEM_DEVICE TmaChunkStore(const TensorMap& map, u32 rows, u32 columns, Staging& staging)
-      : map_(map), rows_(rows), columns_(columns), staging_(staging) {}
+      : map_(map), rows_(rows), columns_(columns), staging_(staging) {
+    expect(map);
+  }
 
   // Starts storing `chunk` at (`row`, `column`) of `tile`. The whole warp calls it.
   GPUMEM_DEVICE void store(const Chunk& chunk, const WorkTile& tile, u32 row, u32 column) {
@@ -97,6 +100,7 @@ class TmaChunkStore {
   // The same, for another array of that shape.
   GPUMEM_DEVICE void store_to(const TensorMap& map, const Chunk& chunk, const WorkTile& tile,
                               u32 row, u32 column) {
+    expect(map);
     row += tile.m;
     column += tile.n;
     // TMA would clip such a chunk, but its coordinates need not fit a signed integer.
@@ -132,6 +136,11 @@ class TmaChunkStore {
   }
 
  private:
+  static GPUMEM_DEVICE void expect(const TensorMap& map) {
+    detail::expect_map<"TmaChunkStore", Type, MatrixCoords<BatchAxes>::kRank, Chunk::kRows,
+                       kSwizzleRowBytes>(map);
+  }
+
   const TensorMap& map_;
   u32 rows_;
   u32 columns_;

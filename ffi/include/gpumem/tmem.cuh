@@ -19,21 +19,32 @@ inline constexpr u32 TMEM_LOWER_ROW_OFFSET = 16U << 16;
 // One access: `data_paths` lanes by `bits`, `repeat` times along the columns. With 16 by 256, lane
 // t holds columns 2(t % 4) and the next, of rows t / 4 and t / 4 + 8; each repeat moves on 8
 // columns.
+//
+// A register holds two 16-bit elements, the first in its low half. They share a column too, as in
+// an A operand. With `pack`, each is in the low half of a column of its own, as in a 16-bit
+// accumulator, so that the access covers twice the columns.
 struct TmemShape {
   u32 data_paths = 16;
   u32 bits = 256;
   u32 repeat = 1;
+  bool pack = false;
 
   // Registers per thread.
   GPUMEM_CONSTEXPR u32 width() const { return data_paths * bits * repeat / 1024; }
 };
 
+// One thread's elements of an access.
+template <class T, TmemShape Shape>
+using TmemFragment = Vector<T, ceil_div(Shape.width() * sizeof(u32), sizeof(T))>;
+
 namespace detail {
 
+// `packing` is the qualifier for `Shape.pack`, which loads and stores spell differently.
 template <TmemShape Shape, class T>
-GPUMEM_CONSTEXPR PtxText spell_tmem_shape() {
+GPUMEM_CONSTEXPR PtxText spell_tmem_shape(const PtxText& packing) {
   require_tcgen05<TargetOf<Shape.repeat>>();
-  static_assert(sizeof(T) == 4, "tensor memory holds 4-byte elements");
+  static_assert(sizeof(T) == 2 || sizeof(T) == 4, "tensor memory holds 2- or 4-byte elements");
+  static_assert(!Shape.pack || sizeof(T) == 2, "pack needs 2-byte elements");
   static_assert(
       Shape.data_paths == 32
           ? Shape.bits == 32
@@ -41,7 +52,8 @@ GPUMEM_CONSTEXPR PtxText spell_tmem_shape() {
       "the shapes are 16x64, 16x128, 16x256 and 32x32");
   static_assert(is_power_of_two(Shape.repeat), "repeat is a power of two");
   static_assert(Shape.width() <= 128, "one access takes at most 128 registers per thread");
-  return decimal(Shape.data_paths) + "x" + decimal(Shape.bits) + "b.x" + decimal(Shape.repeat);
+  return decimal(Shape.data_paths) + "x" + decimal(Shape.bits) + "b.x" + decimal(Shape.repeat) +
+         only_if(Shape.pack, packing);
 }
 
 }  // namespace detail
@@ -61,7 +73,11 @@ GPUMEM_CONSTEXPR PtxText spell_tmem_shape() {
 // clang-format on
 
 // lane * 65536 + column. An accumulator's 32 rows per warp are an upper and a lower fragment.
+//
+// TmemAddress(n) takes any integer. Braces take only a u32, since they forbid narrowing.
 struct TmemAddress {
+  static GPUMEM_CONSTEXPR TmemAddress at(u32 lane, u32 column) { return {(lane << 16) + column}; }
+
   // Moves along the columns, with no range check.
   GPUMEM_CONSTEXPR TmemAddress operator+(u32 columns) const { return {addr + columns}; }
 
@@ -70,22 +86,22 @@ struct TmemAddress {
 
   // The values are not there until wait_load().
   template <class T, TmemShape Shape = TmemShape{}>
-  GPUMEM_DEVICE Vector<T, Shape.width()> load_upper() const {
+  GPUMEM_DEVICE TmemFragment<T, Shape> load_upper() const {
     return load<T, Shape>(upper_addr());
   }
 
   template <class T, TmemShape Shape = TmemShape{}>
-  GPUMEM_DEVICE Vector<T, Shape.width()> load_lower() const {
+  GPUMEM_DEVICE TmemFragment<T, Shape> load_lower() const {
     return load<T, Shape>(lower_addr());
   }
 
   template <class T, TmemShape Shape = TmemShape{}>
-  GPUMEM_DEVICE void store_upper(const Vector<T, Shape.width()>& values) const {
+  GPUMEM_DEVICE void store_upper(const TmemFragment<T, Shape>& values) const {
     store<T, Shape>(upper_addr(), values);
   }
 
   template <class T, TmemShape Shape = TmemShape{}>
-  GPUMEM_DEVICE void store_lower(const Vector<T, Shape.width()>& values) const {
+  GPUMEM_DEVICE void store_lower(const TmemFragment<T, Shape>& values) const {
     store<T, Shape>(lower_addr(), values);
   }
 
@@ -105,16 +121,16 @@ struct TmemAddress {
 
  private:
   template <class T, TmemShape Shape>
-  static GPUMEM_DEVICE Vector<T, Shape.width()> load(u32 address) {
-    constexpr detail::PtxText kShape = detail::spell_tmem_shape<Shape, T>();
+  static GPUMEM_DEVICE TmemFragment<T, Shape> load(u32 address) {
+    constexpr detail::PtxText kShape = detail::spell_tmem_shape<Shape, T>(".pack::16b");
     Vector<u32, Shape.width()> words;
     GPUMEM_FOR_EACH_WIDTH(GPUMEM_LOAD)
-    return bit_cast<Vector<T, Shape.width()>>(words);
+    return bit_cast<TmemFragment<T, Shape>>(words);
   }
 
   template <class T, TmemShape Shape>
-  static GPUMEM_DEVICE void store(u32 address, const Vector<T, Shape.width()>& values) {
-    constexpr detail::PtxText kShape = detail::spell_tmem_shape<Shape, T>();
+  static GPUMEM_DEVICE void store(u32 address, const TmemFragment<T, Shape>& values) {
+    constexpr detail::PtxText kShape = detail::spell_tmem_shape<Shape, T>(".unpack::16b");
     const auto words = bit_cast<Vector<u32, Shape.width()>>(values);
     GPUMEM_FOR_EACH_WIDTH(GPUMEM_STORE)
   }

@@ -2,14 +2,17 @@
 #pragma once
 
 #include "gpumem/common.cuh"
+#include "gpumem/detail/require.cuh"
 
 namespace gpumem {
 
 GPUMEM_DEVICE u32 lane_index() { return threadIdx.x % kWarpSize; }
 
-// The shuffle proves to the compiler that the value is the same across the warp, so that what is
-// derived from it (descriptors, TMA coordinates) can stay in uniform registers.
-GPUMEM_DEVICE u32 warp_index() { return __shfl_sync(~0U, threadIdx.x / kWarpSize, 0); }
+// Returns lane 0's value. The shuffle proves to the compiler that it is the same across the warp,
+// so that what is derived from it (descriptors, TMA coordinates) can stay in uniform registers.
+GPUMEM_DEVICE u32 warp_uniform(u32 value) { return __shfl_sync(~0U, value, 0); }
+
+GPUMEM_DEVICE u32 warp_index() { return warp_uniform(threadIdx.x / kWarpSize); }
 
 // A barrier among `Warps` whole warps. `Id` names it; __syncthreads() has 0.
 template <u32 Id, u32 Warps>
@@ -23,6 +26,7 @@ template <u32 Count>
 GPUMEM_DEVICE void warpgroup_release_registers() {
   static_assert(Count >= 24 && Count <= 256 && Count % 8 == 0,
                 "a register count is a multiple of 8 from 24 to 256");
+  detail::require_sm90a<detail::TargetOf<Count>>();
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
@@ -31,6 +35,7 @@ template <u32 Count>
 GPUMEM_DEVICE void warpgroup_claim_registers() {
   static_assert(Count >= 24 && Count <= 256 && Count % 8 == 0,
                 "a register count is a multiple of 8 from 24 to 256");
+  detail::require_sm90a<detail::TargetOf<Count>>();
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 

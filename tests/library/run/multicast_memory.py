@@ -27,7 +27,10 @@ def is_supported():
 
 @contextlib.contextmanager
 def mapped(copies):
-    """Puts `copies[i]` on GPU i. Yields GPU 0's multicast address, and a function to read them."""
+    """Puts `copies[i]` on GPU i.
+
+    Yields GPU 0's multicast address, the address of its own copy, and a function to read them all.
+    """
     from cuda.bindings import driver as cu
 
     on_device = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -80,4 +83,4 @@ def mapped(copies):
                 call(cu.cuMemcpyDtoH, copy.ctypes.data, address, copy.nbytes)
             return result
 
-        yield int(address_of(multicast)), read
+        yield int(address_of(multicast)), int(addresses[0]), read

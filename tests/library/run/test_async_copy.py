@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.library.run.launching import L2_EVICTIONS, expect, padded, random, switch
+from tests.library.run.launching import L2_EVICTIONS, POISON_BYTE, expect, padded, random, switch
 
 THREADS = 128
 OPTIONS = [
@@ -15,7 +15,13 @@ OPTIONS = [
     *(f".eviction_policy = {name}" for name in L2_EVICTIONS[1:]),
     ".bypass_L1_16B = false, .l2_prefetch = 128, .eviction_policy = EVICT_LAST",
 ]
-COPIES = list(itertools.product((4, 8, 16), OPTIONS))
+# The byte that each of these leaves past `src_size`.
+FILLS = {
+    ".fill = Fill::NONE": POISON_BYTE,
+    ".fill = Fill::NAN": 0xFF,
+    ".eviction_policy = EVICT_FIRST, .fill = Fill::NAN": 0xFF,
+}
+COPIES = list(itertools.product((4, 8, 16), (*OPTIONS, *FILLS)))
 
 SOURCE = f"""
 #include "gpumem/async_copy.cuh"
@@ -85,11 +91,12 @@ __global__ void reverse_rows(u32 pending, const Piece* x, u32 rows, Piece* out) 
 
 
 @pytest.mark.parametrize(("size", "options"), COPIES)
-def test_a_copy_takes_src_size_bytes_and_zeroes_the_rest(check, size, options):
+def test_a_copy_takes_src_size_bytes_and_fills_the_rest(check, size, options):
     x = random((THREADS, size), np.uint8)
     # The first warps copy whole pieces, and the others pieces of every length.
     sizes = np.where(np.arange(THREADS) < 64, size, np.arange(THREADS) % (size + 1))
-    out = expect(padded(x * (np.arange(size) < sizes[:, None])))
+    fill = np.uint8(FILLS.get(options, 0))
+    out = expect(padded(np.where(np.arange(size) < sizes[:, None], x, fill)))
     variant = COPIES.index((size, options))
     check(SOURCE, "copy", variant, x, sizes.astype(np.uint32), out, arch="sm_80")
 

@@ -1,4 +1,7 @@
-"""An all-reduce: one GPU reduces over every copy, and stores the result to them all."""
+"""An all-reduce: one GPU reduces over every copy, and stores the result to them all.
+
+It then reads the result back through its own copy's ordinary address.
+"""
 
 import contextlib
 
@@ -30,7 +33,8 @@ CASES = {
 
 
 def source(arch):
-    calls = ("reduce_piece<{}, {}, {}, {}>(address, out)".format(*case) for case in CASES[arch])
+    call = "reduce_piece<{}, {}, {}, {}>(address, own_copy, out)"
+    calls = (call.format(*case) for case in CASES[arch])
     return f"""
 #include "gpumem/multimem.cuh"
 
@@ -41,14 +45,16 @@ using enum ReduceOp;
 
 template <ReduceOp Op, Dtype Type, u32 Words, Consistency Load, Consistency Store, Scope Among,
           bool WideSum>
-GPUMEM_DEVICE void reduce_piece(u64 address, void* out) {{
+GPUMEM_DEVICE void reduce_piece(u64 address, u64 own_copy, void* out) {{
   auto* piece = reinterpret_cast<Vector<u32, Words>*>(address) + threadIdx.x;
   const auto reduced = multimem_ld_reduce<Op, Type, Words, Load, Among, WideSum>(piece);
   multimem_st<Type, Store, Among>(piece, reduced);
-  static_cast<Vector<u32, Words>*>(out)[threadIdx.x] = reduced;
+  fence_proxy_alias();
+  using Piece = Vector<u32, Words>;
+  static_cast<Piece*>(out)[threadIdx.x] = reinterpret_cast<Piece*>(own_copy)[threadIdx.x];
 }}
 
-__global__ void all_reduce(u32 variant, u64 address, void* out) {{
+__global__ void all_reduce(u32 variant, u64 address, u64 own_copy, void* out) {{
   {switch(calls)}
   __threadfence_system();
 }}
@@ -64,8 +70,8 @@ def test_all_reduce(check, arch, case):
     copies = random((multicast_memory.DEVICES, THREADS * words * 4 // dtype.itemsize), dtype)
     reduced = OPERATIONS[op](*copies)
     missing = None if multicast_memory.is_supported() else multicast_memory.NEEDS
-    mapping = contextlib.nullcontext((0, None)) if missing else multicast_memory.mapped(copies)
-    with mapping as (address, read):
-        arguments = CASES[arch].index(case), address, expect(reduced)
+    mapping = contextlib.nullcontext((0, 0, None)) if missing else multicast_memory.mapped(copies)
+    with mapping as (address, own_copy, read):
+        arguments = CASES[arch].index(case), address, own_copy, expect(reduced)
         check(source(arch), "all_reduce", *arguments, arch=arch, missing=missing)
         assert [copy.tobytes() for copy in read()] == [reduced.tobytes()] * len(copies)

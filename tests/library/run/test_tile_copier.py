@@ -16,6 +16,9 @@ CASES = [
     ("u32", 32, 128, "Swizzle<3, 2, 3>", "RowMajorThreads<4, 4>", 4),
     ("u32", 8, 32, "Swizzle<1, 2, 3>", "ColumnMajorThreads<32, 4>", 1),
     ("u32", 24, 0, "NoSwizzle", "RowMajorThreads<16, 6>", 2),
+    # The first leaves gaps between its rows and its columns, and the second interleaves them.
+    ("u16", 64, 128, "Swizzle<3, 3, 3>", "ThreadLayout<4, 8, 32, 2>", 8),
+    ("u32", 24, 0, "NoSwizzle", "ThreadLayout<16, 3, 3, 7>", 2),
 ]
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.library.run.launching import KERNELS, expect, random
+from tests.library.run.launching import KERNELS, Written, expect, poison, random
 
 BLOCKS = 2
 
@@ -48,3 +48,21 @@ def test_shapes(check, store_bits, load_bits, cta_group):
         cluster=cta_group,
         arch="sm_100a",
     )
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_halves_share_a_column_unless_they_are_packed_on_the_way(launch, pack):
+    x, before = random((128, 8), np.uint16), random((128, 8), np.uint32, seed=1)
+    results = Written(poison(x.shape, np.uint16)), Written(poison(x.shape, np.uint32))
+    halves, columns = launch(
+        KERNELS / "tmem.cu",
+        "halves_through_tmem",
+        *(pack, x, before, *results),
+        constants={"kCtaGroup": 1},
+        arch="sm_100a",
+    )
+    np.testing.assert_array_equal(halves, x)
+    if pack:
+        np.testing.assert_array_equal(columns & 0xFFFF, x)
+    else:
+        np.testing.assert_array_equal(columns, np.hstack([x.view(np.uint32), before[:, 4:]]))

@@ -2,14 +2,6 @@
 #include "gpumem/warp.cuh"
 #include "hopper_harness.cuh"
 
-// Long enough that a block which did not wait for this one would be far ahead.
-GPUMEM_DEVICE void fall_behind(u32 steps) {
-  const long long until = clock64() + steps * 100'000LL;
-  while (clock64() < until) {
-  }
-  __syncwarp();
-}
-
 __global__ void ranks(u32* out) {
   out[blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z)] = block_rank_in_cluster();
 }

@@ -25,6 +25,14 @@ GPUMEM_DEVICE void with_eviction(u32 eviction, Body body) {
   with_constant<EVICT_NORMAL, EVICT_UNCHANGED>(eviction, body);
 }
 
+// Long enough that a warp which did not wait for this one would be far ahead.
+GPUMEM_DEVICE void fall_behind(u32 steps) {
+  const long long until = clock64() + steps * 100'000LL;
+  while (clock64() < until) {
+  }
+  __syncwarp();
+}
+
 // Every thread of the block calls the methods.
 struct alignas(1024) Tile {
   // Shared memory could still hold the last test's right answer.

@@ -3,8 +3,7 @@
 #include "gpumem/tmem.cuh"
 #include "gpumem/tmem_allocation.cuh"
 #include "gpumem/warp.cuh"
-
-using namespace gpumem;
+#include "harness.cuh"
 
 constexpr u32 kAllocated = 64;
 constexpr u32 kColumns = 32;
@@ -39,7 +38,7 @@ __global__ void through_tmem(u32 store_bits, u32 load_bits, const u32* x, u32* o
   hand_over();
 
   const u32 first_lane = warp % kWarpsPerWarpgroup * kWarpSize;
-  const TmemAddress mine = TmemAddress{base.addr + (first_lane << 16)} + (kAllocated - kColumns);
+  const TmemAddress mine = TmemAddress::at(first_lane, kAllocated - kColumns) + base.addr;
   const u32 values = (blockIdx.x * kThreads + threadIdx.x % kThreads) * kColumns;
   if (warp < kWarpsPerWarpgroup) {
     with_shape(store_bits, [&]<TmemShape Shape>() {
@@ -66,4 +65,34 @@ __global__ void through_tmem(u32 store_bits, u32 load_bits, const u32* x, u32* o
   }
   hand_over();
   if (warp == 0) tcgen05_dealloc<kAllocated, kCtaGroup>(base);
+}
+
+// Each thread of a warpgroup stores 8 halves in its own lane, and loads them back, first as halves
+// and then as the 8 columns that they started in. Those held `before`.
+__global__ void halves_through_tmem(bool pack, const Vector<u16, 8>* x,
+                                    const Vector<u32, 8>* before, Vector<u16, 8>* halves,
+                                    Vector<u32, 8>* columns) {
+  constexpr TmemShape kEightColumns{32, 32, 8};
+  __shared__ TmemAddress base;
+  if (warp_index() == 0) {
+    tcgen05_alloc<kAllocated, kCtaGroup>(base);
+    tcgen05_relinquish_alloc_permit<kCtaGroup>();
+  }
+  hand_over();
+
+  const TmemAddress mine = TmemAddress::at(warp_index() * kWarpSize, 0) + base.addr;
+  mine.store_upper<u32, kEightColumns>(before[threadIdx.x]);
+  TmemAddress::wait_store();
+  with_constant<false, true>(pack, [&]<bool Pack>() {
+    constexpr TmemShape kShape{32, 32, 4, Pack};
+    mine.store_upper<u16, kShape>(x[threadIdx.x]);
+    TmemAddress::wait_store();
+    const auto as_halves = mine.load_upper<u16, kShape>();
+    const auto as_columns = mine.load_upper<u32, kEightColumns>();
+    TmemAddress::wait_load();
+    halves[threadIdx.x] = as_halves;
+    columns[threadIdx.x] = as_columns;
+  });
+  hand_over();
+  if (warp_index() == 0) tcgen05_dealloc<kAllocated, kCtaGroup>(base);
 }
