@@ -17,29 +17,39 @@ namespace gpumem {
 // `Tile` is what one CTA holds. In a pair, that is its own rows of A, from the work tile's m, and
 // half v of the pair's columns of B, which start at the work tile's n.
 //
-// The tensor map has a 128-byte swizzle and a box of 128 bytes by kBoxRows.
+// The tensor map has the tile's swizzle, and a box of kBoxRows rows that are as wide as that. The
+// two operands' tiles may differ in their swizzles.
 template <Operand Side, class Tile, class Cluster, u32 BatchAxes,
           CacheEviction Eviction = CacheEviction::EVICT_NORMAL>
 class TmaTileLoader {
  protected:
   static constexpr u32 kSharers = Side == Operand::A ? Cluster::kY : Cluster::kGroupsX;
-  static constexpr u32 kSliceRows = Tile::kExtent / kSharers;
-  static_assert(Tile::kExtent % (kSharers * kSwizzleAtomRows) == 0,
+  // Rows are counted through all the tile's panels.
+  static constexpr u32 kSliceRows = Tile::kPanels * Tile::kPanelRows / kSharers;
+  static_assert(Tile::kPanels * Tile::kPanelRows % (kSharers * kSwizzleAtomRows) == 0,
                 "each CTA's slice of a tile must be a multiple of 8 rows");
+  static constexpr u32 kRunRows = gcd(kSliceRows, Tile::kPanelRows);
 
  public:
-  // A box has at most 256 rows, and cannot cross from one panel of an MN-major tile into the next.
-  static constexpr u32 kBoxRows = Tile::kOrder == Major::K ? kSliceRows / ceil_div(kSliceRows, 256)
-                                                           : gcd(kSliceRows, Tile::kBlockK);
-  static_assert(kBoxRows % kSwizzleAtomRows == 0 && kSliceRows % kBoxRows == 0,
+  // A box has at most 256 rows, and cannot cross from one slice or panel into the next.
+  static constexpr u32 kBoxRows = kRunRows / ceil_div(kRunRows, 256);
+  static_assert(kBoxRows % kSwizzleAtomRows == 0 && kRunRows % kBoxRows == 0,
                 "a slice of over 256 rows must divide into boxes of a multiple of 8");
 
   GPUMEM_DEVICE explicit TmaTileLoader(const TensorMap& map)
       : map_(map),
         first_row_((Side == Operand::A ? Cluster::y() : Cluster::peer_cta_coord().u) * kSliceRows),
         sharers_(Side == Operand::A ? Cluster::same_x_mask() : Cluster::same_y_mask()) {
-    detail::expect_map<"TmaTileLoader", Tile::kType, MatrixCoords<BatchAxes>::kRank, kBoxRows,
-                       kSwizzleRowBytes>(map);
+    expect(map);
+  }
+
+  // For CTAs that are not ranked as a ClusterGrid has them, which then gives only their numbers.
+  // `sharers` has a bit for the rank of each CTA that needs this tile, this one's included: Y of
+  // them for A, and X / CtaGroup for B. Each of those passes the same mask, and A's has no other
+  // CTA in common with B's. The pipeline's consumers must be given both.
+  GPUMEM_DEVICE TmaTileLoader(const TensorMap& map, u16 sharers)
+      : map_(map), first_row_(own_place_in(sharers) * kSliceRows), sharers_(sharers) {
+    expect(map);
   }
 
   // One thread calls it.
@@ -68,10 +78,7 @@ class TmaTileLoader {
   // The box at `row` of the tile that starts at element `mn`.
   GPUMEM_DEVICE void load_box(const TensorMap& map, Tile& destination, Mbarrier& full,
                               const WorkTile& tile, u32 mn, u32 k, u32 row) const {
-    const u32 in_panel = row % Tile::kBlockK;
-    const auto coords = Tile::kOrder == Major::K
-                            ? MatrixCoords<BatchAxes>(k, mn + row, tile)
-                            : MatrixCoords<BatchAxes>(mn + row - in_panel, k + in_panel, tile);
+    const auto coords = coords_of(tile, mn, k, row);
     if constexpr (kSharers > 1) {
       cp_async_bulk_tensor_shared_cluster_global_multicast<Eviction, Cluster::kCtaGroup>(
           destination.rows[row], map, full, coords.values, sharers_);
@@ -82,6 +89,30 @@ class TmaTileLoader {
   }
 
  private:
+  static GPUMEM_DEVICE u32 own_place_in(u16 mask) {
+    return __popc(mask & ((1U << block_rank_in_cluster<detail::TargetOf<BatchAxes>>()) - 1));
+  }
+
+  static GPUMEM_DEVICE void expect(const TensorMap& map) {
+    detail::expect_map<"TmaTileLoader", Tile::kType, MatrixCoords<BatchAxes>::kRank, kBoxRows,
+                       Tile::kSwizzleBytes>(map);
+  }
+
+  // The first two cases are the commonest tiles, for which the general form compiles to more code.
+  static GPUMEM_DEVICE MatrixCoords<BatchAxes> coords_of(const WorkTile& tile, u32 mn, u32 k,
+                                                         u32 row) {
+    constexpr bool kIsKMajor = Tile::kOrder == Major::K;
+    const u32 in_panel = row % Tile::kPanelRows;
+    if constexpr (kIsKMajor && Tile::kPanels == 1) {
+      return {k, mn + row, tile};
+    } else if constexpr (!kIsKMajor && Tile::kPanelRows == Tile::kPanelWidth) {
+      return {mn + row - in_panel, k + in_panel, tile};
+    } else {
+      const u32 column = row / Tile::kPanelRows * Tile::kPanelWidth;
+      return {(kIsKMajor ? k : mn) + column, (kIsKMajor ? mn : k) + in_panel, tile};
+    }
+  }
+
   const TensorMap& map_;
   u32 first_row_;
   u16 sharers_;
@@ -127,6 +158,7 @@ GPUMEM_DEVICE void load_AB(Producer& producer, Stage (&buffers)[Buffers], const 
   static_assert(detail::kLoaderFits<LoaderA, Operand::A, Cluster> &&
                     detail::kLoaderFits<LoaderB, Operand::B, Cluster>,
                 "load_AB takes A's loader, then B's, both for the pipeline's ClusterGrid");
+  static_assert(Stage::A::kBlockK == Stage::B::kBlockK, "both tiles hold the same block of K");
 
   const u32 stage = detail::acquire_for(producer, caller);
   if (elect_one_sync()) {

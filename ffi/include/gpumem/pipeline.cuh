@@ -71,7 +71,15 @@ class Pipeline {
     static constexpr u32 kWarps = ConsumerWarps;
 
     GPUMEM_DEVICE explicit Consumer(Pipeline& pipeline)
-        : pipeline_(pipeline), signals_((u32{Cluster::peer_mask()} >> lane_index() & 1) != 0) {}
+        : Consumer(pipeline, Cluster::peer_mask()) {}
+
+    // For loaders that were given their masks. `peers` is the union of A's and B's. In a cluster of
+    // pairs, it has both CTAs of each of those pairs.
+    GPUMEM_DEVICE Consumer(Pipeline& pipeline, u16 peers)
+        : pipeline_(pipeline), peers_(peers), signals_((u32{peers} >> lane_index() & 1) != 0) {}
+
+    // The CTAs that load for this one, as a multicast mask.
+    GPUMEM_DEVICE u16 peer_mask() const { return peers_; }
 
     GPUMEM_DEVICE u32 acquire(SourceLocation caller = SourceLocation::here()) {
       const u32 stage = next_.stage;
@@ -101,7 +109,7 @@ class Pipeline {
     }
 
     // Instead of release(), for a stage that is read asynchronously. Whatever reads it must then
-    // arrive on the returned barrier, in each CTA of Grid::peer_mask().
+    // arrive on the returned barrier, in each CTA of peer_mask().
     GPUMEM_DEVICE Mbarrier& hand_over() {
       Mbarrier& empty = pipeline_.empty_[oldest_.stage];
       oldest_.advance();
@@ -110,6 +118,7 @@ class Pipeline {
 
    private:
     Pipeline& pipeline_;
+    u16 peers_;
     bool signals_;  // Lane r signals the CTA of rank r, if that is a peer.
     Cursor next_;
     Cursor oldest_;

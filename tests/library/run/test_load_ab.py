@@ -1,5 +1,8 @@
 """`load_AB` with a `Pipeline`, over several laps of the ring."""
 
+import dataclasses
+import math
+
 import numpy as np
 import pytest
 
@@ -9,73 +12,122 @@ from tests.library.run.launching import KERNELS, expect, random
 from tests.library.run.tiles import loaded, swizzled
 
 SOURCE = KERNELS / "load_ab.cu"
-BATCH, BLOCK_K, ROW_BYTES = 2, 64, 128
+BATCH, ELEMENT_BYTES = 2, 2
 
 
-def tensor_map(x, slice_rows):
-    return gm.TensorMap(x, (1, slice_rows, BLOCK_K), swizzle=ROW_BYTES)
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """An `OperandTile`. Its operand is given as `[batch, m or n, k]`, however it is stored."""
+
+    rows: int
+    order: str = "K"
+    swizzle: int = 128
+
+    def stored(self, x):
+        return x if self.order == "K" else np.ascontiguousarray(x.swapaxes(-1, -2))
+
+    def tensor_map(self, x, block_k, sharers):
+        panel_rows, width = self.rows if self.order == "K" else block_k, self.swizzle // x.itemsize
+        box_rows = math.gcd(self.rows * block_k // width // sharers, panel_rows)
+        return gm.TensorMap(self.stored(x), (1, box_rows, width), swizzle=self.swizzle)
+
+    def contents(self, x, batch, index, block_k, k_block):
+        origin = batch, index * self.rows, k_block * block_k
+        block = self.stored(loaded(x, origin, (1, self.rows, block_k))[0])
+        panels = np.hsplit(block, block[0].nbytes // self.swizzle)
+        return swizzled(np.concatenate(panels), self.swizzle).ravel()
 
 
-def launch_options(x, y, cta_group, group_size, stages, rows_a, rows_b):
-    shared_bytes = stages * group_size * (rows_a + rows_b) * ROW_BYTES + 1024
-    return {
-        "constants": {
-            "kX": x,
-            "kY": y,
-            "kCtaGroup": cta_group,
-            "kGroupSize": group_size,
-            "kStages": stages,
-            "kRowsA": rows_a,
-            "kRowsB": rows_b,
-            "kSharedBytes": shared_bytes,
-        },
-        "arch": "sm_100a" if cta_group == 2 else "sm_90a",
-        "grid": BATCH * x * y,
-        "cluster": x * y,
-        "block": 160,
-        "shared_bytes": shared_bytes,
-    }
+@dataclasses.dataclass(frozen=True)
+class Case:
+    x: int
+    y: int
+    cta_group: int = 1
+    group_size: int = 1
+    stages: int = 2
+    a: Tile = Tile(64)
+    b: Tile = Tile(32)
+    block_k: int = 64
+    own_masks: bool = False
+
+    def places(self):
+        """Each CTA's x and y, in the order of their ranks."""
+        places = list(np.ndindex(self.x, self.y))
+        return places if self.own_masks else sorted(places, key=lambda place: place[::-1])
+
+    def maps(self, a, b):
+        return (
+            self.a.tensor_map(a, self.block_k, self.y),
+            self.b.tensor_map(b, self.block_k, self.x // self.cta_group),
+        )
+
+    def launch_options(self):
+        constants = {
+            "kX": self.x,
+            "kY": self.y,
+            "kCtaGroup": self.cta_group,
+            "kGroupSize": self.group_size,
+            "kStages": self.stages,
+            "kDepthBytes": self.block_k * ELEMENT_BYTES,
+            "kOwnMasks": self.own_masks,
+        }
+        for side, tile in ("A", self.a), ("B", self.b):
+            constants[f"kRows{side}"], constants[f"kSwizzle{side}"] = tile.rows, tile.swizzle
+            constants[f"kOrder{side}"] = f"Major::{tile.order}"
+        return {
+            "constants": constants,
+            "arch": "sm_100a" if self.cta_group == 2 else "sm_90a",
+            "grid": BATCH * self.x * self.y,
+            "cluster": self.x * self.y,
+            "block": 160,
+            "shared_bytes": "sizeof(Shared)",
+        }
 
 
-@pytest.mark.parametrize(
-    ("x", "y", "cta_group", "group_size", "stages"),
-    [
-        (1, 1, 1, 2, 2),
-        (2, 2, 1, 1, 3),
-        (4, 2, 1, 2, 2),
-        (2, 1, 2, 1, 3),
-        (4, 4, 2, 2, 2),
-    ],
-)
-def test_each_cta_gets_its_tiles_of_every_block(check, x, y, cta_group, group_size, stages):
-    rows_a, rows_b, k_blocks = 64, 32, 14
+COPIES = {
+    "alone, in groups": Case(1, 1, group_size=2),
+    "2x2": Case(2, 2, stages=3),
+    "4x2, in groups": Case(4, 2, group_size=2),
+    "a pair": Case(2, 1, cta_group=2, stages=3),
+    "8 pairs, in groups": Case(4, 4, cta_group=2, group_size=2),
+    # A's three panels are split in two, so its boxes are half a panel.
+    "own masks, two swizzles": Case(
+        3, 2, a=Tile(32, "K", 64), b=Tile(32, "MN", 32), block_k=96, own_masks=True
+    ),
+}
+PRODUCTS = {
+    "in groups": Case(2, 1, group_size=2, b=Tile(64)),
+    "a shallow block": Case(2, 1, a=Tile(64, "MN", 128), b=Tile(32, "K", 32), block_k=16),
+    "a deep block": Case(1, 2, b=Tile(64, "MN", 64), block_k=128),
+}
+
+
+@pytest.mark.parametrize("case", COPIES.values(), ids=COPIES)
+def test_each_cta_gets_its_tiles_of_every_block(check, case):
+    k_blocks, block_k, group = 14, case.block_k, case.cta_group
     # The last block is wholly past the end of K, and the one before it partly.
-    k = (k_blocks - 1) * BLOCK_K - 24
-    a = random((BATCH, x * rows_a, k), np.uint16)
-    b = random((BATCH, y * cta_group * rows_b, k), np.uint16, seed=1)
-
-    def tile(operand, batch, index, rows, k_block):
-        origin = batch, index * rows, k_block * BLOCK_K
-        return swizzled(loaded(operand, origin, (1, rows, BLOCK_K))[0], ROW_BYTES)
-
+    k = (k_blocks - 1) * block_k - 24
+    a = random((BATCH, case.x * case.a.rows, k), np.uint16)
+    b = random((BATCH, case.y * group * case.b.rows, k), np.uint16, seed=1)
     buffers = [
         part
-        for batch, j, i, k_block in np.ndindex(BATCH, y, x, k_blocks)
+        for batch in range(BATCH)
+        for x, y in case.places()
+        for k_block in range(k_blocks)
         for part in (
-            tile(a, batch, i, rows_a, k_block),
-            tile(b, batch, j * cta_group + i % cta_group, rows_b, k_block),
+            case.a.contents(a, batch, x, block_k, k_block),
+            case.b.contents(b, batch, y * group + x % group, block_k, k_block),
         )
     ]
-    maps = tensor_map(a, rows_a // y), tensor_map(b, rows_b * cta_group // x)
-    options = launch_options(x, y, cta_group, group_size, stages, rows_a, rows_b)
-    check(SOURCE, "record_buffers", *maps, k_blocks, expect(np.concatenate(buffers)), **options)
+    out = expect(np.concatenate(buffers))
+    check(SOURCE, "record_buffers", *case.maps(a, b), k_blocks, out, **case.launch_options())
 
 
-def test_the_main_loop_multiplies_groups_of_blocks(check):
-    x, rows, k_blocks = 2, 64, 9  # The last group has one block of zeros.
-    a = integers((BATCH, x * rows, k_blocks * BLOCK_K))
-    b = integers((BATCH, rows, k_blocks * BLOCK_K), seed=1)
-    out = expect(exact_einsum("bmk,bnk->bmn", a, b).astype(np.float32))
-    maps = tensor_map(a, rows), tensor_map(b, rows // x)
-    options = launch_options(x, 1, 1, 2, 2, rows, rows)
-    check(SOURCE, f"multiply<{rows}>", *maps, k_blocks, out, **options)
+@pytest.mark.parametrize("case", PRODUCTS.values(), ids=PRODUCTS)
+def test_the_main_loop_multiplies_what_was_loaded(check, case):
+    k_blocks = 9  # A last group of two has one block of zeros.
+    a = integers((BATCH, case.x, case.a.rows, k_blocks * case.block_k))
+    b = integers((BATCH, case.y, case.b.rows, k_blocks * case.block_k), seed=1)
+    out = expect(exact_einsum("bxmk,bynk->byxmn", a, b).astype(np.float32, order="C"))
+    maps = case.maps(*(x.reshape(BATCH, -1, x.shape[-1]) for x in (a, b)))
+    check(SOURCE, f"multiply<{case.b.rows}>", *maps, k_blocks, out, **case.launch_options())

@@ -1,4 +1,4 @@
-// The test defines kX, kY, kCtaGroup, kGroupSize, kStages, kRowsA, kRowsB and kSharedBytes.
+// The test defines the constants: see Case in test_load_ab.py.
 #include "gpumem/load_ab.cuh"
 #include "gpumem/pipeline.cuh"
 #include "gpumem/vector.cuh"
@@ -7,8 +7,8 @@
 using namespace gpumem;
 
 using Cluster = ClusterGrid<kX, kY, kCtaGroup>;
-using TileA = OperandTile<Dtype::BF16, Major::K, kRowsA>;
-using TileB = OperandTile<Dtype::BF16, Major::K, kRowsB>;
+using TileA = OperandTile<Dtype::BF16, kOrderA, kRowsA, kSwizzleA, kDepthBytes>;
+using TileB = OperandTile<Dtype::BF16, kOrderB, kRowsB, kSwizzleB, kDepthBytes>;
 using Buffer = OperandStage<TileA, TileB>;
 using Ring = Pipeline<kStages, kWarpsPerWarpgroup, Cluster>;
 
@@ -16,7 +16,23 @@ struct Shared {
   Buffer buffers[kStages * kGroupSize];
   Ring pipeline;
 };
-static_assert(sizeof(Shared) <= kSharedBytes);
+
+// With kOwnMasks, ranks run along y first, which a ClusterGrid cannot describe.
+struct Place {
+  u32 x = kOwnMasks ? block_rank_in_cluster() / kY : Cluster::x();
+  u32 y = kOwnMasks ? block_rank_in_cluster() % kY : Cluster::y();
+  u16 same_a = cluster_mask_base<kY, kX, 0>() << x * kY;
+  u16 same_b = cluster_mask_base<kY, kX, 1>() << y;
+};
+
+// Makes a loader or a consumer, with or without a mask.
+template <class Part, class Argument>
+GPUMEM_DEVICE Part make(Argument& argument, u16 mask) {
+  if constexpr (kOwnMasks)
+    return Part(argument, mask);
+  else
+    return Part(argument);
+}
 
 // Cluster i works on matrix i of the batch. Warp 4 produces, and warps 0 to 3 run consume().
 template <class Consume>
@@ -27,19 +43,20 @@ GPUMEM_DEVICE void run_pipeline(const TensorMap& a, const TensorMap& b, u32 k_bl
   __syncwarp();
   cluster_sync();
 
+  const Place place;
   if (warp_index() == kWarpsPerWarpgroup) {
-    const WorkTile tile{.m = Cluster::x() * kRowsA,
-                        .n = Cluster::y() * kCtaGroup * kRowsB,
+    const WorkTile tile{.m = place.x * kRowsA,
+                        .n = place.y * kCtaGroup * kRowsB,
                         .batch = {blockIdx.x / Cluster::kSize}};
-    const TmaTileLoader<Operand::A, TileA, Cluster, 1> loader_a(a);
-    const TmaTileLoader<Operand::B, TileB, Cluster, 1> loader_b(b);
+    const auto loader_a = make<TmaTileLoader<Operand::A, TileA, Cluster, 1>>(a, place.same_a);
+    const auto loader_b = make<TmaTileLoader<Operand::B, TileB, Cluster, 1>>(b, place.same_b);
     Ring::Producer producer(shared.pipeline);
     for (u32 k_block = 0; k_block < k_blocks; k_block += kGroupSize) {
       load_AB<kGroupSize>(producer, shared.buffers, loader_a, loader_b, tile, k_block);
     }
     producer.drain();
   } else if (Cluster::leads_group()) {
-    Ring::Consumer consumer(shared.pipeline);
+    auto consumer = make<Ring::Consumer>(shared.pipeline, place.same_a | place.same_b);
     consume(consumer, shared.buffers);
   }
 }
