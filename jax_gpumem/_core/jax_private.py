@@ -108,6 +108,11 @@ def tile_of_each_device(sharding: Any, rank: int) -> list[tuple[int, ...]]:
     return [*zip(*np.unravel_index(places, hlo.tile_assignment_dimensions())[:rank], strict=True)]
 
 
+def cudnn_attention() -> Any:
+    """The module behind `jax.nn.dot_product_attention(implementation="cudnn")`."""
+    return _required("cudnn.fused_attention_stablehlo", "jax_gpumem cannot run attention on cuDNN")
+
+
 _NO_INTERPRETER = "jax_gpumem cannot interpret Pallas kernels"
 
 

@@ -16,6 +16,7 @@ class Target:
     card: Card | None
     partitioned: bool
     """Whether there are several devices that no shard_map has divided the op between."""
+    is_export: bool = False
 
 
 # While tracing.
@@ -34,7 +35,8 @@ def target_of(ctx: mlir.LoweringRuleContext, on_cuda: bool, requested: Card | No
         others = (platform for platform in ctx.module_context.platforms if platform != "cuda")
         # With none, this is a CUDA program's computation on its host.
         return Target(next(others, "cpu"), card=None, partitioned=parts > 1)
-    return Target("cuda", requested or _card_of(devices), partitioned=parts > 1)
+    is_export = ctx.module_context.lowering_parameters.for_export
+    return Target("cuda", requested or _card_of(devices), parts > 1, is_export)
 
 
 def _card_of(devices: list[Any]) -> Card | None:

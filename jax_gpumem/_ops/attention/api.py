@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jax_gpumem._core.arguments import array_like
 from jax_gpumem._ops.attention import arguments
 from jax_gpumem._ops.attention.arguments import by_batch, with_rank_4
-from jax_gpumem._ops.attention.bands import band_of_array
+from jax_gpumem._ops.attention.bands import Band, band_of_array
 from jax_gpumem._ops.attention.hoisting import hoist
 from jax_gpumem._ops.attention.primitive import attend
 from jax_gpumem._ops.attention.scoring import JAX_FILL, KEY, QUERY
@@ -113,7 +113,7 @@ def dot_product_attention(
     if key_value_seq_lengths is not None:
         terms.require(lambda i, j, length: j < length, by_batch(arrays["key_value_seq_lengths"]))
     if band is not None:
-        _require_band(terms, *band)
+        _require_band(terms, band.least, band.greatest)
     elif mask is not None:
         terms.require(lambda i, j, is_allowed: is_allowed, with_rank_4(arrays["mask"]))
     if segment_ids is not None:
@@ -147,7 +147,7 @@ def _add_bias(score: jax.Array, i: jax.Array, j: jax.Array, bias: jax.Array) -> 
     return score + bias.astype(score.dtype)
 
 
-def _band(mask: Any, is_tracing: bool) -> tuple[int | None, int | None] | None:
+def _band(mask: Any, is_tracing: bool) -> Band | None:
     """A mask that is known now may be a band. An eager call does not wait for a device to see."""
     is_constant = isinstance(mask, jax.Array) and not isinstance(mask, jax.core.Tracer)
     if is_tracing and is_constant and mask.is_fully_addressable:

@@ -9,7 +9,7 @@ from jax import lax
 from jax.core import ShapedArray
 
 from jax_gpumem._card import HOPPER, Card
-from jax_gpumem._core.choice import Choice
+from jax_gpumem._core.choice import BY_NAME, Choice, Function, card_to_compile_for
 from jax_gpumem._core.define import define
 from jax_gpumem._core.kernel_op import KernelOp, Plan, Task
 from jax_gpumem._core.op import Site, signature_of
@@ -17,6 +17,7 @@ from jax_gpumem._core.request import Request
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm.op import numerics_for_policy
 from jax_gpumem._ops.attention.axes import backward_axes, forward_axes, paged_axes
+from jax_gpumem._ops.attention.cudnn import Cudnn
 from jax_gpumem._ops.attention.primitive import (
     SAVED,
     AttentionPrimitive,
@@ -34,7 +35,6 @@ from jax_gpumem._options import Implementation
 class _AttentionOp(KernelOp[Problem]):
     primitive: AttentionPrimitive
     checked_like = "dot_general"
-    has_cases = False
 
     def in_xla(self, *arrays: jax.Array, **params: Any) -> list[jax.Array]:
         """The reference, for arrays whose types hold no shardings."""
@@ -47,6 +47,28 @@ class _AttentionOp(KernelOp[Problem]):
     def signature(self, site: Site) -> str:
         arrays = *site.operands[:3], *site.operands[self.primitive.arrays :]
         return signature_of(arrays, site.results[:1])
+
+    def choose(self, site: Site) -> Choice:
+        """cuDNN comes after our kernels, and before XLA."""
+        request, ours = site.request, None
+        if request.implementation != "cudnn":
+            ours = super().choose(site)
+            is_open = request.implementation is None and site.target.card is not None
+            if ours.implementation != "xla" or ours.keeps_types or not is_open:
+                return ours
+        try:
+            card = card_to_compile_for(site.target)
+            if (problem := self.problem(site, "cudnn")) is None:
+                return Choice("cudnn", "an array is empty", self.when_empty(site), keeps_types=True)
+            function = self.on_cudnn(site, problem, card)
+        except Obstacle as obstacle:
+            request.allow_fallback(obstacle)
+            assert ours is not None
+            return dataclasses.replace(ours, reason=f"{ours.reason}; and {obstacle}")
+        return Choice("cudnn", ours.reason if ours else BY_NAME, function)
+
+    def on_cudnn(self, site: Site, problem: Problem, card: Card) -> Function:
+        raise NotImplementedError
 
     def admit(self, site: Site, card: Card) -> None:
         if card.compute_capability != HOPPER:
@@ -96,6 +118,11 @@ class Forward(_AttentionOp):
     def in_xla(self, *arrays: jax.Array, **params: Any) -> list[jax.Array]:
         return _attention(arrays[:3], arrays[3:], params).forward()
 
+    def on_cudnn(self, site: Site, problem: Problem, card: Card) -> Function:
+        if site.target.is_export and site.request.implementation is None:
+            raise Obstacle("JAX does not export calls to cuDNN")
+        return Cudnn.of(problem, card).forward
+
     def as_jax_op(self, *types: Any, **params: Any) -> Any:
         """A policy sees the product of queries and keys, which has batch dimensions."""
         numbers = {"dimension_numbers": (((3,), (3,)), ((0, 2), (0, 2)))}
@@ -141,6 +168,12 @@ class Backward(_AttentionOp):
 
     def check_while_tracing(self, site: Site) -> None:
         """A gradient is checked only at lowering, since it may go unused."""
+
+    def on_cudnn(self, site: Site, problem: Problem, card: Card) -> Function:
+        if site.request.implementation is None:
+            raise Obstacle("cuDNN's gradients differ from run to run")
+        backward = Cudnn.of(problem, card).backward
+        return lambda *xs: backward(xs[:3], xs[SAVED], xs[backward_p.arrays :])
 
     def choose(self, site: Site) -> Choice:
         choice = super().choose(site)
