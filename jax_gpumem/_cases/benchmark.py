@@ -73,8 +73,16 @@ class Case(abc.ABC):
         """What every result is checked against. Its floating-point inputs are float64."""
         return self.xla(*inputs)
 
+    def cudnn(self, *inputs: jax.Array) -> Result:
+        """For an op that JAX runs on cuDNN only when it is asked to."""
+        raise NotApplicable
+
     def torch(self, *tensors: Any) -> Any:
         raise NotApplicable
+
+    def torch_variants(self) -> Sequence[Callable[..., Any]]:
+        """The ways in which PyTorch can run the case. The fastest is the peer."""
+        return [self.torch]
 
     def tokamax(self, library: Any, *inputs: jax.Array) -> Result:
         raise NotApplicable
@@ -103,6 +111,11 @@ class Case(abc.ABC):
     @property
     def flops(self) -> int:
         return 0
+
+    @property
+    def is_xla_a_peer(self) -> bool:
+        """If not, `xla` only sets the tolerance, unless no other peer runs."""
+        return True
 
     @property
     def least_tolerance(self) -> float:

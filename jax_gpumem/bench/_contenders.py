@@ -10,9 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from jax_gpumem._cases.benchmark import Case, Inputs, NotApplicable, Result
-from jax_gpumem._timing import keep_alive, repeated
+from jax_gpumem._timing import Pace, keep_alive, repeated, time_in_turns
 
 InputSets = list[Inputs]
+# A short race picks among the variants of one peer.
+_HEAT = Pace(warm_up_seconds=0.05, window_seconds=0.03)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Contender:
 
 
 def compiled(
-    op: Callable[..., Result], case: Case, like: Inputs
+    op: Callable[..., Result], case: Case, like: Inputs, will_be_timed: bool = True
 ) -> Callable[[InputSets], Contender]:
     """`like` need only have the inputs' shapes, so nothing runs yet."""
     once = jax.jit(op)
@@ -34,12 +36,20 @@ def compiled(
         return results if case.returned_whole else keep_alive(jax.tree.leaves(results))
 
     first = once.lower(*like).compile()
-    every = jax.jit(on_every_set).lower([like] * case.set_count).compile()
+    every: Any = jax.jit(on_every_set)
+    if will_be_timed:
+        every = every.lower([like] * case.set_count).compile()
     return lambda inputs: Contender(lambda: first(*inputs[0]), repeated(lambda: every(inputs)))
 
 
 def _in_jax(op: Callable[..., Result], case: Case, inputs: InputSets) -> Contender:
     return compiled(op, case, inputs[0])(inputs)
+
+
+def _cudnn(case: Case, inputs: InputSets) -> Contender:
+    if jax.default_backend() != "gpu":
+        raise NotApplicable
+    return _in_jax(case.cudnn, case, inputs)
 
 
 def _torch(case: Case, inputs: InputSets) -> Contender:
@@ -49,12 +59,29 @@ def _torch(case: Case, inputs: InputSets) -> Contender:
         raise NotApplicable
     torch.set_float32_matmul_precision("high")  # TF32, which is JAX's default
     tensors = [list(map(_as_tensor, operands)) for operands in inputs]
-    first = case.torch(*tensors[0])  # Also sets cuBLAS up, which cannot happen during capture.
+    contenders, failures = [], []
+    for variant in case.torch_variants():
+        try:
+            contenders.append(_in_a_graph(variant, tensors))
+        except RuntimeError as failure:
+            failures.append(failure)
+    if not contenders:
+        raise failures[0]
+    if len(contenders) == 1:
+        return contenders[0]
+    seconds = time_in_turns(dict(enumerate(x.run for x in contenders)), rounds=2, pace=_HEAT)
+    return contenders[min(seconds, key=lambda i: sum(seconds[i]))]
+
+
+def _in_a_graph(op: Callable[..., Any], tensors: list[list[Any]]) -> Contender:
+    import torch
+
+    first = op(*tensors[0])  # Also sets cuBLAS up, which cannot happen during capture.
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         # Kept until the capture ends, so that each set has its own result, as in JAX.
-        _results = [case.torch(*operands) for operands in tensors]
+        _results = [op(*operands) for operands in tensors]
 
     def run(times: int) -> None:
         for _ in range(times):
@@ -88,6 +115,7 @@ def _pallas_example(case: Case, inputs: InputSets) -> Contender:
 
 # Each peer but XLA, with the module that it needs and the function that sets it up.
 _PEERS: dict[str, tuple[str, Callable[[Case, InputSets], Contender]]] = {
+    "cudnn": ("jax", _cudnn),
     "torch": ("torch", _torch),
     "tokamax": ("tokamax", _tokamax),
     "pallas": ("absl", _pallas_example),

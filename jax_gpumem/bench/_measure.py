@@ -54,7 +54,9 @@ class Row:
 
     @property
     def keeps_up_with_xla(self) -> bool:
-        return self.seconds(OURS) <= slowest_allowed(self.seconds("xla"))
+        return "xla" not in self.windows or self.seconds(OURS) <= slowest_allowed(
+            self.seconds("xla")
+        )
 
 
 def slowest_allowed(xla_seconds: float) -> float:
@@ -75,7 +77,7 @@ class Programs:
         with contextlib.suppress(NotApplicable):
             unfused = functools.partial(case.unfused, implementation)
             self.own[UNFUSED] = _contenders.compiled(unfused, case, like)
-        self.xla = _contenders.compiled(case.xla, case, like)
+        self.xla = _contenders.compiled(case.xla, case, like, case.is_xla_a_peer)
         entries = gm.explain(ours, *like)
         self.chosen = ", ".join(f"{x.implementation} {x.config or ''}".strip() for x in entries)
         result = jax.eval_shape(case.xla, *like)
@@ -91,7 +93,7 @@ def measure(
     rounds: int,
     window_seconds: float,
 ) -> Row:
-    """XLA is always a peer. Raises `WrongResult` if a result of our own is wrong."""
+    """XLA is a peer wherever it has room. Raises `WrongResult` if a result of ours is wrong."""
     case = programs.case
     inputs = [programs.draw(jax.random.key(seed)) for seed in range(case.set_count)]
     contenders = {name: program(inputs) for name, program in programs.own.items()}
@@ -111,6 +113,8 @@ def measure(
             continue
         except Exception as error:  # Another library's failure should not cost the whole run.
             excluded[name] = reason_for(error)
+    if not case.is_xla_a_peer and len(contenders) > len(programs.own) + 1:
+        del contenders["xla"]
 
     pace = Pace(_WARM_UP_WINDOWS * window_seconds, window_seconds)
     timed = time_in_turns({name: c.run for name, c in contenders.items()}, rounds, pace)
