@@ -38,7 +38,7 @@ def plainly(q, k, v, bias=0, *, is_causal=False, **more):
     b, _, i, j = positions = jnp.indices(scores.shape)
     if (cap := more.pop("soft_cap", None)) is not None:
         scores = cap * jnp.tanh(scores / cap)
-    scores = more.pop("score_fn", lambda x, *_: x)(scores + bias, *positions)
+    scores = more.pop("score_fn", lambda x, *_: x)(scores + bias, *positions) + jnp.zeros(b.shape)
     is_seen = more.pop("mask_fn", lambda *_: True)(*positions) & (j <= i if is_causal else True)
     if (ids := more.pop("segment_ids", None)) is not None:
         own, other = map(jnp.asarray, ids if isinstance(ids, tuple) else (ids, ids))

@@ -172,6 +172,8 @@ class Backward(_AttentionOp):
     def on_cudnn(self, site: Site, problem: Problem, card: Card) -> Function:
         if site.request.implementation is None:
             raise Obstacle("cuDNN's gradients differ from run to run")
+        if problem.queries % 2 or problem.keys % 2:
+            raise Obstacle("JAX takes cuDNN's gradients only for even numbers of queries and keys")
         backward = Cudnn.of(problem, card).backward
         return lambda *xs: backward(xs[:3], xs[SAVED], xs[backward_p.arrays :])
 

@@ -55,7 +55,8 @@ class ScalarFunction:
         for axis in reversed(range(len(shape))):
             if shape[axis] != 1:
                 function = jax.vmap(function, [None if x.shape[axis] == 1 else 0 for x in arrays])
-        return jnp.reshape(function(*map(jnp.squeeze, arrays)), shape)
+        squeezed = (x.reshape([size for size in x.shape if size != 1]) for x in arrays)
+        return jnp.reshape(function(*squeezed), shape)
 
     def reads(self, argument: int) -> bool:
         value = self.program.inputs[argument]
