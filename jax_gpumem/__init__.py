@@ -10,7 +10,7 @@ from jax_gpumem._core.explain import explain
 from jax_gpumem._cuda import launcher as _launcher
 from jax_gpumem._cuda.nvrtc import CompileError
 from jax_gpumem._cuda.resources import include_dir
-from jax_gpumem._errors import UnsupportedError
+from jax_gpumem._errors import KernelError, UnsupportedError
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._ops.attention.api import dot_product_attention
 from jax_gpumem._ops.attention.paged_api import paged_attention
@@ -33,6 +33,7 @@ __all__ = [
     "EXPORT_DISABLED_CHECKS",
     "CompileError",
     "GemmConfig",
+    "KernelError",
     "TensorMap",
     "UnsupportedError",
     "accelerate",

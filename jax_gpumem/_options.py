@@ -8,6 +8,7 @@ from typing import Literal
 import jax
 
 from jax_gpumem._card import Card
+from jax_gpumem._errors import recovering_kernel_errors
 
 # Only attention takes "cudnn".
 Implementation = Literal["cuda", "cudnn", "pallas", "xla"]
@@ -51,8 +52,8 @@ def options(
     Args:
       arch: plans and compiles for this architecture, such as `"sm_90a"`, instead of for the card
         that is present. `explain`, lowering and export then work without a GPU.
-      interpret: runs `"pallas"` kernels on the CPU, for `arch` or else for Hopper, and makes a
-        data race an error.
+      interpret: runs `cuda_kernel`, and ops that name `"cuda"` or `"pallas"`, on the CPU, for
+        `arch` or else for Hopper. A fault in a CUDA kernel leaves the block as a `KernelError`.
       implementation: the implementation of ops that do not name their own.
     """
     check_implementation(implementation)
@@ -64,5 +65,5 @@ def options(
         interpret=interpret or outer.interpret,
         implementation=implementation or outer.implementation,
     )
-    with _context(inner):
+    with _context(inner), recovering_kernel_errors():
         yield

@@ -24,6 +24,7 @@ import pytest
 
 from jax_gpumem._card import HOPPER, Card
 from jax_gpumem._cuda import compiler, resources
+from jax_gpumem._simulator import scheduler
 from tests.compilations import keep_compilations
 from tests.helpers import ON_CUDA, ON_PALLAS
 
@@ -69,8 +70,10 @@ def edit_header(monkeypatch, tmp_path):
         (path,) = (tmp_path / "ffi").rglob(header)
         assert path.read_text().count(old) == 1
         path.write_text(path.read_text().replace(old, new))
+        compiler.forget_loaded_kernels()
 
-    return edit
+    yield edit
+    compiler.forget_loaded_kernels()
 
 
 @pytest.fixture
@@ -88,8 +91,18 @@ def built(monkeypatch):
 
 
 @pytest.fixture
+def simulated_kernels(monkeypatch):
+    """The name of each kernel that the simulator has run so far."""
+    names, run = [], scheduler.run
+    monkeypatch.setattr(
+        scheduler, "run", lambda gpu: names.append(gpu.program.kernel.name) or run(gpu)
+    )
+    return names
+
+
+@pytest.fixture
 def x64():
-    # Not the context manager: the emulator and the interpreter are called on other threads.
+    # Not the context manager: the Pallas interpreter is called on other threads.
     jax.config.update("jax_enable_x64", True)
     yield
     jax.config.update("jax_enable_x64", False)

@@ -9,6 +9,7 @@ import jax
 
 from jax_gpumem._core import jax_private
 from jax_gpumem._core.op import Op
+from jax_gpumem._errors import recovering_kernel_errors
 
 
 def is_debugging_values() -> bool:
@@ -27,7 +28,10 @@ def run_eagerly(op: Op, /, *operands: Any, **params: Any) -> Any:
     if op.checked_steps and is_debugging_values():
         op.checked_steps(*operands, **params)
     try:
-        return op.run_eagerly(*operands, **params)
+        if not params["request"].interpret:
+            return op.run_eagerly(*operands, **params)
+        with recovering_kernel_errors():
+            return jax.block_until_ready(op.run_eagerly(*operands, **params))
     except FloatingPointError as error:
         own = op.primitive.name
         raise FloatingPointError(str(error).replace(own, op.checked_like or own)) from None

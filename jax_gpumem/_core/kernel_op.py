@@ -10,21 +10,20 @@ from typing import Any, NamedTuple
 import jax
 from jax.core import ShapedArray
 
-from jax_gpumem._card import HOPPER, Card
+from jax_gpumem._card import Card
 from jax_gpumem._core.choice import (
     BY_NAME,
     Choice,
     Function,
-    card_to_compile_for,
+    card_to_run_on,
     check_has_tma,
     check_measured,
     require_components,
 )
 from jax_gpumem._core.op import Op, Site
 from jax_gpumem._core.request import Config, Request
-from jax_gpumem._core.target import Target
 from jax_gpumem._errors import MissingComponent, Obstacle
-from jax_gpumem._options import Implementation, Options, replace_options
+from jax_gpumem._options import Implementation
 
 _EMPTY = "an empty array needs no kernel"
 
@@ -98,26 +97,20 @@ class KernelOp[Problem](Op, abc.ABC):
         if request.implementation == "xla":
             return Choice("xla", BY_NAME, xla)
         try:
-            card = _card(request, site.target)
+            card = card_to_run_on(request, site.target)
             self.admit(site, card)
             choice = self._choose_installed(site, card)
         except Obstacle as obstacle:
             request.allow_fallback(obstacle)
             return Choice("xla", str(obstacle), xla)
-
-        def for_this_card(*operands: jax.Array) -> jax.Array | list[jax.Array]:
-            with replace_options(Options(card, request.interpret)):
-                return choice.function(*operands)
-
-        reason = choice.reason + ("; it is interpreted on the CPU" if request.interpret else "")
-        return dataclasses.replace(choice, function=for_this_card, reason=reason)
+        return choice.on(card, interpret=request.interpret)
 
     def _choose_installed(self, site: Site, card: Card) -> Choice:
         """Pallas stands in where the CUDA kernels lack a component."""
         if site.request.implementation == "pallas":
             return self._choose_kernel(site, "pallas", card)
         try:
-            require_components(card)
+            require_components(card, interpret=site.request.interpret)
         except MissingComponent as missing:
             site.request.allow_fallback(missing)
             _warn_once(str(missing))
@@ -144,17 +137,6 @@ class KernelOp[Problem](Op, abc.ABC):
     def check_config(self, config: Config, card: Card) -> None:
         """For an op that takes one. Tracing may have checked it against another card."""
         raise NotImplementedError(f"{self} takes no config")
-
-
-def _card(request: Request, target: Target) -> Card:
-    if request.interpret:
-        return request.card or Card(HOPPER)
-    if request.implementation == "pallas" and target.platform != "cuda":
-        raise Obstacle(
-            f"the platform is {target.platform}, and the kernel needs an NVIDIA GPU or"
-            " options(interpret=True)"
-        )
-    return card_to_compile_for(target)
 
 
 @functools.cache

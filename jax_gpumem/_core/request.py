@@ -32,7 +32,7 @@ class Request:
         check_implementation(implementation)
         options = current_options()
         implementation = implementation or options.implementation
-        interpret = options.interpret and implementation == "pallas"
+        interpret = options.interpret and implementation in ("cuda", "pallas")
         return cls(op, implementation, config, options.card, interpret)
 
     @property

@@ -8,8 +8,10 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
+from jax_gpumem._card import HOPPER, Card
 from jax_gpumem._cuda import launcher
 from jax_gpumem._cuda.nvrtc import Compiled
+from jax_gpumem._options import current_options
 
 Dim3 = tuple[int, int, int]
 
@@ -110,7 +112,7 @@ class Launch:
         workspace_bytes: int = 0,
         aliases: Mapping[int, int] | None = None,
     ) -> list[jax.Array]:
-        """Runs the kernel.
+        """Runs the kernel: on the card, or under `options(interpret=True)` in the simulator.
 
         Args:
           operands: the arrays that it reads.
@@ -119,9 +121,13 @@ class Launch:
           aliases: for an operand's index, the index of the result that shares its memory.
         """
         workspace = [jax.ShapeDtypeStruct((workspace_bytes,), np.uint8)] if workspace_bytes else []
-        call = jax.ffi.ffi_call(
-            launcher.TARGET, [*results, *workspace], input_output_aliases=dict(aliases or {})
-        )
+        outputs, aliases = [*results, *workspace], dict(aliases or {})
+        if (options := current_options()).interpret:
+            from jax_gpumem._cuda import simulated_launch  # Only its users pay for the import.
+
+            card = options.card or Card(HOPPER)
+            return simulated_launch.stage(self, card, operands, outputs, aliases)[: len(results)]
+        call = jax.ffi.ffi_call(launcher.TARGET, outputs, input_output_aliases=aliases)
         return list(call(*operands, **self.attributes()))[: len(results)]
 
 

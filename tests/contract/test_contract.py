@@ -40,15 +40,14 @@ def implementation(request):
 @pytest.mark.parametrize(
     ("op", "transform", "implementation"), list(cases()), indirect=["implementation"]
 )
-def test_op(op, transform, implementation):
+def test_op(op, transform, implementation, simulated_kernels):
     if implementation in ("xla", None):
         assert in_jax.kernels_in(check(op, transform, implementation, jax.devices("cpu")[:2])) == 0
         return
-    simulated_before = in_jax.runs.total()
     text = check(op, transform, implementation)
     assert in_jax.kernels_in(text) if implementation == "cuda" else "@mosaic_gpu" in text
     assert work_left_to_xla(op, text) == []
-    assert in_jax.runs.total() > simulated_before or not in_jax.HAS_NO_GPU
+    assert simulated_kernels or not in_jax.HAS_NO_GPU
 
 
 EXPORTED = {

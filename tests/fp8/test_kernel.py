@@ -165,7 +165,7 @@ BUGS = {
     "a stage does not wait for its scales": (
         ("block_scales.cuh", "detail::arrive_after_async_copies(producer.full(stage).address());"),
         "producer.full(stage).arrive();",
-        (AssertionError, jax.errors.JaxRuntimeError),
+        jax.errors.JaxRuntimeError,
     ),
     "a fragment's lower row takes the upper's scale": (
         ("fp8_main_loop.cuh", " + i % 2 * 8);"),
@@ -181,5 +181,5 @@ BUGS = {
 @pytest.mark.parametrize(("text", "bug", "failure"), BUGS.values(), ids=BUGS)
 def test_a_planted_bug_is_found(place, edit_header, text, bug, failure):
     edit_header(*text, bug)
-    with pytest.raises(failure, match=r"not equal|in flight"):
+    with pytest.raises(failure, match=r"not equal|a copy is still writing"):
         check([(16, 256), (8, 256)], [STRIP, TILE])

@@ -1,8 +1,7 @@
 import pytest
 
 import jax_gpumem as gm
-from jax_gpumem._card import HOPPER, Card
-from tests.simulator.in_jax import only_without_a_gpu, simulate_launches
+from tests.simulator.in_jax import only_without_a_gpu
 
 
 @pytest.fixture(
@@ -11,9 +10,7 @@ from tests.simulator.in_jax import only_without_a_gpu, simulate_launches
         pytest.param("on the card", marks=pytest.mark.gpu),
     ]
 )
-def place(request, monkeypatch):
+def place(request):
     """Where the CUDA kernels run. The test names them through the options."""
-    if request.param == "simulated":
-        simulate_launches(monkeypatch, Card(HOPPER))
-    with gm.options(implementation="cuda"):
+    with gm.options(implementation="cuda", interpret=request.param == "simulated"):
         yield request.param

@@ -8,13 +8,12 @@ from tests.simulator.in_jax import only_without_a_gpu
 
 pytestmark = only_without_a_gpu
 
-WRONG_VALUES = "Arrays are not equal"
 # By name: the header, a text in it, what replaces that, a case, and the finding.
 BUGS = {
     "a stage is released while it is read": (
         ("wgmma_main_loop.cuh", "wgmma_wait_group<1>()", "wgmma_wait_group<2>()"),
         "layers of four",
-        "overwritten while wgmma was reading it",
+        r"wgmma is still reading.*load_ab.cuh:\d+.*It was started.*wgmma_main_loop.cuh:\d+",
     ),
     "a CTA leaves while its sums are needed": (
         ("hopper_split_gemm.cuh", "else {\n      cluster_sync_relaxed();", "else {"),
@@ -34,7 +33,7 @@ BUGS = {
     "a copy is not waited for": (
         ("mma_sync_main_loop.cuh", "wait_group<Stages - 2>", "wait_group<Stages - 1>"),
         "mma.sync, one warp",
-        f"{WRONG_VALUES}|in flight",
+        r"a copy is still writing.*mma_sync.cuh:\d+.*started.*async_copy_loader.cuh:\d+",
     ),
     "rows past the edge are read": (
         ("async_copy_loader.cuh", "static_cast<i32>(mn) < mn_left_ && ", ""),
@@ -48,5 +47,5 @@ BUGS = {
 @pytest.mark.parametrize(("edit", "case", "finding"), BUGS.values(), ids=BUGS)
 def test_a_planted_bug_is_found(place, edit_header, edit, case, finding):
     edit_header(*edit)
-    with pytest.raises((jax.errors.JaxRuntimeError, AssertionError), match=finding):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"(?s){finding}"):
         check(place, *CASES[case])

@@ -11,6 +11,7 @@ import pytest
 
 import jax_gpumem as gm
 from jax_gpumem._gemm import budget, config_rules, menu
+from jax_gpumem._simulator import memory
 from tests.helpers import (
     BF16,
     F16,
@@ -22,7 +23,6 @@ from tests.helpers import (
     into_poison,
     subscripts,
 )
-from tests.simulator import copies
 from tests.simulator.in_jax import only_without_a_gpu
 
 NN, NT, TN, TT = map(subscripts, ORDERS)
@@ -162,15 +162,14 @@ def test_the_parts_of_k_are_added_in_order(place):
 @pytest.mark.parametrize("place", ["simulated"], indirect=True)
 def test_a_peer_s_sums_are_read_only_where_they_are_stored(place, monkeypatch):
     """Only a store makes a CTA wait for its loads, before it lets the peer exit."""
-    sizes, access = [], copies._access
+    sizes, load = [], memory.load
 
-    def counting(warp, opcode, *rest):
-        found = access(warp, opcode, *rest)
-        if opcode[:2] == ("ld", "shared::cluster"):
-            sizes.append(found[-1].size)
-        return found
+    def counting(warp, space, places, size, lanes):
+        if space == "shared::cluster":
+            sizes.append(size * lanes.bit_count())
+        return load(warp, space, places, size, lanes)
 
-    monkeypatch.setattr(copies, "_access", counting)
+    monkeypatch.setattr(memory, "load", counting)
     check(place, NN, (40, 264, 128), config(64, 256, cluster_k=2))
     assert sum(sizes) == 2 * 40 * 264 * 4
 

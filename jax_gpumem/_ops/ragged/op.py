@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
-from jax_gpumem._core.choice import Choice, card_to_compile_for
+from jax_gpumem._core.choice import Choice, card_to_run_on, with_options
 from jax_gpumem._core.contraction import Labels, Side
 from jax_gpumem._core.define import define
 from jax_gpumem._core.kernel_op import Task
@@ -119,9 +119,11 @@ def _choose_for_terms(site: Site) -> Choice:
     problem = RAGGED.problem(alone, "cuda") if first.implementation == "cuda" else None
     if is_joined and problem is not None:
         problem = dataclasses.replace(problem, terms=2)
-        kernel = plan_kernel(Task(alone, "cuda", problem, card_to_compile_for(site.target)), None)
+        card = card_to_run_on(request, site.target)
+        kernel = plan_kernel(Task(alone, "cuda", problem, card), None)
         reason = f"{first.reason}; it adds two products"
-        return Choice("cuda", reason, kernel.run_terms, kernel.config)
+        run = with_options(kernel.run_terms, card, interpret=request.interpret)
+        return Choice("cuda", reason, run, kernel.config)
 
     def function(*operands: jax.Array) -> jax.Array:
         product = functools.partial(ragged_p.bind, request=request, **site.params)
@@ -155,7 +157,8 @@ def _followed_by_sums(site: Site) -> Choice:
 def request_for_sums(request: Request) -> Request:
     """The request for the `segment_sum` after a product, for which Pallas has no kernel."""
     implementation = "xla" if request.implementation == "pallas" else request.implementation
-    return Request(request.op, implementation, None, request.card, interpret=False)
+    interpret = request.interpret and implementation == "cuda"
+    return Request(request.op, implementation, None, request.card, interpret)
 
 
 RAGGED = define(Ragged())

@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching
 from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
 
 from jax_gpumem._card import HOPPER, Card
-from jax_gpumem._core.choice import Choice, card_to_compile_for, require_components
+from jax_gpumem._core.choice import Choice, card_to_run_on, require_components
 from jax_gpumem._core.define import define
 from jax_gpumem._core.looped_vmap import batch_in_a_loop
 from jax_gpumem._core.op import Op, Site
@@ -69,9 +69,10 @@ class _UserKernel(Op):
 
     def choose(self, site: Site) -> Choice:
         call: KernelCall = site.params["call"]
+        interpret = site.request.interpret
         try:
-            card = card_to_compile_for(site.target)
-            require_components(card)
+            card = card_to_run_on(site.request, site.target)
+            require_components(card, interpret=interpret)
         except Obstacle as obstacle:
             raise UnsupportedError(f"{call.revision.label} cannot run: {obstacle}.") from None
         for buffer in (*call.arguments, *call.results):
@@ -80,7 +81,8 @@ class _UserKernel(Op):
                     f"{buffer.name} is a TensorMap, which needs sm_90 or later; the card is"
                     f" {card.arch}"
                 )
-        return Choice("cuda", "the caller's own kernel", functools.partial(_launch, call, card))
+        own = Choice("cuda", "the caller's own kernel", functools.partial(_launch, call, card))
+        return own.on(card, interpret=interpret)
 
 
 def _launch(call: KernelCall, card: Card, *operands: jax.Array) -> list[jax.Array]:
@@ -94,7 +96,11 @@ def _launch(call: KernelCall, card: Card, *operands: jax.Array) -> list[jax.Arra
         kept = {result: operands[operand] for operand, result in call.aliases}
         return [kept.get(i, jnp.zeros(x.shape, x.dtype)) for i, x in enumerate(call.out_shapes)]
     launch = Launch(
-        cubin=build.cubin, kernel=build.symbol, parameters=tuple(parameters), **vars(shape)
+        cubin=build.cubin,
+        compiled=build.compiled,
+        kernel=build.symbol,
+        parameters=tuple(parameters),
+        **vars(shape),
     )
     return launch(
         [*operands, *map(jnp.asarray, constants)], call.out_shapes, aliases=dict(call.aliases)

@@ -1,7 +1,4 @@
-"""Runs a test's kernel if the card can. Otherwise it compiles it, checks its arguments, and skips.
-
-So work out what to expect before launching: that code is then exercised without a GPU too.
-"""
+"""Runs a test's kernel on the card if that can, and otherwise in the simulator."""
 
 import sys
 import warnings
@@ -15,29 +12,22 @@ import jax_gpumem as gm
 from jax_gpumem._card import Card
 from tests.library.run.launching import KERNELS, Written
 
-# For each architecture: the cards that run it, and their major compute capabilities.
-CARDS = {
-    "sm_80": ("an Ampere or later GPU", range(8, 100)),
-    "sm_90a": ("a Hopper GPU", [9]),
-    "sm_100a": ("a data-centre Blackwell GPU", [10]),
-}
+# For each architecture, the major compute capabilities that run it.
+MAJORS = {"sm_80": range(8, 100), "sm_90a": [9], "sm_100a": [10]}
+SIMULATED = "sm_80", "sm_90a"
 
 
-def missing_card(arch):
-    name, majors = CARDS[arch]
-    device = jax.devices()[0]
-    card = Card.from_device(device)
-    if card is None or card.compute_capability[0] not in majors:
-        return f"{name}, and the default device is {device.device_kind}"
-    return None
+def has_card_for(arch):
+    card = Card.present()
+    return card is not None and card.compute_capability[0] in MAJORS[arch]
 
 
 @pytest.fixture
 def launch(monkeypatch):
     """Returns the final contents of the `Written` arguments.
 
-    `missing` names anything but a card that the kernel needs and this machine lacks. Other
-    keywords go to `gm.cuda_kernel`.
+    `missing` names anything but a card that the kernel needs and this machine lacks; the kernel is
+    then only compiled. Other keywords go to `gm.cuda_kernel`.
     """
     if sys.platform != "linux":
         pytest.skip("CUDA's tools need Linux")
@@ -65,11 +55,14 @@ def launch(monkeypatch):
             warnings.filterwarnings("error", "NVRTC")
             # The barrier timeout's call does this.
             warnings.filterwarnings("ignore", "(?s)NVRTC.*wgmma.mma_async instructions are serial")
-            if reason := missing or missing_card(arch):
+            if not (has_card_for(arch) or arch in SIMULATED):
+                missing = missing or "such a card"
+            if missing:
                 with gm.options(arch=arch):
                     call.trace(arrays).lower(lowering_platforms=("cuda",))
-                pytest.skip(f"compiled for {arch}, but running needs {reason}")
-            return [np.asarray(result) for result in call(arrays)]
+                pytest.skip(f"compiled for {arch}, but running needs {missing}")
+            with gm.options() if has_card_for(arch) else gm.options(arch=arch, interpret=True):
+                return [np.asarray(result) for result in call(arrays)]
 
     return run
 

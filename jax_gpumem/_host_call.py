@@ -1,0 +1,70 @@
+"""Calls a function of NumPy arrays from a compiled program.
+
+`jax.pure_callback` first turns its operands into JAX arrays. XLA makes those copies on the threads
+that also run callbacks, so the call hangs if it holds the last of them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+_WORD = np.dtype(np.uint32)
+
+_call_p = Primitive("gpumem_host_call")
+_call_p.multiple_results = True
+_call_p.def_abstract_eval(lambda *_, function, results: results)
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *values: Any, function: Any, results: Any) -> Any:
+    return mlir.emit_python_callback(
+        ctx,
+        function,
+        None,
+        values,
+        ctx.avals_in,
+        results,
+        has_side_effect=False,
+        returns_token=False,
+    )[0]
+
+
+mlir.register_lowering(_call_p, _lower, cacheable=False)
+
+
+def call_on_host(
+    function: Callable[..., Sequence[np.ndarray]],
+    results: Sequence[jax.ShapeDtypeStruct],
+    operands: Sequence[jax.Array],
+) -> list[jax.Array]:
+    """For lowering rules. Like any custom call, it runs on every device, on whole arrays."""
+    passed = tuple(map(_as_passed, results))
+
+    def call(*arrays: np.ndarray) -> list[np.ndarray]:
+        outputs = zip(function(*arrays), passed, strict=True)
+        return [x.ravel().view(like.dtype).reshape(like.shape) for x, like in outputs]
+
+    return list(map(_restored, _call_p.bind(*operands, function=call, results=passed), results))
+
+
+def _as_passed(result: jax.ShapeDtypeStruct) -> ShapedArray:
+    """XLA's thread knows nothing of `enable_x64`, and so would narrow a 64-bit result."""
+    if result.dtype == np.complex128:
+        return ShapedArray((*result.shape, 2, 2), _WORD)
+    if result.dtype in (np.float64, np.int64, np.uint64):
+        return ShapedArray((*result.shape, 2), _WORD)
+    return ShapedArray(result.shape, result.dtype)
+
+
+def _restored(passed: jax.Array, result: jax.ShapeDtypeStruct) -> jax.Array:
+    if result.dtype == np.complex128:
+        parts = lax.bitcast_convert_type(passed, np.float64)
+        return lax.complex(parts[..., 0], parts[..., 1])
+    return (
+        passed if passed.dtype == result.dtype else lax.bitcast_convert_type(passed, result.dtype)
+    )
