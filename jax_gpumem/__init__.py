@@ -7,6 +7,7 @@ from jax_gpumem._accelerate.accelerate import accelerate
 from jax_gpumem._autotune.autotune import autotune
 from jax_gpumem._core.checkpoint import checkpoint_policy, dots_saveable
 from jax_gpumem._core.explain import explain
+from jax_gpumem._core.inspection import inspect_kernels
 from jax_gpumem._cuda import launcher as _launcher
 from jax_gpumem._cuda.nvrtc import CompileError
 from jax_gpumem._cuda.resources import include_dir
@@ -53,6 +54,7 @@ __all__ = [
     "gated_matmul",
     "gated_ragged_dot",
     "include_dir",
+    "inspect_kernels",
     "matmul",
     "options",
     "paged_attention",

@@ -38,7 +38,7 @@ def forget_loaded_kernels() -> None:
 def flags_for(arch: str) -> tuple[str, ...]:
     flags: tuple[str, ...] = (f"--gpu-architecture={arch}", "--std=c++20")
     # The simulator reports a fault at the line that the PTX names.
-    if current_options().interpret:
+    if _wants_line_info() or current_options().interpret:
         flags += (LINE_INFO,)
     timeout = os.environ.get("JAX_GPUMEM_BARRIER_TIMEOUT_MS")
     if not timeout:
@@ -48,6 +48,13 @@ def flags_for(arch: str) -> tuple[str, ...]:
             f"JAX_GPUMEM_BARRIER_TIMEOUT_MS must be a positive whole number; got {timeout!r}"
         )
     return (*flags, f"-DGPUMEM_BARRIER_TIMEOUT_MS={int(timeout)}")
+
+
+def _wants_line_info() -> bool:
+    setting = os.environ.get("JAX_GPUMEM_LINE_INFO") or "0"
+    if setting not in ("0", "1"):
+        raise ValueError(f"JAX_GPUMEM_LINE_INFO must be 0 or 1; got {setting!r}")
+    return setting == "1"
 
 
 def cache_key(*inputs: object) -> str:

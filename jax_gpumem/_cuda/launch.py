@@ -12,6 +12,7 @@ from jax_gpumem._card import HOPPER, Card
 from jax_gpumem._cuda import launcher
 from jax_gpumem._cuda.nvrtc import Compiled
 from jax_gpumem._options import current_options
+from jax_gpumem._recorder import Recorder
 
 Dim3 = tuple[int, int, int]
 
@@ -120,6 +121,7 @@ class Launch:
           workspace_bytes: the size of one more buffer, uninitialised, which XLA can reuse after.
           aliases: for an operand's index, the index of the result that shares its memory.
         """
+        LAUNCHES.add(self)
         workspace = [jax.ShapeDtypeStruct((workspace_bytes,), np.uint8)] if workspace_bytes else []
         outputs, aliases = [*results, *workspace], dict(aliases or {})
         if (options := current_options()).interpret:
@@ -129,6 +131,9 @@ class Launch:
             return simulated_launch.stage(self, card, operands, outputs, aliases)[: len(results)]
         call = jax.ffi.ffi_call(launcher.TARGET, outputs, input_output_aliases=aliases)
         return list(call(*operands, **self.attributes()))[: len(results)]
+
+
+LAUNCHES = Recorder[Launch]()
 
 
 def _encode(value: str | bytes | int | tuple[int, ...]) -> Any:

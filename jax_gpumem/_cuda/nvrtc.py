@@ -141,7 +141,7 @@ def preprocess(
         # The status is always a failure, since no code comes out. The log has any real error.
         _, errors = _run(program, [*flags, "--disable-warnings", *passed])
         if not (listing.exists() and includes.exists()):
-            raise CompileError(f"NVRTC could not preprocess {file_name}:\n{errors}")
+            raise CompileError(f"NVRTC could not compile {file_name}:\n{errors}")
         names = (os.fsdecode(line.lstrip()) for line in includes.read_bytes().splitlines())
         files = [name for name in dict.fromkeys(names) if os.path.isabs(name)]
         return Preprocessed(listing.read_bytes(), files, errors)
@@ -171,5 +171,6 @@ def _run(program: Any, flags: Sequence[str]) -> tuple[Any, str]:
 def _read(program: Any, get_size: Any, get: Any) -> bytes:
     (size,) = _checked(*get_size(program))
     data = bytearray(size)
-    _checked(*get(program, data))
+    if size:  # A virtual architecture gives no cubin.
+        _checked(*get(program, data))
     return bytes(data)

@@ -8,7 +8,7 @@ FLAG = "--ptxas-options=--verbose"
 # Other `info` lines, such as the one about serialised wgmma, are warnings in all but name.
 _STATISTIC = re.compile(
     r"^ptxas +(?:info +: (?:\d+ bytes gmem|Compiling entry function|Function properties for|Used \d"
-    r"|Compile time|Overriding (?:global|maximum) )|\. +\d+ bytes stack frame).*\n?",
+    r"|Compile time|Overriding maximum )|\. +\d+ bytes stack frame).*\n?",
     re.M,
 )
 

@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from tests.helpers import run_python
+import jax_gpumem as gm
+from tests.helpers import F32, needs_cuda_tools, run_python, spec
 
 SOURCE = """\
 #include "gpumem/mbarrier.cuh"
@@ -14,6 +15,48 @@ __global__ void stuck(int*) {
   barriers[1].wait(0);
 }
 """
+
+
+PARTS = """
+#include "gpumem/load_ab.cuh"
+#include "gpumem/pipeline.cuh"
+#include "gpumem/turns.cuh"
+using namespace gpumem;
+using Alone = ClusterGrid<1, 1>;
+using Tile = OperandTile<Dtype::BF16, Major::K, 128>;
+using Ring = Pipeline<2, 1, Alone>;
+struct Shared { OperandStage<Tile, Tile> stages[2]; Ring ring; Turns turns; };
+
+__global__ void f(const TensorMap* map, float* out) {
+  Shared& shared = *external_memory<Shared>();
+  Ring::Producer producer(shared.ring);
+  Ring::Consumer consumer(shared.ring);
+  const TmaTileLoader<Operand::A, Tile, Alone, 0> a(*map);
+  const TmaTileLoader<Operand::B, Tile, Alone, 0> b(*map);
+"""
+WAITS = [
+    "producer.acquire()",
+    "producer.drain()",
+    "consumer.acquire()",
+    "Turns::Player(shared.turns, 0).wait()",
+    "load_AB(producer, shared.stages, a, b, WorkTile{}, 0)",
+]
+
+
+@needs_cuda_tools
+@pytest.mark.filterwarnings("ignore:(?s)NVRTC.*wgmma.mma_async instructions are serial")
+@pytest.mark.parametrize(("arch", "waits"), [("sm_90a", WAITS)], ids=["sm_90a"])
+def test_a_wait_within_the_library_is_reported_at_its_caller(launch_of, monkeypatch, arch, waits):
+    monkeypatch.setenv("JAX_GPUMEM_BARRIER_TIMEOUT_MS", "50")
+    lines = dict(enumerate(waits, 77001))
+    calls = "".join(f'#line {line} "mine.cu"\n{wait};\n' for line, wait in lines.items())
+    shape = {"out_shape": spec(1, dtype=F32), "grid": 1, "block": 128}
+    kernel = gm.cuda_kernel(f"{PARTS}{calls}}}", shared_bytes="sizeof(Shared)", **shape)
+    compiled = launch_of(kernel, spec(32, dtype=F32), arch=arch).compiled
+    assert re.findall(rb"\w+\.cuh?\0", compiled.cubin) == [b"mine.cu\0"]
+    assert [
+        wait for line, wait in lines.items() if not re.search(rf"\b{line}\b", compiled.ptx)
+    ] == []
 
 
 @pytest.mark.gpu

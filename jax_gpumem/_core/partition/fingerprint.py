@@ -14,7 +14,7 @@ from jax_gpumem._core.partition.call import ShardedCall
 from jax_gpumem._cuda import nvrtc, resources
 from jax_gpumem._errors import MissingComponent
 
-_VARIABLES = "JAX_GPUMEM_BARRIER_TIMEOUT_MS", "NVIDIA_TF32_OVERRIDE"
+_VARIABLES = "JAX_GPUMEM_BARRIER_TIMEOUT_MS", "JAX_GPUMEM_LINE_INFO", "NVIDIA_TF32_OVERRIDE"
 
 
 def fingerprint(site: Site, call: ShardedCall, mesh: Mesh) -> str:

@@ -46,29 +46,32 @@ class Scalar:
         return cls(name, value, repr(value))
 
 
-def bind(
+def in_parameter_order(
     kernel: str,
     types: Sequence[ParameterType],
     arguments: Sequence[Buffer | Scalar],
     results: Sequence[Buffer],
-) -> tuple[list[Parameter], list[np.ndarray]]:
-    """The launch's parameters, and the operands to add for scalars that are taken by pointer.
-
-    Results go to the last parameters that can hold an array, and arguments to the rest, in order.
-    """
-    declaration = f"{kernel}({', '.join(map(str, types))})"
+) -> list[Buffer | Scalar]:
+    """Results go to the last parameters that can hold an array, and arguments to the rest."""
     holders = [i for i, type_ in enumerate(types) if type_.is_pointer or type_.is_tensor_map]
     if len(arguments) + len(results) != len(types) or len(holders) < len(results):
         raise TypeError(
-            f"{declaration} has {len(types)} parameters, {len(holders)} of them pointers or tensor"
-            f" maps, but the call has {len(arguments)} arguments and {len(results)} results that"
-            " are not aliases"
+            f"{_declaration(kernel, types)} has {len(types)} parameters, {len(holders)} of them"
+            f" pointers or tensor maps, but the call has {len(arguments)} arguments and"
+            f" {len(results)} results that are not aliases"
         )
     result_at = dict(zip(holders[len(holders) - len(results) :], results, strict=True))
     remaining = iter(arguments)
-    values = [result_at.get(i) or next(remaining) for i in range(len(types))]
+    return [result_at.get(i) or next(remaining) for i in range(len(types))]
 
-    arrays = sum(isinstance(argument, Buffer) for argument in arguments)
+
+def bind(
+    kernel: str, types: Sequence[ParameterType], values: Sequence[Buffer | Scalar], arrays: int
+) -> tuple[list[Parameter], list[np.ndarray]]:
+    """The launch's parameters, and the operands to add for scalars that are taken by pointer.
+
+    `values` are in the parameters' order, and `arrays` is the number of operands so far.
+    """
     added = sum(isinstance(v, Scalar) and t.is_pointer for v, t in zip(values, types, strict=True))
     parameters: list[Parameter] = []
     constants: list[np.ndarray] = []
@@ -84,7 +87,8 @@ def bind(
                 parameters.append(Bytes(_scalar_bytes(value, type_)))
         except _Mismatch as mismatch:
             raise TypeError(
-                f"{value.name} goes to parameter {i} of {declaration}, but {mismatch}"
+                f"{value.name} goes to parameter {i} of {_declaration(kernel, types)},"
+                f" but {mismatch}"
             ) from None
     return parameters, constants
 
@@ -101,6 +105,10 @@ def check_grid_constants(
                 f"parameter {i} of {kernel} is a tensor map, so it must be declared"
                 " `const __grid_constant__`"
             )
+
+
+def _declaration(kernel: str, types: Sequence[ParameterType]) -> str:
+    return f"{kernel}({', '.join(map(str, types))})"
 
 
 class _Mismatch(Exception):

@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_gpumem._core.poison import is_poisoning, poison
 from jax_gpumem._core.request import Request
 from jax_gpumem._ops.user_kernel import files, program, revision, tensor_map
 from jax_gpumem._ops.user_kernel.binding import Buffer, Scalar
+from jax_gpumem._ops.user_kernel.compiler_options import checked_options
 from jax_gpumem._ops.user_kernel.files import Source
 from jax_gpumem._ops.user_kernel.launch_shape import LaunchShape
 from jax_gpumem._ops.user_kernel.primitive import KernelCall, kernel_p
@@ -28,6 +30,7 @@ def cuda_kernel(
     constants: Mapping[str, Any] | None = None,
     aliases: Mapping[int, int] | None = None,
     include_dirs: Sequence[str | os.PathLike[str]] = (),
+    compiler_options: Sequence[str] = (),
 ) -> Callable[..., Any]:
     """Turns a CUDA kernel into a function of JAX arrays. It is compiled when JAX lowers it.
 
@@ -50,6 +53,8 @@ def cuda_kernel(
       aliases: for an argument's position, the index of the result that it becomes. The kernel
         updates that argument, and the result has no parameter of its own.
       include_dirs: where to look for headers, after the source file's own folder.
+      compiler_options: more options for NVRTC, such as `"--use_fast_math"`, `"-DNAME=1"`,
+        `"--maxrregcount=64"` or `"--generate-line-info"`.
 
     Returns:
       A function that returns arrays in the structure of `out_shape`.
@@ -60,10 +65,13 @@ def cuda_kernel(
     if isinstance(shared_bytes, str) and not shared_bytes.strip():
         raise ValueError('shared_bytes is empty; it must be a number, or C++ like "sizeof(Shared)"')
     expression = shared_bytes if isinstance(shared_bytes, str) else "0"
+    options = checked_options(compiler_options)
 
     def current_revision() -> revision.Revision:
         code = given if isinstance(given, Source) else Source.read(given)
-        return revision.current(program.UserProgram(code, folders, name, definitions, expression))
+        return revision.current(
+            program.UserProgram(code, folders, name, definitions, expression, options)
+        )
 
     shape = LaunchShape.of(
         grid, block, cluster, 0 if isinstance(shared_bytes, str) else shared_bytes
@@ -85,6 +93,9 @@ def cuda_kernel(
         operands: list[jax.Array] = []
         arguments = tuple(_argument(f"argument {i}", x, operands) for i, x in enumerate(args))
         pairs = tuple(_alias(i, j, arguments, operands, out_shapes[j]) for i, j in aliased.items())
+        if is_poisoning():
+            pairs += tuple((len(operands) + i, x.index) for i, x in enumerate(results))
+            operands += (poison(out_shapes[x.index]) for x in results)
         call = KernelCall(current_revision(), shape, arguments, results, out_shapes, pairs)
         request = Request.of(f"cuda_kernel {call.revision.label}", "cuda")
         return jax.tree.unflatten(structure, kernel_p.bind(*operands, call=call, request=request))

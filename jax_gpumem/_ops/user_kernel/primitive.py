@@ -18,7 +18,7 @@ from jax_gpumem._core.looped_vmap import batch_in_a_loop
 from jax_gpumem._core.op import Op, Site
 from jax_gpumem._cuda.launch import Launch
 from jax_gpumem._errors import Obstacle, UnsupportedError
-from jax_gpumem._ops.user_kernel import binding, signature
+from jax_gpumem._ops.user_kernel import binding, preflight, signature
 from jax_gpumem._ops.user_kernel.launch_shape import LaunchShape
 from jax_gpumem._ops.user_kernel.revision import Revision
 
@@ -87,18 +87,21 @@ class _UserKernel(Op):
 
 def _launch(call: KernelCall, card: Card, *operands: jax.Array) -> list[jax.Array]:
     build = call.revision.build(card.arch)
-    types, shared_bytes = signature.read(build.cubin)
+    types, shared_bytes = signature.read(build.compiled.cubin)
     shape = dataclasses.replace(call.shape, shared_bytes=shared_bytes or call.shape.shared_bytes)
     shape.check_for(card)
     binding.check_grid_constants(build.name, types, build.grid_constants)
-    parameters, constants = binding.bind(build.name, types, call.arguments, call.results)
+    values = binding.in_parameter_order(build.name, types, call.arguments, call.results)
+    parameters, constants = binding.bind(build.name, types, values, len(operands))
+    preflight.check_arrays(build, types, values, dict(call.aliases))
     if 0 in call.shape.grid:
         kept = {result: operands[operand] for operand, result in call.aliases}
         return [kept.get(i, jnp.zeros(x.shape, x.dtype)) for i, x in enumerate(call.out_shapes)]
+    preflight.check_shared_memory(build, shape.shared_bytes)
     launch = Launch(
-        cubin=build.cubin,
+        cubin=build.compiled.cubin,
         compiled=build.compiled,
-        kernel=build.symbol,
+        kernel=build.compiled.symbol,
         parameters=tuple(parameters),
         **vars(shape),
     )

@@ -34,6 +34,8 @@ class UserProgram:
     constants: tuple[Constant, ...]
     shared_bytes: str
     """A C++ expression. A plain number stays out, so that it can change with no compilation."""
+    options: tuple[str, ...] = ()
+    """The user's options for NVRTC."""
 
     def text(self, entry: str, tested: Collection[str]) -> str:
         definitions = (

@@ -7,11 +7,12 @@ architecture. So the key is a `Revision`, which is replaced once a header that i
 import functools
 import time
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jax_gpumem._cuda import compiler
 from jax_gpumem._cuda.nvrtc import Compiled
-from jax_gpumem._ops.user_kernel import translation_unit
+from jax_gpumem._ops.user_kernel import map_uses, translation_unit
 from jax_gpumem._ops.user_kernel.outline import Outline
 from jax_gpumem._ops.user_kernel.program import UserProgram, plain_name
 from jax_gpumem._ops.user_kernel.translation_unit import TranslationUnit
@@ -22,16 +23,10 @@ class Build(NamedTuple):
     name: str
     source: str
     compiled: Compiled
+    marked_ptx: str
+    """PTX in which the library's loaders and stores say what they need of their tensor maps."""
     grid_constants: tuple[bool, ...]
     watch: Watch
-
-    @property
-    def cubin(self) -> bytes:
-        return self.compiled.cubin
-
-    @property
-    def symbol(self) -> str:
-        return self.compiled.symbol
 
 
 class Revision:
@@ -44,11 +39,11 @@ class Revision:
         """Names the kernel in messages."""
 
     def build(self, arch: str) -> Build:
-        flags = compiler.flags_for(arch)
+        flags = (*compiler.flags_for(arch), *self._program.options)
         if flags not in self._builds:
             self._builds[flags] = _build(self._program, flags)
         build = self._builds[flags]
-        compiler.dump(build.name, build.source, build.cubin)
+        compiler.dump(build.name, build.source, build.compiled.cubin)
         return build
 
     def is_current(self) -> bool:
@@ -85,19 +80,38 @@ def _build(program: UserProgram, flags: tuple[str, ...]) -> Build:
     now = time.time_ns()
     with translation_unit.read(program, flags) as unit:
         entry = program.entry or unit.outline.only_kernel()
-        compiled = _load_or_compile(unit, entry, flags)
+        compiled = _cached(unit, (entry, flags), lambda: unit.compile(entry))
+        marked = compiled
+        has_markers = any(file.endswith(map_uses.HEADER) for file in unit.files)
+        if has_markers and map_uses.TMA_OPCODE.search(compiled.ptx):
+            # The markers are only comments, but they still move ptxas to other machine code.
+            with_markers = functools.partial(unit.compile_to_ptx, entry, map_uses.FLAG)
+            marked = _cached(unit, (entry, flags, map_uses.FLAG), with_markers)
+    _warn_of(compiled, entry)
     name = plain_name(entry)
-    grid_constants = unit.outline.grid_constants(name)
-    return Build(name, unit.text(entry), compiled, grid_constants, Watch(unit, flags, now))
+    grid_constants, watch = unit.outline.grid_constants(name), Watch(unit, flags, now)
+    return Build(name, unit.text(entry), compiled, marked.ptx, grid_constants, watch)
 
 
-def _load_or_compile(unit: TranslationUnit, entry: str, flags: tuple[str, ...]) -> Compiled:
-    key = compiler.cache_key(entry, flags, unit.digest)
+def _cached(unit: TranslationUnit, inputs: object, compile_: Callable[[], Compiled]) -> Compiled:
+    key = compiler.cache_key(inputs, unit.digest)
     if stored := compiler.load(key):
         return stored
-    compiled = unit.compile(entry)
-    if compiled.log:
-        warnings.warn(f"NVRTC, compiling {entry}:\n{compiled.log}", stacklevel=1)
+    compiled = compile_()
     if unit.is_unchanged():  # A header that was saved meanwhile would not match the key.
         compiler.store(key, compiled)
     return compiled
+
+
+def _warn_of(compiled: Compiled, entry: str) -> None:
+    if compiled.log:
+        warnings.warn(f"NVRTC, compiling {entry}:\n{compiled.log}", stacklevel=1)
+    usage = compiled.usage[compiled.symbol]
+    if usage.spill_store_bytes:
+        warnings.warn(
+            f"{entry} spills to local memory, which is slow. With {usage.registers} registers for"
+            f" each thread, its code stores {usage.spill_store_bytes} bytes there and loads"
+            f" {usage.spill_load_bytes}. Keep fewer values at once, or allow more registers through"
+            " __launch_bounds__ or --maxrregcount.",
+            stacklevel=1,
+        )

@@ -162,11 +162,8 @@ def completed(recipe: Recipe, name: str, shape: tuple[int, ...], dtype: np.dtype
     require(not recipe.nan_fill or dtype.name in _FLOATS, f'fill="nan" needs one of {_FLOATS}')
     require(not recipe.round_to_tf32 or dtype == np.float32, "round_to_tf32 needs float32")
 
-    if isinstance(recipe, TiledTensorMap):
-        steps = recipe.steps or (1,) * rank
-        tile = [math.ceil(side / step) for side, step in zip(recipe.box, steps, strict=True)]
-    else:
-        tile = [recipe.channels, recipe.pixels]
+    tile = tile_of(recipe)
+    if isinstance(recipe, Im2colTensorMap):
         sides = zip(shape[-2:0:-1], recipe.lower_corner, recipe.upper_corner, strict=True)
         require(
             all(side + upper > lower for side, lower, upper in sides),
@@ -187,6 +184,14 @@ def completed(recipe: Recipe, name: str, shape: tuple[int, ...], dtype: np.dtype
     )
     typed = dtype.name in _FLOATS + _SIGNED
     return dataclasses.replace(recipe, element_type=dtype.name if typed else None)
+
+
+def tile_of(recipe: Recipe) -> list[int]:
+    """The sides of what one copy puts in shared memory, innermost first."""
+    if isinstance(recipe, Im2colTensorMap):
+        return [recipe.channels, recipe.pixels]
+    steps = recipe.steps or (1,) * len(recipe.box)
+    return [math.ceil(side / step) for side, step in zip(recipe.box, steps, strict=True)]
 
 
 def _per_axis(name: str, sizes: Sizes, rank: int, high: int) -> tuple[int, ...]:

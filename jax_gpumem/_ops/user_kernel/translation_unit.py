@@ -48,6 +48,14 @@ class TranslationUnit:
     def compile(self, entry: str) -> nvrtc.Compiled:
         return nvrtc.compile_cubin(self.text(entry), *self._arguments(), entry)
 
+    def compile_to_ptx(self, entry: str, option: str) -> nvrtc.Compiled:
+        """Compiles with one more option, and stops before ptxas."""
+        file, flags, headers = self._arguments()
+        virtual = [
+            x.replace("--gpu-architecture=sm_", "--gpu-architecture=compute_") for x in flags
+        ]
+        return nvrtc.compile_cubin(self.text(entry), file, [*virtual, option], headers, entry)
+
     def is_unchanged(self) -> bool:
         return self._digest_of(self._preprocess()) == self.digest
 
