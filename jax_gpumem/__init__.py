@@ -5,6 +5,8 @@ import typing as _typing
 
 from jax_gpumem._accelerate.accelerate import accelerate
 from jax_gpumem._autotune.autotune import autotune
+from jax_gpumem._autotune.measure import measure
+from jax_gpumem._autotune.tunable import tunable
 from jax_gpumem._core.checkpoint import checkpoint_policy, dots_saveable
 from jax_gpumem._core.explain import explain
 from jax_gpumem._core.inspection import inspect_kernels
@@ -56,6 +58,7 @@ __all__ = [
     "include_dir",
     "inspect_kernels",
     "matmul",
+    "measure",
     "options",
     "paged_attention",
     "pallas",
@@ -69,6 +72,7 @@ __all__ = [
     "summed_ragged_dot",
     "take",
     "transpose",
+    "tunable",
 ]
 
 EXPORT_DISABLED_CHECKS = _launcher.EXPORT_DISABLED_CHECKS

@@ -100,6 +100,7 @@ def test_the_expert_layer_and_its_gradients_equal_a_dense_one_s():
         ("docs/convolution.md", "weight gradient"),
         ("docs/fp8.md", "quantize"),
         ("docs/fused.md", "gated_matmul"),
+        ("docs/inspecting.md", "registers"),
         ("docs/pallas.md", ""),
         ("docs/ragged.md", "ragged_dot"),
         ("docs/sharding.md", "one device's"),

@@ -1,4 +1,4 @@
-"""Finds the products of a function, and the fastest way to run each."""
+"""Finds the products and tunable kernels of a function, and the fastest way to run each."""
 
 import dataclasses
 import functools
@@ -10,6 +10,7 @@ import jax
 
 from jax_gpumem import _version
 from jax_gpumem._autotune.trial import XLA, Trial, TuningCandidate
+from jax_gpumem._autotune.tunable import CALLS, Call, card_to_tune_on
 from jax_gpumem._card import Card
 from jax_gpumem._core import choice
 from jax_gpumem._core.explain import Explanation, explain, survey
@@ -41,7 +42,8 @@ def autotune(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
 
     `fn` itself is never run, and arguments may be `jax.ShapeDtypeStruct`s. Each product is timed
     alone, on random data, with XLA as one of the candidates. A candidate must first get every
-    element of an exact product right. Progress goes to standard error.
+    element of an exact product right. Each call of a `tunable` function is tuned too, on random
+    floats. Progress goes to standard error.
 
     From then on, ops without a `config` use the winners, in this process and in any other that
     finds the card's file in `JAX_GPUMEM_TUNING_DIR`. A product that this release has tuned already
@@ -52,7 +54,9 @@ def autotune(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """
     if Card.present() is not None:
         tunings.make_chosen_folder()
-    found = jobs_of(fn, *args, **kwargs)
+    with CALLS.recording() as calls:
+        products = jobs_of(fn, *args, **kwargs)
+    found = [*products, *{call.key: call for call in calls}.values()]
     measured = False
     try:
         for number, job in enumerate(found, 1):
@@ -61,6 +65,9 @@ def autotune(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
                 report(job, lasting=True)
                 continue
             report(job.key, lasting=True)
+            if isinstance(job, Call):
+                measured |= _tune_call(job, report)
+                continue
             tuning = tunings.find(job.card, job.key, job.implementation)
             if tuning is None or tuning.release != _version.__version__:
                 # The trial's arrays and programs belong to one device, whatever the caller's mesh.
@@ -103,6 +110,20 @@ def _job(site: Site, search: Callable[[Implementation, Card], SearchSpace]) -> J
     if implementation == "cuda":
         choice.require_components()
     return Job(implementation, space.key, space, card)
+
+
+def _tune_call(call: Call, report: Callable[..., None]) -> bool:
+    """Returns whether it stored a new tuning."""
+    try:
+        card = card_to_tune_on()
+        tuning = tunings.find_kernel(card, call.key)
+        if is_new := tuning is None or tuning.release != _version.__version__:
+            call.tune(card)
+    except Obstacle as obstacle:
+        report(f"it is not tuned: {obstacle}", lasting=True)
+        return False
+    report(str(tunings.find_kernel(card, call.key)), lasting=True)
+    return is_new
 
 
 def _measure(job: Job, report: Callable[[str], None]) -> Tuning:

@@ -4,8 +4,6 @@ import concurrent.futures
 import dataclasses
 import functools
 import itertools
-import os
-import statistics
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,13 +12,10 @@ import jax
 import jax.numpy as jnp
 
 from jax_gpumem import _timing
+from jax_gpumem._autotune import compiling, measure
 from jax_gpumem._core.request import Config
 from jax_gpumem._core.search_space import SearchSpace
-from jax_gpumem._options import Implementation, current_options, replace_options
-
-# Each set of inputs adds a call to every candidate's program, and so slows its compilation.
-_MAX_INPUT_SETS = 64
-_MAX_COMPILING_THREADS = 16
+from jax_gpumem._options import Implementation
 
 Operands = tuple[jax.Array, ...]
 
@@ -44,53 +39,30 @@ class Trial:
         *read, written = (x.size * x.dtype.itemsize for x in (*space.operands, space.result))
         count = _timing.input_sets(space.flops, sum(read), written)
         draw = jax.jit(functools.partial(self._operands, _timing.normal))
-        self._inputs = [draw(next(self._seeds)) for _ in range(min(count, _MAX_INPUT_SETS))]
+        self._inputs = [draw(next(self._seeds)) for _ in range(min(count, measure.MAX_INPUT_SETS))]
 
     def admit(self, candidates: Iterable[TuningCandidate]) -> list[TuningCandidate]:
         """Returns the candidates that compile and give the right values, and warns of the rest."""
         candidates = list(dict.fromkeys(candidates))
         new = [x for x in candidates if x not in self._tried]
         self._tried.update(new)
-        options = current_options()
-
-        def compile_(candidate: TuningCandidate) -> jax.stages.Compiled:
-            with replace_options(options):
-                return self._compile(candidate)
-
-        # NVRTC and XLA both release the interpreter's lock.
-        pool = concurrent.futures.ThreadPoolExecutor(
-            min(os.cpu_count() or 1, _MAX_COMPILING_THREADS)
-        )
-        try:
-            futures = {x: pool.submit(compile_, x) for x in new}
-            for done, (candidate, future) in enumerate(futures.items()):
+        with compiling.in_parallel(self._compile, new) as futures:
+            for done, (candidate, future) in enumerate(zip(new, futures, strict=True)):
                 self._report(f"compiling and checking {done + 1} of {len(new)}")
                 self._check(candidate, future)
-        finally:
-            pool.shutdown(cancel_futures=True)
         return [x for x in candidates if x in self._programs]
 
     def microseconds(
         self, candidates: Sequence[TuningCandidate], rounds: int, pace: _timing.Pace
     ) -> dict[TuningCandidate, float]:
         self._report(f"timing {len(candidates)} candidates")
-        runs = {
-            x: _timing.repeated(functools.partial(self._programs[x], self._inputs))
-            for x in candidates
-        }
-        windows = _timing.time_in_turns(runs, rounds, pace)
-        return {x: statistics.fmean(windows[x]) / len(self._inputs) * 1e6 for x in candidates}
+        programs = {x: self._programs[x] for x in candidates}
+        return measure.microseconds(programs, self._inputs, rounds, pace)
 
     def _compile(self, candidate: TuningCandidate) -> jax.stages.Compiled:
         """One program is both checked and timed, which halves the compiling."""
-        # The op is jitted so that it is lowered once for all the sets.
-        op = jax.jit(functools.partial(self._space.run, candidate.implementation, candidate.config))
-
-        def on_every_set(inputs: list[Operands]) -> tuple[jax.Array, jax.Array]:
-            results = [op(*operands) for operands in inputs]
-            return results[0], _timing.keep_alive(results[1:])
-
-        return jax.jit(on_every_set).lower(self._inputs).compile()
+        op = functools.partial(self._space.run, candidate.implementation, candidate.config)
+        return measure.on_every_set(op, self._inputs)
 
     def _check(
         self, candidate: TuningCandidate, future: concurrent.futures.Future[jax.stages.Compiled]

@@ -52,15 +52,40 @@ class Tuning:
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class KernelTuning:
+    """The fastest config of a user's `tunable` function, for one kind of call."""
+
+    config: str
+    microseconds: float
+    release: str
+
+    def __str__(self) -> str:
+        return f"autotune measured {self.microseconds:.1f} us, with {self.config}"
+
+
 # The keys are a product's key and an implementation.
 Tunings = dict[tuple[str, str], Tuning]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Records:
+    products: Tunings = dataclasses.field(default_factory=dict)
+    kernels: dict[str, KernelTuning] = dataclasses.field(default_factory=dict)
+
+    def add_to(self, document: dict[str, Any]) -> None:
+        for (name, used), tuning in self.products.items():
+            document["products"].setdefault(name, {})[used] = dataclasses.asdict(tuning)
+        # A release that does not know this section keeps it, so it needs no new version.
+        for name, kernel in self.kernels.items():
+            document.setdefault("kernels", {})[name] = dataclasses.asdict(kernel)
 
 
 class _Unusable(Exception):
     """Its text completes "The tuning file ..."."""
 
 
-_unsaved: dict[Path, Tunings] = {}
+_unsaved: dict[Path, _Records] = {}
 # A file lock need not keep out the other threads of a process, and on NFS does not.
 _writing = threading.Lock()
 
@@ -85,25 +110,41 @@ def make_chosen_folder() -> None:
 
 
 def find(card: Card, product: str, implementation: str) -> Tuning | None:
-    if (path := path_for(card)) is None:
-        return None
     key = product, implementation
-    return _unsaved.get(path, {}).get(key) or _load(path, card, _fingerprint(path)).get(key)
+    return next((x.products[key] for x in _records(card) if key in x.products), None)
+
+
+def find_kernel(card: Card, call: str) -> KernelTuning | None:
+    return next((x.kernels[call] for x in _records(card) if call in x.kernels), None)
 
 
 def every(card: Card) -> Tunings:
-    if (path := path_for(card)) is None:
-        return {}
-    return _load(path, card, _fingerprint(path)) | _unsaved.get(path, {})
+    return dict(collections.ChainMap(*(x.products for x in _records(card))))
 
 
 def store(card: Card, product: str, implementation: str, tuning: Tuning) -> None:
-    """Adds to the card's file. If it cannot, it warns, and this process alone has the tuning."""
+    _store(card, _Records(products={(product, implementation): tuning}))
+
+
+def store_kernel(card: Card, call: str, tuning: KernelTuning) -> None:
+    _store(card, _Records(kernels={call: tuning}))
+
+
+def _records(card: Card) -> Iterator[_Records]:
+    """First those that only this process has, and then those in the card's file."""
+    if path := path_for(card):
+        yield _unsaved.get(path, _Records())
+        yield _load(path, card, _fingerprint(path))
+
+
+def _store(card: Card, new: _Records) -> None:
+    """Adds to the card's file. If it cannot, it warns, and this process alone has the records."""
     path = path_for(card)
     assert path is not None
     with _writing:
-        unsaved = _unsaved.setdefault(path, {})
-        unsaved[product, implementation] = tuning
+        unsaved = _unsaved.setdefault(path, _Records())
+        unsaved.products.update(new.products)
+        unsaved.kernels.update(new.kernels)
         try:
             # A link is followed, so that it is the shared file that is locked and replaced.
             with _locked(real := Path(os.path.realpath(path))):
@@ -111,15 +152,14 @@ def store(card: Card, product: str, implementation: str, tuning: Tuning) -> None
                 if document is None:
                     document = {"version": VERSION, "card": card.name, "products": {}}
                 _parse(document, path, card)
-                for (name, used), record in unsaved.items():
-                    document["products"].setdefault(name, {})[used] = dataclasses.asdict(record)
+                unsaved.add_to(document)
                 _replace(real, json.dumps(document, indent=2, ensure_ascii=False) + "\n")
         except (_Unusable, OSError) as fault:
             cause = fault if isinstance(fault, _Unusable) else f"cannot be written ({fault})"
             warnings.warn(
                 f"The tuning file {path} {cause}. It is left as it is, and only this process will"
                 " use the new measurements. JAX_GPUMEM_TUNING_DIR can name another folder.",
-                stacklevel=2,
+                stacklevel=3,
             )
         else:
             del _unsaved[path]
@@ -143,18 +183,18 @@ def _fingerprint(path: Path) -> object:
 
 
 @functools.lru_cache(maxsize=16)
-def _load(path: Path, card: Card, _fingerprint: object) -> Tunings:
+def _load(path: Path, card: Card, _fingerprint: object) -> _Records:
     """Reads a file, and warns of its faults, once for each `_fingerprint` that it has."""
     try:
         if (document := _read(path)) is None:
             _warn_of_a_wrong_folder()
-            return {}
-        tunings = _parse(document, path, card)
+            return _Records()
+        records = _parse(document, path, card)
     except _Unusable as fault:
         warnings.warn(
             f"The tuning file {path} {fault}. It is ignored, and left as it is.", stacklevel=2
         )
-        return {}
+        return _Records()
     if misspelt := [key for key in document["products"] if not _can_name_a_product(key)]:
         warnings.warn(
             f"The tuning file {path} has keys that no product can match:"
@@ -162,7 +202,7 @@ def _load(path: Path, card: Card, _fingerprint: object) -> Tunings:
             " 'ab,bc->ac bfloat16[16,64] bfloat16[64,8] -> float32 in bfloat16'.",
             stacklevel=2,
         )
-    return tunings
+    return records
 
 
 def _warn_of_a_wrong_folder() -> None:
@@ -210,7 +250,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _parse(document: dict[str, Any], path: Path, card: Card) -> Tunings:
+def _parse(document: dict[str, Any], path: Path, card: Card) -> _Records:
     version, name, products = (document.get(key) for key in ("version", "card", "products"))
     if type(version) is not int or version < 1:
         raise _Unusable(f'is damaged: "version" is {version!r}')
@@ -223,14 +263,20 @@ def _parse(document: dict[str, Any], path: Path, card: Card) -> Tunings:
         raise _Unusable(f"is for another card, {name!r}")
     if not isinstance(products, dict):
         raise _Unusable('is damaged: "products" is not an object')
-    tunings = {}
-    for product, records in products.items():
-        try:
+    if not isinstance(kernels := document.get("kernels", {}), dict):
+        raise _Unusable('is damaged: "kernels" is not an object')
+    parsed = _Records()
+    try:
+        for key, records in products.items():
             for implementation, record in _object(records).items():
-                tunings[product, implementation] = _tuning(_object(record), implementation, card)
-        except (TypeError, ValueError, Obstacle) as error:
-            raise _Unusable(f'is damaged at "{product}": {error}') from None
-    return tunings
+                parsed.products[key, implementation] = _tuning(
+                    _object(record), implementation, card
+                )
+        for key, record in kernels.items():
+            parsed.kernels[key] = _kernel_tuning(_object(record))
+    except (TypeError, ValueError, Obstacle) as error:
+        raise _Unusable(f'is damaged at "{key}": {error}') from None
+    return parsed
 
 
 def _object(value: Any) -> dict[str, Any]:
@@ -239,13 +285,20 @@ def _object(value: Any) -> dict[str, Any]:
     return value
 
 
-def _tuning(record: dict[str, Any], implementation: str, card: Card) -> Tuning:
-    def time(name: str) -> float:
-        value: Any = record.get(name)
-        if type(value) not in (int, float) or not 0 < value <= sys.float_info.max:
-            raise ValueError(f'"{name}" must be a positive number; got {value!r}')
-        return float(value)
+def _time(record: dict[str, Any], name: str) -> float:
+    value: Any = record.get(name)
+    if type(value) not in (int, float) or not 0 < value <= sys.float_info.max:
+        raise ValueError(f'"{name}" must be a positive number; got {value!r}')
+    return float(value)
 
+
+def _kernel_tuning(record: dict[str, Any]) -> KernelTuning:
+    if not isinstance(config := record.get("config"), str):
+        raise TypeError(f'"config" must be text, such as "threads=128"; got {config!r}')
+    return KernelTuning(config, _time(record, "microseconds"), str(record.get("release")))
+
+
+def _tuning(record: dict[str, Any], implementation: str, card: Card) -> Tuning:
     if implementation not in ("cuda", "pallas"):
         raise ValueError(f'an implementation is "cuda" or "pallas"; got {implementation!r}')
     for name in "config", "microseconds":
@@ -256,13 +309,13 @@ def _tuning(record: dict[str, Any], implementation: str, card: Card) -> Tuning:
             raise ValueError(f'"{field.name}" belongs inside "config"')
     release = str(record.get("release"))
     if record["config"] is None and record["microseconds"] is None:
-        return Tuning(None, None, time("xla_microseconds"), release)
+        return Tuning(None, None, _time(record, "xla_microseconds"), release)
     config = GemmConfig(**_object(record["config"]))
     config_rules.check(config, card)
     config_rules.check_for_card(config, card)
     if implementation == "pallas":
         config_rules.check_for_pallas(config)
-    return Tuning(config, time("microseconds"), time("xla_microseconds"), release)
+    return Tuning(config, _time(record, "microseconds"), _time(record, "xla_microseconds"), release)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_gpumem as gm
 from jax_gpumem import _timing, _version
-from jax_gpumem._autotune import trial
+from jax_gpumem._autotune import measure
 from jax_gpumem._card import HOPPER, Card
 from jax_gpumem._gemm import candidates
 from jax_gpumem._gemm.cuda.kernel import Gemm
@@ -51,7 +51,7 @@ def clock(monkeypatch):
         return {x: [bench.microseconds(x.config) * 1e-6 * 2] * rounds for x in runs}
 
     monkeypatch.setattr(_timing, "time_in_turns", time_in_turns)
-    monkeypatch.setattr(trial, "_MAX_INPUT_SETS", 2)
+    monkeypatch.setattr(measure, "MAX_INPUT_SETS", 2)
     shortlist = candidates.shortlist
     # The ends of the list hold different kinds of kernel.
     monkeypatch.setattr(candidates, "shortlist", lambda *args: ends(shortlist(*args)))
