@@ -61,6 +61,7 @@ lint: | $(ENVIRONMENT)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as main; main()' --no-cache
+	$(PYTHON) tools/write_signatures.py --check
 	$(PYTHON) tools/lint_native.py
 
 bench: | $(ENVIRONMENT)
