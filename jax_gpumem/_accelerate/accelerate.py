@@ -5,14 +5,17 @@ from typing import Any
 import jax
 from jax import lax
 
+from jax_gpumem._accelerate.differentiation import trace_with_stage
+from jax_gpumem._accelerate.early import EarlyRewriter
 from jax_gpumem._accelerate.nnx_state import call_with_state
 from jax_gpumem._accelerate.rewriting import Rewriter
+from jax_gpumem._accelerate.tracing import Thunk, call_traced
 from jax_gpumem._core import checks, jax_private
 from jax_gpumem._options import current_options
 
 
 def accelerate[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
-    """`fn`, with its products and row scatter-adds moved to our ops wherever they should gain.
+    """`fn`, with its attention, products and row scatter-adds moved to our ops where they gain.
 
     The elementwise work after a product joins its kernel, and the two products of a gate become
     one. That reaches into `jit`, `scan`, `while_loop`, `cond`, `checkpoint`, `shard_map` and custom
@@ -32,9 +35,14 @@ def accelerate[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
         # JAX then looks for the op at fault, one by one, and must find the caller's own.
         if checks.is_debugging_values() and not _is_staged():
             return fn(*args, **kwargs)
-        return call_with_state(Rewriter(current_options()).call, fn, args, kwargs)
+        return call_with_state(functools.partial(call_traced, _run_rewritten), fn, args, kwargs)
 
     return accelerated
+
+
+def _run_rewritten(thunk: Thunk) -> list[Any]:
+    early, late = EarlyRewriter(current_options()), Rewriter(current_options())
+    return late.run(early.rewritten(trace_with_stage(early, thunk)), ())
 
 
 def _is_staged() -> bool:

@@ -1,14 +1,24 @@
 """Replaces JAX's own ops by ours, wherever a family's pattern matches."""
 
 import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from jax_gpumem._accelerate.shared_operands import products_tied_to_xla
-from jax_gpumem._core.graph import Program, Step
+from jax_gpumem._core.graph import Program, Step, Value
 from jax_gpumem._core.request import Request
 from jax_gpumem._errors import Obstacle, UnsupportedError
-from jax_gpumem._rewriting.candidate import Candidate
+from jax_gpumem._rewriting.candidate import Candidate, has_remark, views_after
 from jax_gpumem._rewriting.kinds import Storage
-from jax_gpumem._rewriting.rewrite import Rewrite, every_rewrite
+from jax_gpumem._rewriting.rewrite import EarlyRewrite, Rewrite, every_early_rewrite, every_rewrite
+
+_LEFT_ALONE = "accelerate left it alone, because {}"
+
+
+class EarlyMatch(NamedTuple):
+    rewrite: EarlyRewrite
+    step: Step
+    wanted: list[Value]
 
 
 def replace_ops(program: Program, storage: Storage) -> None:
@@ -18,11 +28,40 @@ def replace_ops(program: Program, storage: Storage) -> None:
             steps = rewrite.pattern.match(last, storage)
             if not steps or not taken.isdisjoint(steps) or any(map(_is_out_of_reach, steps)):
                 continue
-            request = Request.of(rewrite.op, None)
-            request = dataclasses.replace(request, plain_dtype=last.results[0].aval.dtype)
-            if new := _replacement(rewrite, Candidate(program, storage, steps, request), tied):
+            candidate = _candidate(rewrite.op, steps, program, storage)
+            if new := _replacement(rewrite, candidate, tied):
                 replacements[steps[0]] = new
                 taken.update(steps)
+    program.substitute(replacements)
+
+
+def early_matches(program: Program, storage: Storage) -> Iterator[EarlyMatch]:
+    rewrites = every_early_rewrite()
+    for step in program.steps:
+        name = step.name
+        for rewrite in (x for x in rewrites if x.name == name):
+            wanted = rewrite.find(step, storage)
+            if wanted is None or _is_out_of_reach(step) or has_remark(step, rewrite.op, storage):
+                continue
+            yield EarlyMatch(rewrite, step, wanted)
+
+
+def replace_early(program: Program, storage: Storage) -> None:
+    replacements = {}
+    for rewrite, step, _ in early_matches(program, storage):
+        candidate = _candidate(rewrite.op, [step], program, storage)
+        try:
+            steps = _replace(rewrite, candidate)
+        except (Obstacle, UnsupportedError) as obstacle:
+            # After the views, so that the later stage can still take them with the step.
+            last = [step, *views_after(step, storage)][-1]
+            last.function = _marked(last, candidate.remark(_LEFT_ALONE.format(obstacle)))
+            continue
+        if steps:
+            replacements[step] = steps
+            # The next match may read this one's result, and must not see the old steps behind it.
+            for value in steps[-1].results:
+                value.step = steps[-1]
     program.substitute(replacements)
 
 
@@ -32,17 +71,34 @@ def _is_out_of_reach(step: Step) -> bool:
     return is_unreduced or 0 in step.results[0].aval.shape
 
 
+def _candidate(op: str, steps: list[Step], program: Program, storage: Storage) -> Candidate:
+    request = dataclasses.replace(Request.of(op, None), plain_dtype=steps[-1].results[0].aval.dtype)
+    return Candidate(program, storage, steps, request)
+
+
 def _replacement(rewrite: Rewrite, candidate: Candidate, tied: set[Step]) -> list[Step] | None:
     if candidate.was_left_alone:
         return None
     try:
         if candidate.must_gain and tied.intersection(candidate.steps):
             raise Obstacle("it shares an operand with a product whose shardings disagree")
-        steps = rewrite.replace(candidate)
-        if steps and candidate.request.implementation == "xla":
-            raise Obstacle('the options name "xla"')
+        return _replace(rewrite, candidate)
     except (Obstacle, UnsupportedError) as obstacle:
         if len(candidate.steps) > 1:
             return None
-        return candidate.with_remark(f"accelerate left it alone, because {obstacle}")
+        return candidate.with_remark(_LEFT_ALONE.format(obstacle))
+
+
+def _replace(rewrite: Rewrite | EarlyRewrite, candidate: Candidate) -> list[Step] | None:
+    steps = rewrite.replace(candidate)
+    if steps and candidate.request.implementation == "xla":
+        raise Obstacle('the options name "xla"')
     return steps
+
+
+def _marked(step: Step, mark: Callable[[Any], Any]) -> Callable[..., list[Any]]:
+    def function(*arrays: Any) -> list[Any]:
+        first, *others = step.bind(*arrays)
+        return [mark(first), *others]
+
+    return function

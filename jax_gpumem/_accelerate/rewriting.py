@@ -7,19 +7,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.extend import core, linear_util
 
 from jax_gpumem._accelerate.constraints import carry_constraints
 from jax_gpumem._accelerate.folding import fold_epilogues
 from jax_gpumem._accelerate.fp8_values import fp8_values
 from jax_gpumem._accelerate.replacement import replace_ops
+from jax_gpumem._accelerate.tracing import call_traced
 from jax_gpumem._core import calls, checkpoint, jax_private
 from jax_gpumem._core.graph import Program, Step
 from jax_gpumem._options import Options, replace_options
 from jax_gpumem._rewriting import kinds
 
-_CONTROL_FLOW = ("cond", "scan", "while")
 # The parameters that hold a custom derivative's rules, under `jax_custom_vjp3` and its kin.
 _RULES = ("bwd", "bwd_accums", "fwd", "jvp_fun", "jvp_rule", "remat_rules")
 
@@ -42,21 +41,11 @@ class Rewriter:
     origins_by_type: tuple[tuple[Any, Origin], ...] = ()
     """For a custom derivative's rules, which get its arguments in orders of their own."""
 
-    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The trace closes over the arguments, so they and the results can be of any kind."""
-        others: list[Any] = []  # With None in the place of each array, which must not leak.
-        structures = []
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return call_traced(lambda x: self.run(jax.make_jaxpr(x)(), ()), function, *args, **kwargs)
 
-        def arrays() -> list[jax.Array]:
-            leaves, structure = jax.tree.flatten(function(*args, **kwargs))
-            others[:] = [None if isinstance(x, jax.Array) else x for x in leaves]
-            structures.append(structure)
-            return [x for x in leaves if isinstance(x, jax.Array)]
-
-        arrays.__name__ = arrays.__qualname__ = getattr(function, "__name__", "function")
-        results = map(_as_array, self.run(jax.make_jaxpr(arrays)(), ()))
-        merged = [next(results) if x is None else x for x in others]
-        return jax.tree.unflatten(structures[0], merged)
+    def rewritten(self, jaxpr: Any) -> Any:
+        return _rewritten(jaxpr, self, ())
 
     def run(self, jaxpr: Any, origins: Origins, *arrays: Any) -> list[Any]:
         """`origins` are those of the inputs, as far as they are known."""
@@ -77,19 +66,17 @@ class Rewriter:
         return program(*arrays)
 
     def _with_bodies_rewritten(self, step: Step, storage: kinds.Storage) -> Any:
-        if step.name in calls.CUSTOM and kinds.is_elementwise(step.equation):
+        if not has_bodies(step):
             return None
         run: Callable[..., list[Any]]
         if "_prim" in step.params:
             run = Rewriter._call_with_object
-        elif step.name in calls.PLAIN or step.name in _CONTROL_FLOW:
+        elif step.name in calls.PLAIN or step.name in calls.CONTROL_FLOW:
             run = Rewriter._call_with_jaxprs
         elif step.name == "shard_map":
             run = Rewriter._shard_map
-        elif step.name in calls.CUSTOM:
-            run = Rewriter._custom_call
         else:
-            return None
+            run = Rewriter._custom_call
         origins, by_type = _origins(step, storage), {}
         if step.name in calls.CUSTOM:
             types = ((x.aval.shape, x.aval.dtype) for x in step.arguments)
@@ -172,6 +159,13 @@ class Rewriter:
         return linear_util.wrap_init(rewritten, debug_info=function.debug_info)
 
 
+def has_bodies(step: Step) -> bool:
+    """Whether it has any that a rewriter reaches into."""
+    if step.name in calls.CUSTOM:
+        return not kinds.is_elementwise(step.equation)
+    return "_prim" in step.params or step.name in (*calls.PLAIN, *calls.CONTROL_FLOW, "shard_map")
+
+
 # JAX compiles and lowers a jaxpr once for as long as it is the same object.
 @jax_private.cached_while_first_argument_lives
 def _rewritten(jaxpr: Any, rewriter: Rewriter, origins: Origins) -> Any:
@@ -182,17 +176,11 @@ def _rewritten(jaxpr: Any, rewriter: Rewriter, origins: Origins) -> Any:
     return new.replace(debug_info=jaxpr.debug_info)
 
 
-def _as_array(result: Any) -> Any:
-    """A jaxpr holds its constants in types of its own, which lack an array's methods."""
-    is_ready = isinstance(result, jax.Array) or result.dtype == jax.dtypes.float0
-    return result if is_ready else jnp.asarray(result)
-
-
 def _origins(step: Step, storage: kinds.Storage) -> Origins:
     """One for each input of the body. XLA inlines a call, and a scan's slices are its to fuse."""
     if step.name == "scan":
         pairs = zip(step.arguments, step.params["jaxpr"].in_avals, strict=True)
         return tuple(Origin(is_unstored=x.aval.shape != aval.shape) for x, aval in pairs)
-    if step.name in _CONTROL_FLOW:
+    if step.name in calls.CONTROL_FLOW:
         return ()
     return tuple(Origin(not storage.is_written(x), x in storage.fp8) for x in step.arguments)

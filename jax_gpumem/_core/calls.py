@@ -5,14 +5,17 @@ is a `call_hi_primitive`, whose one parameter is an object that holds the rest. 
 alike.
 """
 
-from collections.abc import Sequence
+import pathlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+from jax.extend import core
 
 CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 # Each runs one body, once, on its own arguments.
 PLAIN = ("eval_jaxpr", "jit", "remat2")
+CONTROL_FLOW = ("cond", "scan", "while")
 # By the class of such an object.
 _NAMES = {
     "CheckpointName": "name",
@@ -43,6 +46,25 @@ def body_of(equation: Any) -> Any:
     if "traced" in params:
         return params["traced"].jaxpr
     return params["jaxpr" if "jaxpr" in params else "call_jaxpr"]
+
+
+def bodies_in(params: dict[str, Any]) -> Iterator[Any]:
+    """Every jaxpr that an equation with these parameters holds, but for its custom rules."""
+    yield from core.jaxprs_in_params(params)
+    for value in params.values():
+        if isinstance(value, jax.stages.Traced):
+            yield value.jaxpr
+        elif hasattr(value, "in_avals") and hasattr(value, "params"):
+            yield from bodies_in(value.params)
+
+
+def is_jax_function(equation: Any, *names: str) -> bool:
+    """Whether it calls one of those functions of JAX's own, with a custom derivative."""
+    if name_of(equation) not in CUSTOM:
+        return False
+    origin = body_of(equation).debug_info
+    source = pathlib.Path(origin.func_filename or "")
+    return origin.func_name in names and source.is_relative_to(jax.__path__[0])
 
 
 def body_arguments[T](equation: Any, arguments: Sequence[T]) -> list[T]:

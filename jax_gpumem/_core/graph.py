@@ -96,13 +96,12 @@ class Program:
 
     def expansion(
         self, step: Step, function: Callable[..., Any], arguments: Sequence[Value]
-    ) -> tuple[list[Step], Value]:
-        """The steps and the result of `function`, traced in the context of `step`."""
+    ) -> tuple[list[Step], list[Value]]:
+        """The steps and the results of `function`, traced in the context of `step`."""
         with step.context():
             jaxpr = jax.make_jaxpr(function)(*(x.aval for x in arguments))
         steps: list[Step] = []
-        (result,) = self._add(jaxpr, arguments, step.name_stack, steps)
-        return steps, result
+        return steps, self._add(jaxpr, arguments, step.name_stack, steps)
 
     def substitute(self, replacements: dict[Step, list[Step]]) -> None:
         """Each new step becomes the source of its results."""
@@ -160,16 +159,20 @@ class Program:
                 names + equation.source_info.name_stack,
             )
             if self._is_inlined(equation):
-                self.inlined.add(name := calls.name_of(equation))
-                inner = inner.extend(equation.params["name"]) if name == "jit" else inner
-                arguments = calls.body_arguments(equation, arguments)
-                results = self._add(calls.body_of(equation), arguments, inner, steps)
+                results = self._inline(Step(equation, arguments, [], inner), steps)
             else:
                 steps.append(step := Step(equation, arguments, [], inner))
                 results = step.results = [Value(var.aval, step) for var in equation.outvars]
                 self.values += results
             known.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
+
+    def _inline(self, call: Step, steps: list[Step]) -> list[Value]:
+        self.inlined.add(call.name)
+        names = call.name_stack
+        names = names.extend(call.params["name"]) if call.name == "jit" else names
+        arguments = calls.body_arguments(call.equation, call.arguments)
+        return self._add(calls.body_of(call.equation), arguments, names, steps)
 
 
 def in_order(

@@ -178,6 +178,42 @@ def jitted_again(jitted: Any, transform: Callable[[Any], Any]) -> Any:
     return jit(transform(function), settings)
 
 
+NO_EARLY_STAGE = (
+    "accelerate cannot see a function before it is differentiated, and finds attention only where"
+    " it stands inside grad, or where there is no grad"
+)
+
+
+def wrap_linearize(wrapper: Callable[..., Any]) -> bool:
+    """Has `jax.vjp` and `jax.linearize` call `wrapper(original, function, ...)`, from now on.
+
+    `grad` and its kin go through those two. Returns whether there was anything to wrap.
+    """
+    if (original := _optional("interpreters.ad:linearize", NO_EARLY_STAGE)) is not None:
+        module = _required("interpreters.ad", NO_EARLY_STAGE)
+        module.linearize = functools.update_wrapper(functools.partial(wrapper, original), original)
+    return original is not None
+
+
+def trace_of(tracer: jax.core.Tracer) -> Any:
+    return tracer._trace
+
+
+def scan_constants(params: dict[str, Any]) -> int:
+    """How many of a `scan`'s arguments are the same in each round. 0 if they cannot be changed."""
+    loss = "accelerate materialises a mask that is built outside a scan"
+    is_known = "ft_in" in params and all(
+        _optional(f"flattree:{x}", loss) for x in ("nones", "pack")
+    )
+    return len(params["ft_in"].unpack()[0]) if is_known else 0
+
+
+def with_scan_constants(params: dict[str, Any], count: int) -> dict[str, Any]:
+    trees = _required("flattree", "accelerate cannot change a scan")
+    _, *others = params["ft_in"].unpack()
+    return params | {"ft_in": trees.pack((trees.nones(count), *others))}
+
+
 _UNCHECKED = "checkify does not see into jax_gpumem's ops"
 
 

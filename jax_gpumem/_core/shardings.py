@@ -46,6 +46,11 @@ def varying_alike(*operands: jax.Array) -> list[jax.Array]:
     ]
 
 
+def varying_like(array: jax.Array, aval: ShapedArray) -> jax.Array:
+    missing = aval.manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying
+    return lax.pcast(array, tuple(missing), to="varying")
+
+
 def can_use_auto_axes(request: Request, out_sharding: Any) -> bool:
     """Whether `in_auto_axes` can give this result, and a kernel could gain by that."""
     if request.implementation == "xla":

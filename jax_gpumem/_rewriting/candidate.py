@@ -5,12 +5,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax_gpumem._core.graph import Program, Step
+from jax_gpumem._core.graph import Program, Step, Value
 from jax_gpumem._core.op import signature_of
 from jax_gpumem._core.remark import remark_p
 from jax_gpumem._core.request import Request
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._rewriting.kinds import Storage
+from jax_gpumem._rewriting.kinds import VIEWS, Storage
 
 # The parameters that JAX's products and convolutions share.
 NUMERICS = ("precision", "preferred_element_type")
@@ -43,34 +43,60 @@ class Candidate:
     @property
     def was_left_alone(self) -> bool:
         """Whether an earlier `accelerate` declined. Its remark now hides the neighbours."""
-        return self.follower is not None and self.follower.equation.primitive is remark_p
+        return has_remark(self.steps[-1], self.request.op, self.storage)
 
     def original(self, *arrays: Any) -> Any:
         return self.step.bind(*arrays)[0]
 
-    def check_parameters(self, *known: str) -> None:
+    def check_parameters(self, *known: str, step: Step | None = None) -> None:
         """Declines if another is set. Newer versions of JAX add some, such as `reduction_order`."""
-        given = (name for name, value in self.step.params.items() if value is not None)
-        if not self.step.results[0].aval.sharding.mesh.explicit_axes:
+        step = step or self.step
+        given = (name for name, value in step.params.items() if value is not None)
+        if not step.results[0].aval.sharding.mesh.explicit_axes:
             known += ("out_sharding",)  # A gradient has one on any mesh, where it says nothing.
         if unknown := [name for name in given if name not in known]:
             raise Obstacle(f"only XLA implements {', '.join(unknown)}")
 
-    def with_remark(self, reason: str) -> list[Step]:
-        """The step as it is, for `explain` to list."""
+    def remark(self, reason: str) -> Callable[[Any], Any]:
+        """An identity for the step's result, which has `explain` list the step."""
         step = self.step
         signature = signature_of([x.aval for x in step.arguments], [x.aval for x in step.results])
-        mark = functools.partial(
+        return functools.partial(
             remark_p.bind, request=self.request, reason=reason, signature=signature
         )
-        return [dataclasses.replace(step, function=lambda *xs: [mark(self.original(*xs))])]
+
+    def with_remark(self, reason: str) -> list[Step]:
+        """The step as it is, for `explain` to list."""
+        mark = self.remark(reason)
+        return [dataclasses.replace(self.step, function=lambda *xs: [mark(self.original(*xs))])]
 
     def steps_of(self, function: Callable[..., Any]) -> list[Step]:
         """`function` takes what the steps read from outside, and gives the last one's result."""
         inside, (result,) = {x for step in self.steps for x in step.results}, self.steps[-1].results
         arguments = [x for step in self.steps for x in step.arguments if x not in inside]
+        return self.steps_giving([result], function, arguments)
+
+    def steps_giving(
+        self, results: Sequence[Value], function: Callable[..., Any], arguments: Sequence[Value]
+    ) -> list[Step]:
+        """Those of `function`, whose last step must give all its results."""
         steps, ours = self.program.expansion(self.step, function, arguments)
-        if steps[-1].results != [ours] or ours.aval != result.aval:
-            raise Obstacle(f"ours would not give its type, {result.aval}")
-        steps[-1].results = [result]
+        last, theirs = steps[-1], dict(zip(ours, results, strict=True))
+        for new, old in theirs.items():
+            if new.step is not last or new.aval != old.aval:
+                raise Obstacle(f"ours would not give its type, {old.aval}")
+        last.results = [theirs.get(x, x) for x in last.results]
         return steps
+
+
+def views_after(step: Step, storage: Storage) -> list[Step]:
+    """The views and remarks that follow its first result, each as the only user of the last."""
+    user = storage.only_user(step.results[0])
+    if user is None or not (user.name in VIEWS or user.equation.primitive is remark_p):
+        return []
+    return [user, *views_after(user, storage)]
+
+
+def has_remark(step: Step, op: str, storage: Storage) -> bool:
+    remarks = (x for x in views_after(step, storage) if x.equation.primitive is remark_p)
+    return any(x.params["request"].op == op for x in remarks)

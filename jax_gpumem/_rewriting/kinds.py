@@ -38,11 +38,23 @@ def is_elementwise(equation: Any) -> bool:
 
 def is_inlined(equation: Any) -> bool:
     """A small `jit`, as of an activation or a dense layer. Others stay, and are lowered once."""
-    if not _is_plain_jit(equation):
+    if not is_plain_jit(equation):
         return False
     light = (*VIEWS, "broadcast_in_dim", "reduce_sum")
     rest = [x for x in _contents(equation) if not (calls.name_of(x) in light or is_elementwise(x))]
     return len(rest) <= 1 and all(x.primitive.name in _PRODUCTS for x in rest)
+
+
+def is_opened(equation: Any) -> bool:
+    """A call that an early rewrite sees into, since it may hold only a part of a match."""
+    # Their rules are their true derivatives, in a tidier form.
+    if calls.is_jax_function(equation, "_logsumexp_impl", "_softmax"):
+        return True
+    if not is_plain_jit(equation) or equation.effects:
+        return False
+    names = [*map(calls.name_of, _contents(equation))]
+    is_straight = {*names}.isdisjoint((*calls.PLAIN, *calls.CONTROL_FLOW, "shard_map"))
+    return is_straight and sum(map(names.count, _PRODUCTS)) <= 1
 
 
 def is_fusible(equation: Any) -> bool:
@@ -104,14 +116,14 @@ class Storage:
 def _contents(equation: Any) -> Iterator[Any]:
     """The equations of a call's body, with those of a `jit` in its place."""
     for inner in calls.body_of(equation).eqns:
-        yield from _contents(inner) if _is_plain_jit(inner) else [inner]
+        yield from _contents(inner) if is_plain_jit(inner) else [inner]
 
 
 def _spreads_a_scalar(equation: Any) -> bool:
     return equation.primitive.name == "broadcast_in_dim" and equation.invars[0].aval.ndim == 0
 
 
-def _is_plain_jit(equation: Any) -> bool:
+def is_plain_jit(equation: Any) -> bool:
     """One that does nothing but call its body."""
     if equation.primitive.name != "jit":
         return False

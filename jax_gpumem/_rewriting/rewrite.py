@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jax_gpumem._core.graph import Step
+from jax_gpumem._core.graph import Step, Value
 from jax_gpumem._core.op import OPS
 from jax_gpumem._core.partition.factors import Factors
 from jax_gpumem._rewriting.candidate import Candidate
@@ -50,5 +50,28 @@ class Rewrite(NamedTuple):
     """The replacement's, for a product whose neighbours may have to stay XLA's on a mesh."""
 
 
+class EarlyRewrite(NamedTuple):
+    """Runs before differentiation, which would scatter what it replaces over two passes.
+
+    It sees the steps within small `jit`s, and within JAX's softmax and log-sum-exp.
+    """
+
+    name: str
+    """That of the step which it starts from. A candidate has only that step."""
+    op: str
+    find: Callable[[Step, Storage], list[Value] | None]
+    """None if it has no match. Otherwise the arrays that it would rather have as formulas.
+
+    Where one is an input of a loop or a call, the steps that make it are moved inside.
+    """
+    replace: Callable[[Candidate], list[Step] | None]
+
+
 def every_rewrite() -> list[Rewrite]:
-    return sorted((x for op in OPS.values() for x in op.rewrites), key=lambda x: -len(x.pattern))
+    found = (x for op in OPS.values() for x in op.rewrites if isinstance(x, Rewrite))
+    return sorted(found, key=lambda x: -len(x.pattern))
+
+
+def every_early_rewrite() -> list[EarlyRewrite]:
+    found = (x for op in OPS.values() for x in op.rewrites if isinstance(x, EarlyRewrite))
+    return [*dict.fromkeys(found)]

@@ -1,0 +1,68 @@
+"""The stage before differentiation, which applies the families' early rewrites."""
+
+import dataclasses
+from typing import Any
+
+from jax.extend import core
+
+from jax_gpumem._accelerate.moving_in import Mover, fixed_arguments
+from jax_gpumem._accelerate.opened_program import OpenedProgram
+from jax_gpumem._accelerate.replacement import early_matches, replace_early
+from jax_gpumem._accelerate.rewriting import Origins, Rewriter, has_bodies
+from jax_gpumem._core import calls, jax_private
+from jax_gpumem._core.graph import Program, Step, in_order
+from jax_gpumem._options import replace_options
+from jax_gpumem._rewriting.kinds import Storage
+from jax_gpumem._rewriting.reading import is_readable
+
+
+@dataclasses.dataclass(frozen=True)
+class EarlyRewriter(Rewriter):
+    """Whatever holds no match stays as it is, and is not traced again."""
+
+    def rewritten(self, jaxpr: Any) -> Any:
+        return jaxpr if _wanted_inputs(jaxpr) is None else super().rewritten(jaxpr)
+
+    def run(self, jaxpr: Any, origins: Origins, *arrays: Any) -> list[Any]:
+        if _wanted_inputs(jaxpr) is None:
+            return core.jaxpr_as_fun(jaxpr)(*arrays)
+        program, mover, moved = OpenedProgram(jaxpr), Mover(), {}
+        storage = _storage(program)
+        with replace_options(self.options):
+            replace_early(program, storage)
+        for step in program.steps:
+            if not step.function and (wanted := _wanted_arguments(step)) is not None:
+                moved[step] = [new := mover.with_formulas(step, wanted)]
+                new.function = self._with_bodies_rewritten(new, storage)
+        program.substitute(moved)
+        program.close_calls()
+        return program(*arrays)
+
+
+@jax_private.cached_while_first_argument_lives
+def _wanted_inputs(jaxpr: Any) -> frozenset[int] | None:
+    """None if it holds no match. Otherwise the inputs that a match would like as formulas."""
+    program = OpenedProgram(jaxpr)
+    found = [x.wanted for x in early_matches(program, _storage(program))]
+    for step in program.steps:
+        if (wanted := _wanted_arguments(step)) is not None:
+            found.append([x for place, x in enumerate(fixed_arguments(step)) if place in wanted])
+    if not found:
+        return None
+
+    def is_leaf(value: Any) -> bool:
+        return not (value.step and is_readable(value.step))
+
+    values = {x for each in found for x in each}
+    steps = in_order([x.step for x in values if x.step and not is_leaf(x)], is_leaf)
+    values.update(x for step in steps for x in step.arguments)
+    return frozenset(place for place, x in enumerate(program.inputs) if x in values)
+
+
+def _wanted_arguments(step: Step) -> frozenset[int] | None:
+    each = map(_wanted_inputs, calls.bodies_in(step.params)) if has_bodies(step) else ()
+    return next((x for x in each if x is not None), None)
+
+
+def _storage(program: Program) -> Storage:
+    return Storage(program, unstored_inputs=set(), fp8=set())
