@@ -169,7 +169,9 @@ def test_both_gradients_of_grouped_attention_s_scores_take_the_kernel():
     """If XLA made one, it would store the scores' cotangent in float32 beside our bfloat16."""
 
     def fn(q, k, v):
-        return jax.vjp(jax.nn.dot_product_attention, q, k, v)[1](q)[:2]
+        # The residual keeps it from becoming our attention.
+        attend = functools.partial(jax.nn.dot_product_attention, return_residual=True)
+        return jax.vjp(attend, q, k, v, has_aux=True)[1](q)[:2]
 
     found = decisions(fn, spec(4, 2048, 32, 128), *[spec(4, 2048, 8, 128)] * 2)
     assert [x.implementation for x in found] == ["cuda"] * 4

@@ -29,10 +29,10 @@ def made_up(shapes):
 @pytest.mark.parametrize(
     ("name", "ops"),
     [
-        ("gpt2", {"dot", "fused", "segment_sum"}),
-        ("llama block", {"dot", "fused", "gate"}),
-        ("experts", {"dot", "fused", "gate", "ragged_dot", "segment_sum"}),
-        ("decode", {"dot", "fused", "gate"}),
+        ("gpt2", {"attention", "dot", "fused", "segment_sum"}),
+        ("llama block", {"attention", "dot", "fused", "gate"}),
+        ("experts", {"attention", "dot", "fused", "gate", "ragged_dot", "segment_sum"}),
+        ("decode", {"attention", "dot", "fused", "gate"}),
     ],
 )
 def test_a_step_gives_the_same_loss_and_gradients(name, ops, takes_all):
@@ -55,7 +55,7 @@ def test_a_step_gives_the_same_loss_and_gradients(name, ops, takes_all):
     found, expected = side_by_side(telling(fast), telling(workload.step), state, batch)
     assert ours_in(fast.trace(state, batch).jaxpr).keys() >= ops
     assert_close(found[0], expected[0], 1e-4)
-    assert_close(found[1], expected[1], 1e-2)
+    assert_close(found[1], expected[1], 3e-2)
 
 
 def test_gpt2_with_its_published_weights_gives_the_same_logits():

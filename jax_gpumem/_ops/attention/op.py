@@ -29,6 +29,7 @@ from jax_gpumem._ops.attention.primitive import (
 from jax_gpumem._ops.attention.problem import TOKENS_FIRST, Pages, Problem
 from jax_gpumem._ops.attention.reference import Attention, gather_pages
 from jax_gpumem._ops.attention.result_types import forward_types, in_auto_axes_giving, like
+from jax_gpumem._ops.attention.rewrite import REWRITES
 from jax_gpumem._options import Implementation
 
 
@@ -111,6 +112,7 @@ class _AttentionOp(KernelOp[Problem]):
 class Forward(_AttentionOp):
     primitive = attention_p
     axes = staticmethod(forward_axes)
+    rewrites = REWRITES
 
     def result_types(self, *types: ShapedArray, **params: Any) -> list[ShapedArray]:
         return forward_types(types[0])

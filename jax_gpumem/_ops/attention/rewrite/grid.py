@@ -1,0 +1,76 @@
+"""The axes [batch, heads, queries, keys], as digits of the axes that a program gives its scores."""
+
+import jax
+import numpy as np
+
+from jax_gpumem._core.graph import Value
+from jax_gpumem._rewriting import terms
+from jax_gpumem._rewriting.indices import (
+    Digit,
+    Element,
+    Index,
+    digits_of,
+    merged,
+    new_axis,
+    rearranged,
+    size_of,
+    split_like,
+)
+from jax_gpumem._rewriting.reading import Reader
+from jax_gpumem._rewriting.terms import INT32, Term
+
+
+class Grid:
+    def __init__(self, index: Index) -> None:
+        self.index = tuple(map(merged, index))
+        self.shape = tuple(map(size_of, index))
+        self._own = tuple(map(new_axis, self.shape))
+        self.positions = tuple(map(terms.position, self._own))
+        """Along each axis. It is the constant 0 where the size is 1."""
+
+    def in_own_positions(self, term: Term) -> Term:
+        """The term, with each of the program's positions given as a formula in `positions`."""
+        return terms.substituted(
+            term, lambda x: self._position(x.detail) if x.op == terms.POSITION else None
+        )
+
+    def axes_of(self, term: Term) -> set[int]:
+        """Those along which the term varies."""
+        return {
+            axis
+            for axis, (theirs, own) in enumerate(zip(self.index, self._own, strict=True))
+            if any(x.overlaps(y) for x in term.digits for y in (*theirs, *own))
+        }
+
+    def varies_only_along(self, term: Term, axis: int) -> bool:
+        """False also if it varies along an axis that the scores lack."""
+        own = (*self.index[axis], *self._own[axis])
+        return all(any(map(x.overlaps, own)) for x in split_like(term.digits, own))
+
+    def element(self, value: Value) -> Element:
+        """For an array that broadcasts against the grid."""
+        axes = zip(self.index, value.aval.shape, strict=True)
+        return Element(value, tuple(() if size == 1 else axis for axis, size in axes))
+
+    def read(self, value: Value) -> Term:
+        return self.in_own_positions(Reader().read(self.element(value)))
+
+    def arranged(self, leaf: Term, array: jax.Array) -> jax.Array:
+        """The array of which `leaf` is an element, with the grid's four axes."""
+        return rearranged(array, leaf.detail.at, self.index)
+
+    def places(self) -> list[np.ndarray]:
+        """The values of `positions`, as arrays of four axes."""
+        return [*np.indices(self.shape, np.int32, sparse=True)]
+
+    def _position(self, digit: Digit) -> Term:
+        total, pieces = terms.constant(0, INT32), split_like([digit], digits_of(self.index))
+        for theirs, whole, size in zip(self.index, self.positions, self.shape, strict=True):
+            parts = split_like(theirs, pieces)
+            for place, part in enumerate(parts):
+                if part in pieces:
+                    own = part._replace(stride=size_of(parts[place + 1 :]))
+                    weight = terms.constant(part.stride // digit.stride, INT32)
+                    share = terms.apply("mul", terms.digit_of(own, whole, size), weight)
+                    total = terms.apply("add", total, share)
+        return total

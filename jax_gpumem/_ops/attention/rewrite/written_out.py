@@ -1,0 +1,139 @@
+"""Replaces an attention that is written as two products and a softmax."""
+
+import math
+
+import numpy as np
+from jax import lax
+
+from jax_gpumem._core.graph import Step, Value
+from jax_gpumem._errors import Obstacle
+from jax_gpumem._ops.attention.rewrite import binding
+from jax_gpumem._ops.attention.rewrite.binding import Array, Attention
+from jax_gpumem._ops.attention.rewrite.grid import Grid
+from jax_gpumem._ops.attention.rewrite.masks import formulas_of
+from jax_gpumem._ops.attention.rewrite.matching import (
+    Match,
+    after_arithmetic,
+    after_views,
+    match,
+    product_at,
+)
+from jax_gpumem._ops.attention.rewrite.roles import roles_of, source_of
+from jax_gpumem._ops.attention.scoring import BATCH, QUERY
+from jax_gpumem._rewriting import terms
+from jax_gpumem._rewriting.candidate import NUMERICS, Candidate
+from jax_gpumem._rewriting.indices import Element, size_of, variables_of
+from jax_gpumem._rewriting.kinds import Storage
+from jax_gpumem._rewriting.softmax import filled, parts
+from jax_gpumem._rewriting.terms import Term
+
+_ALGORITHMS = (
+    lax.DotAlgorithmPreset.DEFAULT,
+    lax.DotAlgorithmPreset.BF16_BF16_F32,
+    lax.DotAlgorithmPreset.F16_F16_F32,
+)
+
+
+def find(step: Step, storage: Storage) -> list[Value] | None:
+    found = match(step, storage)
+    return found and terms.values_of(found.softmax.scores)
+
+
+def replace(candidate: Candidate) -> list[Step]:
+    storage = candidate.storage
+    found = match(candidate.step, storage)
+    assert found is not None
+    if found.is_changed:
+        raise Obstacle("the probabilities are changed after the softmax, as by dropout")
+    if not found.softmax.is_shifted:
+        raise Obstacle("its softmax does not subtract each row's maximum, and so can overflow")
+    product, keys = _product_of_scores(found), found.weighing.summed
+    pairing = product_at(product.detail)
+    has_keys = [bool(variables_of(x.digits) & variables_of(keys)) for x in pairing.sides]
+    query, key = (source_of(pairing.sides[has_keys.index(x)], True) for x in (False, True))
+    value = source_of(found.value, takes_scale=False)
+
+    rows = tuple(x for x in found.weights.digits if x not in keys)
+    features = tuple(x for x in found.value.digits if x not in found.weights.digits)
+    roles = roles_of(rows, keys, found.softmax.scores, query, key, value)
+    heads = roles.key_heads + roles.group
+    grid = Grid((roles.batch, heads, roles.queries, keys))
+    scores, shown = (x and grid.in_own_positions(x) for x in (found.softmax.scores, found.shown))
+    formulas = formulas_of(scores, product, shown, grid)
+    _check_no_other_use(found, product, storage)
+
+    dtypes = {x.element.value.aval.dtype for x in (query, key, value)}
+    binding.check_kernels_take(dtypes, head_size := size_of(pairing.summed))
+    if size_of(features) != head_size:
+        raise Obstacle(f"the heads of its keys have size {head_size}, and of its values another")
+    for step in pairing.step, found.weighing.step:
+        _check_parameters(candidate, step)
+    _check_is_rounded(found, *dtypes)
+    scale = formulas.scale * query.scale * key.scale
+    if not 0 < np.float32(scale) < math.inf:
+        raise Obstacle(f"float32 cannot hold its scale, {scale}")
+
+    result, lengths = _without_padding(found, grid, storage)
+    return Attention(
+        Array(query.element, (roles.batch, roles.queries, heads, pairing.summed)),
+        Array(key.element, (roles.batch, keys, roles.key_heads, pairing.summed)),
+        Array(value.element, (roles.batch, keys, roles.key_heads, features)),
+        Array(result, (roles.batch, roles.queries, heads, features)),
+        grid,
+        formulas._replace(scale=scale),
+        lengths,
+    ).steps(candidate)
+
+
+def _product_of_scores(found: Match) -> Term:
+    """Any smaller product is a bias."""
+    largest = max(x.detail.value.aval.size for x in found.products)
+    product, *others = (x for x in found.products if x.detail.value.aval.size == largest)
+    if others:
+        raise Obstacle("its scores are made of more than one product")
+    return product
+
+
+def _check_no_other_use(found: Match, product: Term, storage: Storage) -> None:
+    """All that is made of the scores must end in the second product, and in nothing else."""
+    needed = {found.value.value, *terms.values_of(found.softmax.scores)} - {product.detail.value}
+    pending: list[Value] = [product.detail.value]
+    seen = {*pending}
+    while pending:
+        value = pending.pop()
+        if value in storage.outputs:
+            raise Obstacle("its scores or probabilities are also returned")
+        for user in storage.users[value]:
+            if value in needed or not (user in found.reader.steps or user is found.weighing.step):
+                raise Obstacle(f"its scores or probabilities are also read by {user.name}")
+            if user is not found.weighing.step and user is not found.division:
+                pending += {*user.results} - seen
+                seen.update(user.results)
+
+
+def _check_parameters(candidate: Candidate, step: Step) -> None:
+    candidate.check_parameters("dimension_numbers", "out_sharding", *NUMERICS, step=step)
+    precision = step.params["precision"]
+    if not (precision is None or isinstance(precision, tuple) or precision in _ALGORITHMS):
+        raise Obstacle(f"the kernels do not implement the precision {precision}")
+
+
+def _check_is_rounded(found: Match, dtype: np.dtype) -> None:
+    """The kernels round the probabilities and the result to `dtype`."""
+    value, step = found.result.value, found.weighing.step
+    while value.aval.dtype != dtype and value.step and value.step not in (step, found.division):
+        value = value.arguments[0]
+    if value.aval.dtype != dtype:
+        raise Obstacle(f"its result is kept in {value.aval.dtype}, and the kernels give {dtype}")
+
+
+def _without_padding(found: Match, grid: Grid, storage: Storage) -> tuple[Element, Term | None]:
+    """Takes in a product with `i < lengths[b]`. Returns the new result, and those lengths."""
+    if zeroed := after_arithmetic(found.result, storage):
+        for factor in parts(found.reader.read(zeroed), "mul"):
+            if (choice := filled(factor)) and (choice[1].number, choice[2].number) == (1, 0):
+                sides = parts(grid.in_own_positions(choice[0]), "lt")
+                is_by_query = sides and sides[0] is grid.positions[QUERY]
+                if is_by_query and grid.varies_only_along(sides[1], BATCH):
+                    return after_views(zeroed, storage), sides[1]
+    return found.result, None
