@@ -21,6 +21,7 @@ def assert_refused(code, arch, message):
 @pytest.mark.parametrize(
     ("code", "arch", "needed"),
     [
+        ("async_copy<16>(s, g)", "sm_75", "sm_80 or later"),
         ("cluster_sync()", "sm_80", "sm_90 or later"),
         ("elect_one_sync()", "sm_89", "sm_90 or later"),
         ("fence_async_view_proxy()", "sm_80", "sm_90 or later"),

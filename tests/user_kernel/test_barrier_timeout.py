@@ -20,12 +20,25 @@ __global__ void stuck(int*) {
 PARTS = """
 #include "gpumem/load_ab.cuh"
 #include "gpumem/pipeline.cuh"
+#include "gpumem/tcgen05_main_loop.cuh"
+#include "gpumem/tile_store.cuh"
+#include "gpumem/tmem_epilogue.cuh"
+#include "gpumem/tmem_pipeline.cuh"
 #include "gpumem/turns.cuh"
+#include "gpumem/wgmma_main_loop.cuh"
 using namespace gpumem;
 using Alone = ClusterGrid<1, 1>;
 using Tile = OperandTile<Dtype::BF16, Major::K, 128>;
 using Ring = Pipeline<2, 1, Alone>;
-struct Shared { OperandStage<Tile, Tile> stages[2]; Ring ring; Turns turns; };
+using Sums = TmemPipeline<2, 64, Alone>;
+using Store = TmaChunkStore<Dtype::F32, 1, 0>;
+struct Shared {
+  OperandStage<Tile, Tile> stages[2];
+  Store::Staging staging;
+  Ring ring;
+  Turns turns;
+  Sums sums;
+};
 
 __global__ void f(const TensorMap* map, float* out) {
   Shared& shared = *external_memory<Shared>();
@@ -40,12 +53,19 @@ WAITS = [
     "consumer.acquire()",
     "Turns::Player(shared.turns, 0).wait()",
     "load_AB(producer, shared.stages, a, b, WorkTile{}, 0)",
+    "WgmmaAccumulator<8> d[1]; wgmma_main_loop(consumer, shared.stages, 0, 1, d, [] {})",
+]
+BLACKWELL_WAITS = [
+    "TmemAddress d = Sums::Producer(shared.sums, TmemAddress{0}).acquire()",
+    "tcgen05_main_loop(consumer, shared.stages, 1, d)",
+    "Sums::Consumer sums(shared.sums, d); Store store(*map, 8, 8, shared.staging);"
+    " tmem_epilogue(sums, store, WorkTile{})",
 ]
 
 
 @needs_cuda_tools
 @pytest.mark.filterwarnings("ignore:(?s)NVRTC.*wgmma.mma_async instructions are serial")
-@pytest.mark.parametrize(("arch", "waits"), [("sm_90a", WAITS)], ids=["sm_90a"])
+@pytest.mark.parametrize(("arch", "waits"), [("sm_90a", WAITS), ("sm_100a", BLACKWELL_WAITS)])
 def test_a_wait_within_the_library_is_reported_at_its_caller(launch_of, monkeypatch, arch, waits):
     monkeypatch.setenv("JAX_GPUMEM_BARRIER_TIMEOUT_MS", "50")
     lines = dict(enumerate(waits, 77001))

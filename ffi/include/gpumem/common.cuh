@@ -5,6 +5,10 @@
 #define GPUMEM_DEVICE __device__ __forceinline__
 #define GPUMEM_CONSTEXPR __host__ __device__ constexpr
 
+#ifdef __CUDA_ARCH__
+static_assert(__CUDA_ARCH__ >= 800, "the device library needs sm_80 or later");
+#endif
+
 namespace gpumem {
 
 using u8 = unsigned char;

@@ -3,6 +3,7 @@
 
 #include "gpumem/cluster.cuh"
 #include "gpumem/common.cuh"
+#include "gpumem/mbarrier.cuh"
 #include "gpumem/operand_tile.cuh"
 #include "gpumem/shared_memory.cuh"
 #include "gpumem/tcgen05.cuh"
@@ -15,7 +16,8 @@ namespace gpumem {
 // stage holds `KGroupSize` blocks, as in load_AB; a last group is used whole.
 template <u32 KGroupSize = 1, class Consumer, class Stage, u32 Buffers>
 GPUMEM_DEVICE void tcgen05_main_loop(Consumer& consumer, const Stage (&buffers)[Buffers],
-                                     u32 k_blocks, TmemAddress accumulator) {
+                                     u32 k_blocks, TmemAddress accumulator,
+                                     SourceLocation caller = SourceLocation::here()) {
   using A = typename Stage::A;
   using B = typename Stage::B;
   using Cluster = typename Consumer::Grid;
@@ -26,7 +28,7 @@ GPUMEM_DEVICE void tcgen05_main_loop(Consumer& consumer, const Stage (&buffers)[
 
 #pragma unroll 1
   for (u32 k_block = 0; k_block < k_blocks; k_block += KGroupSize) {
-    const Stage* group = &buffers[consumer.acquire() * KGroupSize];
+    const Stage* group = &buffers[detail::acquire_for(consumer, caller) * KGroupSize];
     Mbarrier& empty = consumer.hand_over();
     tcgen05_fence_after_thread_sync<detail::TargetOf<Buffers>>();
     if (elect_one_sync()) {
@@ -40,7 +42,9 @@ GPUMEM_DEVICE void tcgen05_main_loop(Consumer& consumer, const Stage (&buffers)[
             tcgen05_matrix_descriptor(B::descriptor(shared_address(&stage.b), 0, step)),
             k_block > 0 || i > 0);
       }
-      if constexpr (Cluster::kSize > 1) {
+      if constexpr (Cluster::kSize > 1 && requires { consumer.peer_mask(); }) {
+        tcgen05_commit_multicast<kCtaGroup>(empty, consumer.peer_mask());
+      } else if constexpr (Cluster::kSize > 1) {
         tcgen05_commit_multicast<kCtaGroup>(empty, Cluster::peer_mask());
       } else {
         tcgen05_commit<kCtaGroup>(empty);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpumem/common.cuh"
+#include "gpumem/mbarrier.cuh"
 #include "gpumem/tmem.cuh"
 #include "gpumem/work_tile.cuh"
 
@@ -10,7 +11,8 @@ namespace gpumem {
 // Each of a warpgroup's warps calls it, to store its own 32 rows of the next accumulator.
 // `accumulators` is a TmemPipeline's Consumer, and `store` is a TmaChunkStore or the like.
 template <class Consumer, class Store>
-GPUMEM_DEVICE void tmem_epilogue(Consumer& accumulators, Store& store, const WorkTile& tile) {
+GPUMEM_DEVICE void tmem_epilogue(Consumer& accumulators, Store& store, const WorkTile& tile,
+                                 SourceLocation caller = SourceLocation::here()) {
   using Chunk = typename Store::Chunk;
   static_assert(Consumer::kColumns % Chunk::kColumns == 0,
                 "a tile's rows are a multiple of 128 bytes");
@@ -19,7 +21,7 @@ GPUMEM_DEVICE void tmem_epilogue(Consumer& accumulators, Store& store, const Wor
   static_assert(kFragment.width() == Chunk::kValuesPerLane);
 
   const u32 row = Consumer::first_row();
-  const TmemAddress accumulator = accumulators.acquire();
+  const TmemAddress accumulator = detail::acquire_for(accumulators, caller);
   const auto move_columns = [&](u32 column, bool is_last) {
     const auto upper = (accumulator + column).template load_upper<float, kFragment>();
     const auto lower = (accumulator + column).template load_lower<float, kFragment>();

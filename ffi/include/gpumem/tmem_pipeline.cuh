@@ -41,9 +41,9 @@ class TmemPipeline {
     GPUMEM_DEVICE Producer(TmemPipeline& pipeline, TmemAddress base)
         : pipeline_(pipeline), base_(base) {}
 
-    GPUMEM_DEVICE TmemAddress acquire() {
+    GPUMEM_DEVICE TmemAddress acquire(SourceLocation caller = SourceLocation::here()) {
       // The opposite parity is the previous lap's release, and passes at once on the first lap.
-      pipeline_.empty_[next_.stage].wait(next_.parity ^ 1);
+      pipeline_.empty_[next_.stage].wait(next_.parity ^ 1, caller);
       tcgen05_fence_after_thread_sync<detail::TargetOf<N>>();
       return base_ + next_.stage * N;
     }
@@ -79,8 +79,8 @@ class TmemPipeline {
     static GPUMEM_DEVICE u32 first_row() { return warp_index() % kWarpsPerWarpgroup * kWarpSize; }
 
     // Returns this warp's rows of the next accumulator.
-    GPUMEM_DEVICE TmemAddress acquire() {
-      pipeline_.full_[next_.stage].wait(next_.parity);
+    GPUMEM_DEVICE TmemAddress acquire(SourceLocation caller = SourceLocation::here()) {
+      pipeline_.full_[next_.stage].wait(next_.parity, caller);
       tcgen05_fence_after_thread_sync<detail::TargetOf<N>>();
       return own_lanes_ + next_.stage * N;
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpumem/common.cuh"
+#include "gpumem/mbarrier.cuh"
 #include "gpumem/shared_memory.cuh"
 #include "gpumem/wgmma.cuh"
 
@@ -17,7 +18,8 @@ template <u32 KGroupSize = 1, class Consumer, class Stage, u32 Buffers, u32 N, u
           class Overlap>
 GPUMEM_DEVICE void wgmma_main_loop(Consumer& consumer, const Stage (&buffers)[Buffers],
                                    u32 first_row, u32 k_blocks,
-                                   WgmmaAccumulator<N> (&accumulators)[Slabs], Overlap overlap) {
+                                   WgmmaAccumulator<N> (&accumulators)[Slabs], Overlap overlap,
+                                   SourceLocation caller = SourceLocation::here()) {
   using A = typename Stage::A;
   using B = typename Stage::B;
   // A wider accumulator takes two instructions, and the second must start on a panel of B.
@@ -28,7 +30,7 @@ GPUMEM_DEVICE void wgmma_main_loop(Consumer& consumer, const Stage (&buffers)[Bu
 
 #pragma unroll 1
   for (u32 k_block = 0; k_block < k_blocks; k_block += KGroupSize) {
-    const Stage* group = &buffers[consumer.acquire() * KGroupSize];
+    const Stage* group = &buffers[detail::acquire_for(consumer, caller) * KGroupSize];
     wgmma_fence();
 #pragma unroll
     for (u32 i = 0; i < KGroupSize * A::kSteps; ++i) {
