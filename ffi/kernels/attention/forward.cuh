@@ -1,0 +1,124 @@
+// Attention's forward pass: a persistent, warp-specialised kernel.
+//
+// Only a tile's result shows whether its queries were ordinary. So a CTA first takes all its tiles
+// the fast way, and then does again, the exact way, any that were not.
+#pragma once
+
+#include "attention/forward_loop.cuh"
+#include "attention/geometry.cuh"
+#include "attention/schedule.cuh"
+#include "attention/stages.cuh"
+#include "gpumem/common.cuh"
+#include "gpumem/shared_memory.cuh"
+#include "gpumem/turns.cuh"
+
+namespace gpumem::kernels::attention {
+
+template <class Config>
+class Forward {
+  using Inputs = ForwardInputs<Config>;
+  using Scoring = Config::Scoring;
+  using Result = ForwardConsumer<Config>::Result;
+
+  struct Shared {
+    Stages<Config, 1> stages;
+    Turns turns;
+    u32 needs_exact;
+  };
+  static_assert(Config::kSharedBytes >= sizeof(Shared), "the host gives too little shared memory");
+
+ public:
+  // `history` has room for a number for each tile.
+  static GPUMEM_DEVICE void run(const Inputs& in, const ForwardOutputs& out,
+                                const TileOrder<Config>& order, u32* counter, u32* history) {
+    Shared& shared = *external_memory<Shared>();
+    if (threadIdx.x == 0) {
+      prefetch_tensor_map(in.queries);
+      prefetch_tensor_map(in.keys);
+      prefetch_tensor_map(in.values);
+      shared.stages.init();
+      shared.turns.init();
+      shared.needs_exact = 0;
+    }
+    __syncthreads();
+    run_roles<Config>([&] { produce(shared, in, out, order, counter, history); },
+                      [&](u32 first_row) { consume(shared, in, out, first_row); });
+  }
+
+ private:
+  // The producer and the consumers meet here after the fast way.
+  static GPUMEM_DEVICE bool needs_exact(const Shared& shared) {
+    sync_warps<1, Config::kConsumers * kWarpsPerWarpgroup + 1>();
+    return warp_uniform(shared.needs_exact) != 0;
+  }
+
+  static GPUMEM_DEVICE void produce(Shared& shared, const Inputs& in, const ForwardOutputs& out,
+                                    const TileOrder<Config>& order, u32* counter, u32* history) {
+    constexpr u32 kNone = ~0U;
+    ForwardProducer<Config> producer(shared.stages, in);
+    u32 latest = kNone;  // `history` links each of this CTA's tiles to the one before.
+    for_each_tile(order.count(), counter, [&](u32 number) {
+      producer.send(order.tile(number, in.shape, in.scoring), false);
+      if (lane_index() == 0) history[number] = latest;
+      latest = number;
+    });
+    producer.send_end();
+
+    if (!needs_exact(shared)) return;
+#pragma unroll 1
+    for (; latest != kNone; latest = warp_uniform(history[latest])) {
+      const Tile tile = order.tile(latest, in.shape, in.scoring);
+      if (!was_ordinary(tile, in.shape, out)) producer.send(tile, true);
+    }
+    producer.send_end();
+  }
+
+  static GPUMEM_DEVICE bool was_ordinary(const Tile& tile, const Shape& shape,
+                                         const ForwardOutputs& out) {
+    const u32 end = min(tile.first + Config::kTileTokens, tile.live_queries);
+    const float* maxima = out.maxima + out.index_of(shape, {tile.batch, tile.head});
+    bool all = true;
+#pragma unroll 1
+    for (u32 query = tile.first + lane_index(); query < end; query += kWarpSize) {
+      all = all && is_ordinary<Scoring>(maxima[query], shape);
+    }
+    return __all_sync(~0U, all) != 0;
+  }
+
+  static GPUMEM_DEVICE void consume(Shared& shared, const Inputs& in, const ForwardOutputs& out,
+                                    u32 first_row) {
+    ForwardConsumer<Config> consumer(shared.stages, shared.turns, in, first_row);
+    bool all_ordinary = true;
+    const auto finish = [&](const Tile& tile, Result& result, const RowSummary& rows) {
+      // The shuffle keeps the arithmetic on addresses out of the steps that do not finish a tile.
+      const u32 first = warp_uniform(tile.first) + first_row;
+      const u32 batch = warp_uniform(tile.batch);
+      const auto is_live = [&](TilePlace at) { return first + at.row() < tile.live_queries; };
+      RowValues shares;
+      RowValues::for_each([&](TilePlace at) {
+        shares[at] = fast_reciprocal(rows.sums[at]);
+        all_ordinary &= !is_live(at) || is_ordinary<Scoring>(rows.maxima[at], in.shape);
+        if (lane_index() % 4 == 0 && first + at.row() < in.shape.queries) {
+          out.write_summary(in.shape, {batch, tile.head, first + at.row()}, is_live(at),
+                            rows.maxima[at], rows.sums[at]);
+        }
+      });
+      result.map([&](float x, TilePlace at) {
+        return !Scoring::kHasQueryLengths || is_live(at) ? x * shares[at] : 0;
+      });
+      result.template store<Config::kType>(out.result.at(batch, first, tile.head),
+                                           out.result.token_stride,
+                                           max(in.shape.queries, first) - first);
+    };
+
+#pragma unroll 1
+    for (bool is_exact = false;; is_exact = true) {
+      consumer.run(is_exact, true, finish);
+      if (is_exact) return;
+      if (!all_ordinary) atomicOr(&shared.needs_exact, 1);
+      if (!needs_exact(shared)) return;
+    }
+  }
+};
+
+}  // namespace gpumem::kernels::attention

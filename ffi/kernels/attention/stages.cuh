@@ -1,0 +1,195 @@
+// The shared memory through which one producer warp feeds the consumer warpgroups.
+//
+// There are three rings: one of tiles, and one for each of the two arrays that a step streams.
+// Those are keys and values, or queries and the result's cotangent. The producer writes what a tile
+// or a step is beside its data, so the consumers do no scheduling of their own.
+#pragma once
+
+#include "attention/geometry.cuh"
+#include "gpumem/cluster.cuh"
+#include "gpumem/common.cuh"
+#include "gpumem/pipeline.cuh"
+#include "gpumem/tensor_copy.cuh"
+#include "gpumem/warp.cuh"
+#include "gpumem/wgmma.cuh"
+
+namespace gpumem::kernels::attention {
+
+template <class Config, u32 TileArrays>
+struct Stages {
+  static constexpr u32 kConsumerWarps = Config::kConsumers * kWarpsPerWarpgroup;
+  // A product over the features stops at the last that exists. TMA fills the rest with zeros.
+  static constexpr u32 kFeatureSteps = ceil_div(Config::kHeadSize, 16);
+
+  template <u32 Tokens>
+  using TokenTile = OperandTile<Config::kType, Major::K, Tokens, kSwizzleRowBytes,
+                                round_up(2 * Config::kHeadSize, kSwizzleRowBytes)>;
+  using Rows = TokenTile<Config::kConsumers * kWgmmaM>;
+  using Columns = TokenTile<Config::kColumns>;
+  template <u32 Count>
+  using Ring = Pipeline<Count, kConsumerWarps, ClusterGrid<1, 1>>;
+
+  // One thread calls it, before a barrier.
+  GPUMEM_DEVICE void init() {
+    tile_ring.init();
+    first_ring.init();
+    second_ring.init();
+  }
+
+  Rows rows[Config::kTileStages][TileArrays];
+  Columns first[Config::kFirstStages];
+  Columns second[Config::kSecondStages];
+  Tile tiles[Config::kTileStages];
+  Step steps[Config::kFirstStages];
+  Ring<Config::kTileStages> tile_ring;
+  Ring<Config::kFirstStages> first_ring;
+  Ring<Config::kSecondStages> second_ring;
+};
+
+// Loads one box into each panel of `tile`, from `row` on. `coords` follow that of the features.
+template <CacheEviction Eviction = CacheEviction::EVICT_NORMAL, class TokenTile>
+GPUMEM_DEVICE void load_panels(TokenTile& tile, const TensorMap& map, Mbarrier& full,
+                               const u32 (&coords)[3], u32 row = 0) {
+#pragma unroll
+  for (u32 panel = 0; panel < TokenTile::kPanels; ++panel) {
+    cp_async_bulk_tensor_shared_cluster_global<Eviction>(
+        tile.rows[panel * TokenTile::kPanelRows + row], map, full,
+        {static_cast<i32>(panel * TokenTile::kPanelWidth), static_cast<i32>(coords[0]),
+         static_cast<i32>(coords[1]), static_cast<i32>(coords[2])});
+  }
+}
+
+// The producer's end. The whole warp calls each method, and one lane runs load(stage, barrier),
+// which starts copies of `bytes` in all.
+template <class Config, u32 TileArrays>
+class StageWriter {
+  using Shared = Stages<Config, TileArrays>;
+
+ public:
+  GPUMEM_DEVICE explicit StageWriter(Shared& shared)
+      : shared_(shared),
+        tiles_(shared.tile_ring),
+        first_(shared.first_ring),
+        second_(shared.second_ring) {}
+
+  GPUMEM_DEVICE void send_tile(const Tile& tile, u32 bytes, auto load) {
+    send(tiles_, bytes, [&](u32 stage) { shared_.tiles[stage] = tile; }, load);
+  }
+
+  GPUMEM_DEVICE void send_end() {
+    send_tile(Tile::end(), 0, [](u32, Mbarrier&) {});
+  }
+
+  GPUMEM_DEVICE void send_first(const Step& step, u32 bytes, auto load) {
+    send(first_, bytes, [&](u32 stage) { shared_.steps[stage] = step; }, load);
+  }
+
+  GPUMEM_DEVICE void send_second(u32 bytes, auto load) {
+    send(second_, bytes, [](u32) {}, load);
+  }
+
+ private:
+  static GPUMEM_DEVICE void send(auto& ring, u32 bytes, auto describe, auto load) {
+    const u32 stage = ring.acquire();
+    if (elect_one_sync()) {
+      describe(stage);
+      ring.full(stage).arrive_and_expect_bytes(bytes);  // This publishes the description.
+      load(stage, ring.full(stage));
+    }
+  }
+
+  Shared& shared_;
+  Shared::template Ring<Config::kTileStages>::Producer tiles_;
+  Shared::template Ring<Config::kFirstStages>::Producer first_;
+  Shared::template Ring<Config::kSecondStages>::Producer second_;
+};
+
+// A consumer warpgroup's end. It multiplies its 64 rows of the tile, from shared memory or from a
+// copy in registers.
+template <class Config, u32 TileArrays>
+class StageReader {
+  using Shared = Stages<Config, TileArrays>;
+  using Copy = RegisterOperand<Config::kType, Shared::kFeatureSteps>;
+
+ public:
+  GPUMEM_DEVICE StageReader(Shared& shared, u32 first_row)
+      : first(shared.first_ring),
+        second(shared.second_ring),
+        shared_(shared),
+        tiles_(shared.tile_ring),
+        first_row_(first_row) {}
+
+  // False at the end. `read(stage)` takes whatever else the tile's stage holds.
+  GPUMEM_DEVICE bool next_tile(Tile& tile, auto read) {
+    tile_stage_ = tiles_.acquire();
+    tile = shared_.tiles[tile_stage_];
+    tile.first = warp_uniform(tile.first);
+    if (tile.is_end()) {
+      release_tile();
+      return false;
+    }
+    read(tile_stage_);
+    if constexpr (Config::kRowsInRegisters) {
+#pragma unroll
+      for (u32 i = 0; i < TileArrays; ++i) {
+        copies_[i] = Copy::from(shared_.rows[tile_stage_][i], first_row_);
+      }
+      release_tile();
+    }
+    return true;
+  }
+
+  // Call once the tile's last products with its rows have finished.
+  GPUMEM_DEVICE void finish_rows() {
+    if constexpr (!Config::kRowsInRegisters) release_tile();
+  }
+
+  GPUMEM_DEVICE Step step_in(u32 stage) const {
+    const Step step = shared_.steps[stage];
+    return {warp_uniform(step.word), step.head};
+  }
+
+  // Starts the product of the tile's array `Array` with `columns`, over the features.
+  template <u32 Array>
+  GPUMEM_DEVICE void start_product(RegisterTile<Config::kColumns>& product,
+                                   const Shared::Columns& columns) {
+    if constexpr (Config::kRowsInRegisters) {
+      wgmma_start(product, copies_[Array], columns, false);
+    } else {
+      wgmma_start<Shared::kFeatureSteps>(product, shared_.rows[tile_stage_][Array], first_row_,
+                                         columns, false);
+    }
+  }
+
+  Shared::template Ring<Config::kFirstStages>::Consumer first;
+  Shared::template Ring<Config::kSecondStages>::Consumer second;
+
+ private:
+  GPUMEM_DEVICE void release_tile() {
+    __syncwarp();
+    tiles_.release();
+  }
+
+  Shared& shared_;
+  Shared::template Ring<Config::kTileStages>::Consumer tiles_;
+  u32 first_row_;
+  u32 tile_stage_ = 0;
+  Copy copies_[TileArrays];
+};
+
+// Runs produce() in one warp and consume(first_row) in each consumer warpgroup, which get the
+// registers that the producer's warpgroup does not need.
+template <class Config>
+GPUMEM_DEVICE void run_roles(auto produce, auto consume) {
+  constexpr u32 kConsumerWarps = Config::kConsumers * kWarpsPerWarpgroup;
+  const u32 warp = warp_index();
+  if (warp >= kConsumerWarps) {
+    if constexpr (Config::kConsumers > 1) warpgroup_release_registers<Config::kProducerRegisters>();
+    if (warp == kConsumerWarps) produce();
+  } else {
+    if constexpr (Config::kConsumers > 1) warpgroup_claim_registers<Config::kConsumerRegisters>();
+    consume(warp / kWarpsPerWarpgroup * kWgmmaM);
+  }
+}
+
+}  // namespace gpumem::kernels::attention

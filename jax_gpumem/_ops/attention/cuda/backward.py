@@ -1,0 +1,161 @@
+"""Launches the kernels of the backward pass: the queries' statistics, and then the gradients."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_gpumem._card import Card
+from jax_gpumem._cuda.entry_point import Argument, EntryPoint, braced, pointer, u32
+from jax_gpumem._ops.attention.cuda.kernel import (
+    COUNTER,
+    Members,
+    Stored,
+    TiledKernel,
+    definitions,
+    shape_argument,
+    stored_arrays,
+)
+from jax_gpumem._ops.attention.cuda.scoring_code import ScoringCode
+from jax_gpumem._ops.attention.cuda.tiling import STEP_ALIGNMENT, Pass, Tiling
+from jax_gpumem._ops.attention.problem import Problem
+
+_STATISTICS_WARPS = 8
+# No tile or step is longer, so none reads past this many spare queries.
+_OVERHANG = 192
+_UNUSED = braced()
+
+
+@dataclasses.dataclass(frozen=True)
+class BackwardKernels:
+    problem: Problem
+    tilings: Sequence[Tiling]
+    card: Card
+    with_scores: bool
+
+    def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
+        q, k, v, out, maxima, sums, cotangent, *operands = arrays
+        query, key, value = stored_arrays(self.problem)
+        views = [query.view(q), key.view(k), value.view(v), query.view(cotangent)]
+        statistics, flags, *counters = self._statistics(
+            [query.view(out), views[3], maxima, sums], operands
+        )
+        results: dict[str, jax.Array] = {}
+        for kernel, counter in zip(self.kernels, counters, strict=True):
+            results |= kernel([*views, statistics, flags, counter], operands)
+        return [results[name] for name in ("dq", "dk", "dv", "d_scores") if name in results]
+
+    @property
+    def kernels(self) -> list["GradientKernel"]:
+        return [
+            GradientKernel(self.problem, x, self.card, self.with_scores and x.kind is Pass.QUERIES)
+            for x in self.tilings
+        ]
+
+    def _statistics(self, inputs: list[jax.Array], operands: list[jax.Array]) -> list[jax.Array]:
+        problem = self.problem
+        shape = problem.batch, problem.heads, _groups(problem)
+        results = [
+            jax.ShapeDtypeStruct((*shape, 3 * STEP_ALIGNMENT), np.float32),
+            jax.ShapeDtypeStruct(shape, np.uint8),
+            *[COUNTER] * len(self.tilings),
+        ]
+        grid = math.ceil(math.prod(shape) / _STATISTICS_WARPS), 1, 1
+        launch = self.statistics_entry_point().launch(self.card.arch, grid=grid)
+        return launch([*inputs, *ScoringCode(problem).arrays(operands)], results)
+
+    def statistics_entry_point(self) -> EntryPoint:
+        problem, scoring = self.problem, ScoringCode(self.problem)
+        query, out = stored_arrays(problem)[0], 4 + scoring.buffers
+        counters = (pointer("u32", f"counter{i}", out + 2 + i) for i in range(len(self.tilings)))
+        return EntryPoint(
+            name="gpumem_attention_statistics",
+            headers=["attention/query_statistics.cuh"],
+            definitions=definitions(problem, scoring.source(), {}, "PrepareStatistics"),
+            arguments=[
+                query.token_array("out", 0),
+                query.token_array("cotangent", 1),
+                pointer("const float", "maxima", 2),
+                pointer("const float", "sums", 3),
+                shape_argument(problem),
+                scoring.argument(4),
+                _statistics_argument(problem, out),
+                braced(*counters),
+            ],
+            threads=32 * _STATISTICS_WARPS,
+            min_blocks=1,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class GradientKernel(TiledKernel):
+    """Its buffers are q, k, v, the cotangent, the statistics and their flags, a counter, and the
+    scoring's. The counter is also its first result.
+    """
+
+    with_scores: bool
+
+    def __call__(self, inputs: list[jax.Array], operands: list[jax.Array]) -> dict[str, jax.Array]:
+        problem, gradients = self.problem, self._gradients
+        inputs = [*inputs, *self.scoring.arrays(operands)]
+        results, aliases = [COUNTER, *(x.type for x in gradients.values())], {6: 0}
+        if self.with_scores:
+            shape = problem.batch, problem.heads, problem.queries, problem.keys
+            results.append(jax.ShapeDtypeStruct(shape, np.float32))
+        if self._clears_scores:
+            aliases[len(inputs)] = len(results) - 1
+            inputs.append(jnp.zeros_like(results[-1]))
+        _, *arrays = self.launch(self.entry_point())(inputs, results, aliases=aliases)
+        named = dict(zip([*gradients, "d_scores"], arrays, strict=False))
+        return named | {name: x.restore(named[name]) for name, x in gradients.items()}
+
+    @property
+    def _clears_scores(self) -> bool:
+        """Whether the kernel may skip blocks, and so leave their scores' cotangent unwritten."""
+        scoring = self.problem.scoring
+        return self.with_scores and (scoring.mask is not None or scoring.query_lengths is not None)
+
+    @property
+    def _gradients(self) -> dict[str, Stored]:
+        every = dict(zip(("dq", "dk", "dv"), stored_arrays(self.problem), strict=True))
+        return {name: x for name, x in every.items() if name[1] in self.tiling.kind.value}
+
+    def entry_point(self) -> EntryPoint:
+        problem, tiling, scoring = self.problem, self.tiling, self.scoring
+        query, key, value = stored_arrays(problem)
+        sides = [(("q", query, 0), ("cotangent", query, 3)), (("k", key, 1), ("v", value, 2))]
+        rows, columns = sides[::-1] if tiling.kind.keys_are_rows else sides
+        maps = [x.tensor_map(name, buffer, tiling.tile_tokens) for name, x, buffer in rows]
+        maps += [x.tensor_map(name, buffer, tiling.columns) for name, x, buffer in columns]
+        statistics = _statistics_argument(problem, 4)
+
+        counter = 7 + scoring.buffers + self._clears_scores
+        numbered = enumerate(self._gradients.items(), counter + 1)
+        written = {name: x.token_array(name, buffer) for buffer, (name, x) in numbered}
+        of_rows = written.get("dq") or written.get("dk", _UNUSED)
+        of_scores = pointer("float", "d_scores", counter + 2) if self.with_scores else _UNUSED
+        arguments = [
+            braced(*maps, shape_argument(problem), scoring.argument(7), statistics),
+            braced(of_rows, written.get("dv", _UNUSED), of_scores),
+            self.order_argument(),
+            pointer("u32", "counter", counter),
+        ]
+        members: Members = {
+            "kForRows": of_rows is not _UNUSED,
+            "kForValues": "dv" in written,
+            "kForScores": self.with_scores,
+        }
+        source = scoring.source(with_slope=of_rows is not _UNUSED)
+        return self.describe("Backward", source, members, arguments)
+
+
+def _groups(problem: Problem) -> int:
+    return math.ceil((problem.queries + _OVERHANG) / STEP_ALIGNMENT)
+
+
+def _statistics_argument(problem: Problem, buffer: int) -> Argument:
+    arrays = pointer("QueryGroup", "statistics", buffer), pointer("u8", "flags", buffer + 1)
+    return braced(*arrays, u32("groups", _groups(problem)))

@@ -1,0 +1,82 @@
+"""Launches the forward kernel or the decoding one."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_gpumem._cuda.entry_point import Argument, EntryPoint, braced, pointer, u32
+from jax_gpumem._ops.attention.cuda.kernel import (
+    COUNTER,
+    NO_COUNTER,
+    Members,
+    TiledKernel,
+    panel_map,
+    shape_argument,
+    stored_arrays,
+)
+from jax_gpumem._ops.attention.cuda.tiling import Pass
+
+
+class ForwardKernel(TiledKernel):
+    """Its buffers are q, k and v, any page table, the scoring's, any counter, and the results."""
+
+    def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
+        problem, tiling = self.problem, self.tiling
+        stored = stored_arrays(problem)
+        if problem.pages:
+            inputs = [stored[0].view(arrays[0]), *arrays[1:4]]
+        else:
+            inputs = [x.view(array) for x, array in zip(stored, arrays, strict=False)]
+        inputs += self.scoring.arrays(arrays[len(inputs) :])
+        summary = jax.ShapeDtypeStruct((problem.batch, problem.heads, problem.queries), np.float32)
+        results, aliases = [stored[0].type, summary, summary], {}
+        if tiling.is_dynamic:
+            aliases = {len(inputs): len(results)}
+            inputs.append(jnp.zeros_like(COUNTER))
+            results.append(COUNTER)
+        history = 4 * tiling.tiles(problem) if tiling.kind is Pass.FORWARD else 0
+        launch = self.launch(self.entry_point())
+        out, maxima, sums = launch(inputs, results, workspace_bytes=history, aliases=aliases)[:3]
+        return [stored[0].restore(out), maxima, sums]
+
+    def entry_point(self) -> EntryPoint:
+        problem, tiling, scoring = self.problem, self.tiling, self.scoring
+        query = stored_arrays(problem)[0]
+        first_operand = 4 if problem.pages else 3
+        out = first_operand + scoring.buffers + tiling.is_dynamic
+        cache_type, maps, cache = self._cache()
+        queries = query.tensor_map("q", 0, tiling.tile_tokens, tiling.tile_heads)
+        summaries = pointer("float", "maxima", out + 1), pointer("float", "sums", out + 2)
+        arguments = [
+            braced(queries, *maps, shape_argument(problem), scoring.argument(first_operand), cache),
+            braced(query.token_array("out", out), *summaries),
+            self.order_argument(),
+        ]
+        # Where one tile alone reads each key, it need not stay in the cache.
+        is_read_once = tiling.tiles(problem) == problem.batch * problem.key_heads
+        members: Members = {
+            "Cache": cache_type,
+            "kEviction": f"CacheEviction::EVICT_{'FIRST' if is_read_once else 'NORMAL'}",
+            "kPingPong": tiling.ping_pong,
+            "kParts": tiling.parts,
+        }
+        if tiling.kind is Pass.DECODE:
+            return self.describe("Decode", scoring.source(), members, arguments)
+        counter = pointer("u32", "counter", out + 3) if tiling.is_dynamic else NO_COUNTER
+        arguments += [counter, pointer("u32", "history", out + 3 + tiling.is_dynamic)]
+        return self.describe("Forward", scoring.source(), members, arguments)
+
+    def _cache(self) -> tuple[str, list[Argument], Argument]:
+        """Its C++ type, the maps of keys and of values, and its fields."""
+        pages, columns = self.problem.pages, self.tiling.columns
+        if pages is None:
+            _, key, value = stored_arrays(self.problem)
+            maps = [key.tensor_map("k", 1, columns), value.tensor_map("v", 2, columns)]
+            return "DenseCache<Config>", maps, braced()
+        box = math.gcd(pages.size, columns), 1, 1
+        maps = [panel_map(name, i, (3, 2, 1, 0), box) for i, name in enumerate("kv", 1)]
+        sizes = u32("width", self.problem.keys // pages.size), u32("pages", pages.count)
+        fields = braced(pointer("const i32", "table", 3), *sizes)
+        return f"PagedCache<Config, {pages.size}>", maps, fields

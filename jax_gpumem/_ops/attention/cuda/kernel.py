@@ -1,0 +1,179 @@
+"""What the launches of all the attention kernels share."""
+
+import dataclasses
+import math
+import struct
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from jax_gpumem._card import Card
+from jax_gpumem._cuda import entry_point
+from jax_gpumem._cuda.entry_point import Argument, EntryPoint, braced, pointer, u32, u64
+from jax_gpumem._cuda.launch import Bytes, Launch, TiledTensorMap
+from jax_gpumem._ops.attention.cuda.scoring_code import ScoringCode
+from jax_gpumem._ops.attention.cuda.tiling import PANEL_FEATURES, Pass, Tiling
+from jax_gpumem._ops.attention.problem import Order, Problem
+
+_TYPES = {"bfloat16": "Dtype::BF16", "float16": "Dtype::F16"}
+# How much of L2 the tokens that are being streamed may take. Each half of it keeps its own copy.
+_SECTION_BYTES = 16 << 20
+
+Members = dict[str, int | bool | str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """An array of [batch, tokens, heads, features], as it lies in memory."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    order: Order
+
+    @property
+    def type(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(tuple(self.shape[axis] for axis in self.order), self.dtype)
+
+    def view(self, x: jax.Array) -> jax.Array:
+        """XLA cancels this transposition against the caller's."""
+        return x.transpose(self.order)
+
+    def restore(self, x: jax.Array) -> jax.Array:
+        return x.transpose([self.order.index(axis) for axis in range(4)])
+
+    def tensor_map(self, name: str, buffer: int, tokens: int, heads: int = 1) -> Argument:
+        axes = tuple(self.order.index(axis) for axis in (3, 2, 1, 0))
+        return panel_map(name, buffer, axes, (heads, tokens, 1))
+
+    def token_array(self, name: str, buffer: int) -> Argument:
+        shape = self.type.shape
+        strides = (math.prod(shape[self.order.index(axis) + 1 :]) for axis in range(3))
+        return braced(
+            pointer("u16", name, buffer), *(u64(f"{name}_{i}", x) for i, x in enumerate(strides))
+        )
+
+
+def stored_arrays(problem: Problem) -> tuple[Stored, Stored, Stored]:
+    """The queries, keys and values. An order that does not end with the features is copied."""
+    of_queries = problem.batch, problem.queries, problem.heads, problem.head_size
+    of_keys = problem.batch, problem.keys, problem.key_heads, problem.head_size
+    query, key, value = (
+        Stored(shape, problem.dtype, (*(axis for axis in order if axis != 3), 3))
+        for shape, order in zip((of_queries, of_keys, of_keys), problem.orders, strict=True)
+    )
+    return query, key, value
+
+
+def panel_map(name: str, buffer: int, axes: tuple[int, ...], box: tuple[int, ...]) -> Argument:
+    """A map whose box is one panel of features wide."""
+    described = TiledTensorMap(
+        buffer, axes, (PANEL_FEATURES, *box), swizzle_bytes=128, l2_promotion_bytes=128
+    )
+    return entry_point.grid_constant("TensorMap", name, described)
+
+
+def shape_argument(problem: Problem) -> Argument:
+    sizes = (u32(name, getattr(problem, name)) for name in ("batch", "heads", "queries", "keys"))
+    numbers = (
+        entry_point.parameter("float", name, Bytes(struct.pack("f", np.float32(value))))
+        for name, value in (("scale", problem.scoring.scale), ("fill", problem.scoring.fill))
+    )
+    return braced(*sizes, *numbers)
+
+
+def definitions(problem: Problem, scoring: str, members: Members, kernel: str) -> str:
+    """The C++ that defines `Kernel`. A member that is a type has a name without a "k"."""
+
+    def declare(name: str, value: int | bool | str) -> str:
+        if not name.startswith("k"):
+            return f"  using {name} = {value};\n"
+        spelt = str(value).lower() if isinstance(value, bool) else f"{value}U"
+        return f"  static constexpr auto {name} = {value if isinstance(value, str) else spelt};\n"
+
+    common: Members = {
+        "kType": _TYPES[problem.dtype.name],
+        "kHeadSize": problem.head_size,
+        "Scoring": "GeneratedScoring",
+    }
+    config = "".join(declare(*member) for member in (common | members).items())
+    return (
+        f"using namespace gpumem::kernels::attention;\n\n{scoring}\n"
+        f"struct Config {{\n{config}}};\nusing Kernel = {kernel}<Config>;\n"
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class TiledKernel:
+    problem: Problem
+    tiling: Tiling
+    card: Card
+
+    @property
+    def scoring(self) -> ScoringCode:
+        tiling = self.tiling
+        sides = tiling.tile_tokens, tiling.columns
+        queries, keys = sides[::-1] if tiling.kind.keys_are_rows else sides
+        return ScoringCode(self.problem, (1, tiling.tile_heads, queries, keys))
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.tiling.shared_bytes(self.problem, self.tiling.stages(self.problem, self.card))
+
+    def order_argument(self) -> Argument:
+        problem, tiling = self.problem, self.tiling
+        lines, section = tiling.lines(problem), 1
+        # With no mask, all tiles are alike. With one, a wide section lets the longest go first.
+        if problem.scoring.mask or problem.scoring.query_lengths is not None:
+            streamed = (
+                problem.queries * problem.group if tiling.kind.keys_are_rows else problem.keys
+            )
+            section = max(_SECTION_BYTES // (4 * streamed * problem.head_size), 1)
+            section *= 1 if tiling.kind.keys_are_rows else problem.group // tiling.tile_heads
+            # Sections of one size leave no short one at the end.
+            section = math.ceil(lines / math.ceil(lines / section))
+        sizes = {"lines": lines, "tiles": tiling.tiles_per_line(problem), "section": section}
+        return braced(*(u32(*item) for item in sizes.items()))
+
+    def describe(
+        self, kernel: str, scoring: str, members: Members, arguments: Sequence[Argument]
+    ) -> EntryPoint:
+        tiling = self.tiling
+        first_stages, second_stages = tiling.stages(self.problem, self.card)
+        common: Members = {
+            "kGroup": self.problem.group,
+            "kKeysAreRows": tiling.kind.keys_are_rows,
+            "kConsumers": tiling.consumers,
+            "kConsumerRegisters": tiling.consumer_registers,
+            "kProducerRegisters": tiling.producer_registers,
+            "kTileTokens": tiling.tile_tokens,
+            "kTileHeads": tiling.tile_heads,
+            "kColumns": tiling.columns,
+            "kRowsInRegisters": tiling.rows_in_registers,
+            "kTileStages": tiling.tile_stages,
+            "kFirstStages": first_stages,
+            "kSecondStages": second_stages,
+            "kSharedBytes": self.shared_bytes,
+        }
+        return EntryPoint(
+            name=f"gpumem_attention_{tiling.kind.value}",
+            headers=[f"attention/{kernel.lower()}.cuh"],
+            definitions=definitions(self.problem, scoring, common | members, kernel),
+            arguments=arguments,
+            threads=tiling.threads,
+            min_blocks=tiling.ctas_per_sm,
+        )
+
+    def launch(self, entry: EntryPoint) -> Launch:
+        tiling = self.tiling
+        return entry.launch(
+            self.card.arch,
+            grid=(tiling.tiles(self.problem) * tiling.parts, 1, 1),
+            cluster=(tiling.parts, 1, 1),
+            shared_bytes=self.shared_bytes,
+            persistent=tiling.kind is not Pass.DECODE,
+        )
+
+
+NO_COUNTER = Argument("nullptr", {})
+COUNTER = jax.ShapeDtypeStruct((1,), np.uint32)
