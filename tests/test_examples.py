@@ -96,6 +96,7 @@ def test_the_expert_layer_and_its_gradients_equal_a_dense_one_s():
         ("README.md", "fused_matmul"),
         ("docs/accelerate.md", "gated_matmul"),
         ("docs/api.md", "matmul"),
+        ("docs/attention.md", "cuda: for the gradients"),
         ("docs/autotune.md", "matmul"),
         ("docs/convolution.md", "weight gradient"),
         ("docs/fp8.md", "quantize"),

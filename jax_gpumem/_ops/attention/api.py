@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_gpumem._core.arguments import array_like
+from jax_gpumem._epilogue.expression import DTYPES
 from jax_gpumem._ops.attention import arguments
 from jax_gpumem._ops.attention.arguments import by_batch, with_rank_4
 from jax_gpumem._ops.attention.bands import Band, band_of_array
@@ -100,7 +101,7 @@ def dot_product_attention(
     known_scale = arguments.add_scale(_OP, terms, scale, head_size)
     arguments.add_soft_cap(_OP, terms, soft_cap)
     if bias is not None:
-        terms.change_score(_add_bias, with_rank_4(arrays["bias"]))
+        _add_bias(terms, with_rank_4(arrays["bias"]))
     if score_fn is not None:
         function, operands = hoist("score_fn", score_fn, shape, takes_score=True)
         terms.change_score(function, *operands)
@@ -143,8 +144,9 @@ def _raise_as_jax_would(*arrays: tuple[str, tuple[Any, ...], np.dtype]) -> None:
         jax.eval_shape(functools.partial(jax.nn.dot_product_attention, scale=1.0), **types)
 
 
-def _add_bias(score: jax.Array, i: jax.Array, j: jax.Array, bias: jax.Array) -> jax.Array:
-    return score + bias.astype(score.dtype)
+def _add_bias(terms: Terms, bias: jax.Array) -> None:
+    readable = bias if bias.dtype in DTYPES else bias.astype(np.float32)
+    terms.change_score(lambda score, i, j, own: score + own.astype(np.float32), readable)
 
 
 def _band(mask: Any, is_tracing: bool) -> Band | None:

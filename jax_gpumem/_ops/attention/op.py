@@ -1,6 +1,7 @@
 """The records of attention's primitives."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from jax_gpumem._core.op import Site, signature_of
 from jax_gpumem._core.request import Request
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm.op import numerics_for_policy
+from jax_gpumem._ops.attention import cuda
 from jax_gpumem._ops.attention.axes import backward_axes, forward_axes, paged_axes
 from jax_gpumem._ops.attention.cudnn import Cudnn
 from jax_gpumem._ops.attention.primitive import (
@@ -30,7 +32,12 @@ from jax_gpumem._ops.attention.problem import TOKENS_FIRST, Pages, Problem
 from jax_gpumem._ops.attention.reference import Attention, gather_pages
 from jax_gpumem._ops.attention.result_types import forward_types, in_auto_axes_giving, like
 from jax_gpumem._ops.attention.rewrite import REWRITES
+from jax_gpumem._ops.attention.scoring import is_dense
 from jax_gpumem._options import Implementation
+
+_NO_TANGENT_KERNEL = "forward-mode derivatives have no kernel"
+# It compiles the scoring's functions, and every layer and transformation asks again.
+_check_for_kernels = functools.lru_cache(256)(cuda.check)
 
 
 class _AttentionOp(KernelOp[Problem]):
@@ -85,7 +92,10 @@ class _AttentionOp(KernelOp[Problem]):
             raise Obstacle("a size is symbolic, and the kernels are planned for known sizes")
         if 0 in sizes:
             return None
-        return self.describe(site)
+        problem = self.describe(site)
+        if implementation == "cuda":
+            _check_for_kernels(problem)
+        return problem
 
     def describe(self, site: Site) -> Problem:
         query, key = site.operands[:2]
@@ -105,9 +115,6 @@ class _AttentionOp(KernelOp[Problem]):
             orders=orders,
         )
 
-    def plan(self, task: Task[Problem]) -> Plan:
-        raise Obstacle("there is no kernel for attention")
-
 
 class Forward(_AttentionOp):
     primitive = attention_p
@@ -119,6 +126,9 @@ class Forward(_AttentionOp):
 
     def in_xla(self, *arrays: jax.Array, **params: Any) -> list[jax.Array]:
         return _attention(arrays[:3], arrays[3:], params).forward()
+
+    def plan(self, task: Task[Problem]) -> Plan:
+        return cuda.forward(task.problem, task.card)
 
     def on_cudnn(self, site: Site, problem: Problem, card: Card) -> Function:
         if site.target.is_export and site.request.implementation is None:
@@ -171,6 +181,30 @@ class Backward(_AttentionOp):
     def check_while_tracing(self, site: Site) -> None:
         """A gradient is checked only at lowering, since it may go unused."""
 
+    def plan(self, task: Task[Problem]) -> Plan:
+        """The kernels give the gradients of the queries, keys and values, and XLA the operands'."""
+        params, problem = task.site.params, task.problem
+        moving, sinks = params["moving"], problem.scoring.sinks
+        by_score = [i for i in moving if problem.scoring.score_reads(i)]
+        with_scores = any(is_dense(problem.operands[i].shape) for i in by_score)
+        needs_a_pass = bool(by_score) and not with_scores
+        kernels = cuda.backward(problem, task.card, with_scores)
+
+        def function(*arrays: jax.Array) -> list[jax.Array]:
+            attention = _attention(arrays[:3], arrays[backward_p.arrays :], params)
+            found = list(kernels.function(*arrays))
+            if needs_a_pass:
+                return [*found, *attention.backward(arrays[SAVED], moving)[3:]]
+            d_operands = attention.through_score(found.pop(), by_score) if with_scores else {}
+            if sinks in moving:
+                d_sinks = attention.through_sinks(*arrays[3 : backward_p.arrays])
+                d_operands[sinks] = d_operands.get(sinks, 0) + d_sinks
+            return [*found, *(d_operands[i] for i in moving)]
+
+        notes = "; they write the gradient of every score" * with_scores
+        notes += "; XLA makes another pass, for an array that the scores read" * needs_a_pass
+        return kernels._replace(function=function, notes=kernels.notes + notes)
+
     def on_cudnn(self, site: Site, problem: Problem, card: Card) -> Function:
         if site.request.implementation is None:
             raise Obstacle("cuDNN's gradients differ from run to run")
@@ -208,8 +242,11 @@ class Tangent(_AttentionOp):
     def check_while_tracing(self, site: Site) -> None:
         """It asks for no kernel."""
 
+    def plan(self, task: Task[Problem]) -> Plan:
+        raise Obstacle(_NO_TANGENT_KERNEL)
+
     def choose(self, site: Site) -> Choice:
-        return Choice("xla", "forward-mode derivatives have no kernel", self.reference_at(site))
+        return Choice("xla", _NO_TANGENT_KERNEL, self.reference_at(site))
 
 
 def _attention(

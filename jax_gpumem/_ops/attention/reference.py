@@ -83,14 +83,13 @@ class Attention:
             *(d_operands[i].astype(self.operands[i].dtype) for i in moving),
         ]
 
-    def through_score(self, d_scores: jax.Array, moving: Sequence[int]) -> list[jax.Array]:
+    def through_score(self, d_scores: jax.Array, moving: Sequence[int]) -> dict[int, jax.Array]:
         """The gradients that the `moving` operands get from the cotangent of `score`'s result."""
 
         def score(own: dict[int, jax.Array]) -> jax.Array:
             return self._with_operands(own)._scores(self._products())
 
-        (found,) = jax.vjp(score, {i: self.operands[i] for i in moving})[1](d_scores)
-        return [found[i] for i in moving]
+        return jax.vjp(score, {i: self.operands[i] for i in moving})[1](d_scores)[0]
 
     def through_sinks(
         self, out: jax.Array, maxima: jax.Array, sums: jax.Array, d_out: jax.Array
