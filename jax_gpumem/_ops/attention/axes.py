@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.core import ShapedArray
 
-from jax_gpumem._core.partition.factors import Factors, Labels, in_order
+from jax_gpumem._core.partition.factors import Factors, Label, Labels, in_order
 from jax_gpumem._core.partition.shard import Shard
 from jax_gpumem._core.request import Request
 from jax_gpumem._ops.attention.primitive import (
@@ -64,5 +64,5 @@ def _factors(
         return [shard.total(part, result) for result, part in enumerate(parts)]
 
     heads, key_heads = types[0].shape[2], dict(zip(labels[1], types[1].shape, strict=True)).get("h")
-    granules = {"b": 1, "h": heads // key_heads if key_heads else 1}
+    granules: dict[Label, int] = {"b": 1, "h": heads // key_heads if key_heads else 1}
     return Factors(in_order(*labels), results, local, granules)

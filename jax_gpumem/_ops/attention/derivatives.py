@@ -36,7 +36,7 @@ def _jvp(
         for i, x in enumerate(tangents[3:])
         if not _is_zero(x) and (scoring.score_reads(i) or i == scoring.sinks)
     }
-    d_results = list(map(_zero, results))
+    d_results: list[Any] = list(map(_zero, results))
     if moving or not all(map(_is_zero, tangents[:3])):
         d_arrays = map(ad.instantiate_zeros, tangents[:3])
         arguments = *arrays, *results, *d_arrays, *operands, *moving.values()

@@ -1,7 +1,6 @@
 """An attention as the kernels see it."""
 
 import dataclasses
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,7 +12,8 @@ Order = tuple[int, ...]
 TOKENS_FIRST: Order = (0, 1, 2, 3)
 
 
-class Pages(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Pages:
     """A cache of [key heads, count, size, features], and a table of [batch, keys / size] int32."""
 
     count: int

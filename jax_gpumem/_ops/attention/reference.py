@@ -136,7 +136,7 @@ class Attention:
 
     def _mask(self) -> jax.Array | None:
         mask = self.scoring.mask_function
-        return mask and mask.on_arrays(*self._positions(), *self.operands)
+        return mask.on_arrays(*self._positions(), *self.operands) if mask else None
 
     def _live_rows(self) -> jax.Array | None:
         lengths = self.scoring.query_lengths

@@ -112,4 +112,4 @@ def _trace(function: Callable[..., Any], dtypes: Sequence[Any], result: Any) -> 
 
 
 def _digest(function: ScalarFunction | None) -> str | None:
-    return function and hashlib.sha256(function.text.encode()).hexdigest()[:32]
+    return hashlib.sha256(function.text.encode()).hexdigest()[:32] if function else None
