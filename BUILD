@@ -6,10 +6,7 @@ cc_library(
     name = "launcher_core",
     srcs = glob(
         ["ffi/launcher/*.cc"],
-        exclude = [
-            "ffi/launcher/driver_library.cc",
-            "ffi/launcher/handler.cc",
-        ],
+        exclude = ["ffi/launcher/handler.cc"],
     ),
     hdrs = glob(["ffi/launcher/*.h"]),
     includes = ["ffi/launcher"],
@@ -20,10 +17,7 @@ cc_library(
 # Named for its place in the package, where Python looks for it.
 cc_binary(
     name = "jax_gpumem/_ffi/libgpumem_launcher.so",
-    srcs = [
-        "ffi/launcher/driver_library.cc",
-        "ffi/launcher/handler.cc",
-    ],
+    srcs = ["ffi/launcher/handler.cc"],
     linkshared = True,
     deps = [":launcher_core"],
 )

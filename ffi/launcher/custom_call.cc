@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <exception>
 #include <limits>
 #include <span>
 #include <string>
@@ -12,7 +11,6 @@
 #include <vector>
 
 #include "launch_error.h"
-#include "launch_spec.h"
 
 namespace gpumem::launcher {
 namespace {
@@ -137,14 +135,18 @@ TensorMapParameter decode_tensor_map(const Attributes& attributes,
       .l2_promotion_bytes = attributes.integer("l2_promotion_bytes")};
 }
 
+std::string bytes_of(const auto& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof(value)};
+}
+
 Parameter decode_parameter(const Attributes& attributes, const std::vector<Buffer>& buffers) {
   const std::string_view kind = attributes.text("kind");
-  if (kind == "bytes") return BytesParameter{attributes.text("value")};
-  if (kind == "pointer") return PointerParameter{attributes.select("buffer", buffers).data};
-  if (kind == "dimension") {
+  if (kind == "bytes") return std::string(attributes.text("value"));
+  if (kind == "pointer") return bytes_of(attributes.select("buffer", buffers).data);
+  if (kind == "dimension") {  // With it, a call exported with symbolic shapes needs no patching.
     const int64_t size = attributes.select("axis", attributes.select("buffer", buffers).shape);
     if (size > kMaxInt32) fail("a dimension of ", size, " is not below 2^31");
-    return DimensionParameter{static_cast<int32_t>(size)};
+    return bytes_of(static_cast<int32_t>(size));
   }
   if (kind == "tensor_map") {
     return decode_tensor_map(attributes, buffers, TiledAccess{attributes.integers("box")});
@@ -160,7 +162,10 @@ Parameter decode_parameter(const Attributes& attributes, const std::vector<Buffe
        "'; a newer jax_gpumem may have written this call");
 }
 
-KernelSetup decode_setup(const Attributes& attributes) {
+}  // namespace
+
+KernelSetup decode_setup(const ffi::Dictionary& all) {
+  const Attributes attributes(all);
   const auto count = static_cast<size_t>(attributes.integer("parameter_count", 0, kMaxParameters));
   return {
       .image = {.cubin = attributes.text("cubin"),
@@ -173,10 +178,11 @@ KernelSetup decode_setup(const Attributes& attributes) {
       .persistent = attributes.flag("persistent")};
 }
 
-LaunchSpec decode_launch(const ffi::Dictionary& all, const std::vector<Buffer>& buffers) {
-  const Attributes attributes(all);
+LaunchSpec decode_launch(const ffi::Dictionary& all, const ffi::RemainingArgs& operands,
+                         const ffi::RemainingRets& results) {
+  const std::vector<Buffer> buffers = collect_buffers(operands, results);
   LaunchSpec spec{
-      .setup = decode_setup(attributes), .grid = attributes.dim3("grid"), .parameters = {}};
+      .setup = decode_setup(all), .grid = Attributes(all).dim3("grid"), .parameters = {}};
   const size_t count = spec.setup.image.parameter_count;
   spec.parameters.reserve(count);
   for (size_t i = 0; i < count; ++i) {
@@ -184,39 +190,6 @@ LaunchSpec decode_launch(const ffi::Dictionary& all, const std::vector<Buffer>& 
         decode_parameter(Attributes(all, "p" + std::to_string(i) + "_"), buffers));
   }
   return spec;
-}
-
-// Runs `stage`, and turns what it throws into a status that names the call's kernel.
-template <class Stage>
-ffi::Error status_of(const ffi::Dictionary& attributes, const Stage& stage) {
-  const auto describe = [&](const std::exception& error) {
-    auto name = attributes.get<std::string_view>("kernel");
-    return "jax_gpumem could not launch " + printable(name.has_value() ? *name : "a kernel") +
-           ": " + error.what();
-  };
-  try {
-    stage();
-    return ffi::Error::Success();
-  } catch (const InvalidLaunch& error) {
-    return ffi::Error::InvalidArgument(describe(error));
-  } catch (const OutOfMemory& error) {
-    return {ffi::ErrorCode::kResourceExhausted, describe(error)};
-  } catch (const std::exception& error) {
-    return ffi::Error::Internal(describe(error));
-  }
-}
-
-}  // namespace
-
-ffi::Error prepare_custom_call(Launcher& launcher, const ffi::Dictionary& attributes) {
-  return status_of(attributes, [&] { launcher.prepare(decode_setup(Attributes(attributes))); });
-}
-
-ffi::Error run_custom_call(Launcher& launcher, CUstream stream, const ffi::RemainingArgs& operands,
-                           const ffi::RemainingRets& results, const ffi::Dictionary& attributes) {
-  return status_of(attributes, [&] {
-    launcher.launch(decode_launch(attributes, collect_buffers(operands, results)), stream);
-  });
 }
 
 }  // namespace gpumem::launcher

@@ -15,26 +15,35 @@ void resolve(void* library, const char* symbol, Function& function) {
   }
 }
 
-}  // namespace
-
-Driver::Driver(const char* library) {
+Driver open_driver() {
   // Never closed: XLA uses the same library until the process ends.
-  void* handle = dlopen(library, RTLD_NOW | RTLD_LOCAL);
+  void* handle = dlopen(driver_library(), RTLD_NOW | RTLD_LOCAL);
   if (handle == nullptr) fail<DriverError>("cannot load the CUDA driver: ", dlerror());
 
+  Driver opened;
 #define GPUMEM_SYMBOL(name) #name
-#define GPUMEM_RESOLVE(name) resolve(handle, GPUMEM_SYMBOL(name), name);
+#define GPUMEM_RESOLVE(name) resolve(handle, GPUMEM_SYMBOL(name), opened.name);
   GPUMEM_DRIVER_FUNCTIONS(GPUMEM_RESOLVE)
 #undef GPUMEM_RESOLVE
 #undef GPUMEM_SYMBOL
+  return opened;
 }
 
-void Driver::check(CUresult result, const char* call) const {
+}  // namespace
+
+[[gnu::weak]] const char* driver_library() { return "libcuda.so.1"; }
+
+const Driver& driver() {
+  static const Driver opened = open_driver();
+  return opened;
+}
+
+void check(CUresult result, const char* call) {
   if (result == CUDA_SUCCESS) return;
   const char* name = nullptr;
   const char* description = nullptr;
-  if (cuGetErrorName(result, &name) != CUDA_SUCCESS ||
-      cuGetErrorString(result, &description) != CUDA_SUCCESS) {
+  if (driver().cuGetErrorName(result, &name) != CUDA_SUCCESS ||
+      driver().cuGetErrorString(result, &description) != CUDA_SUCCESS) {
     fail<DriverError>(call, " failed with error ", static_cast<int>(result));
   }
   if (result == CUDA_ERROR_OUT_OF_MEMORY) {

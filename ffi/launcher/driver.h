@@ -29,22 +29,22 @@ namespace gpumem::launcher {
   X(cuTensorMapEncodeIm2col)       \
   X(cuTensorMapEncodeTiled)
 
-// The name to open the driver by.
+// The name to open the driver by. The tests define it too, in order to open a fake one.
 const char* driver_library();
 
 struct Driver {
-  // Throws DriverError if the library or one of the functions is missing.
-  explicit Driver(const char* library);
-
-  // Throws a DriverError that names `call`, unless it succeeded.
-  void check(CUresult result, const char* call) const;
-
 // NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a declarator.
 #define GPUMEM_DECLARE(name) decltype(&::name) name = nullptr;
   GPUMEM_DRIVER_FUNCTIONS(GPUMEM_DECLARE)
 #undef GPUMEM_DECLARE
 };
 
-#define GPUMEM_DRIVER_CALL(driver, name, ...) (driver).check((driver).name(__VA_ARGS__), #name)
+// The first call that succeeds opens it. Throws DriverError if it or a function of it is missing.
+const Driver& driver();
+
+// Throws a DriverError that names `call`, unless it succeeded.
+void check(CUresult result, const char* call);
+
+#define GPUMEM_DRIVER_CALL(name, ...) check(driver().name(__VA_ARGS__), #name)
 
 }  // namespace gpumem::launcher

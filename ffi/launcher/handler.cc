@@ -3,16 +3,18 @@
 
 #include <atomic>
 #include <cstdint>
+#include <exception>
 #include <memory>
 
 #include "custom_call.h"
+#include "launch_error.h"
 #include "launcher.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace {
 
 namespace ffi = xla::ffi;
-using gpumem::launcher::Launcher;
+using namespace gpumem::launcher;
 
 // The devices on which one custom call of one executable has been prepared. XLA prepares every call
 // before every execution, even to replay a CUDA graph, and this lets the repeats return at once.
@@ -30,10 +32,24 @@ class PreparedDevices {
   std::atomic<uint64_t> devices_ = 0;
 };
 
-Launcher& launcher() {
-  // Never destroyed: XLA's threads may still be launching while the process exits.
-  static auto* const instance = new Launcher;
-  return *instance;
+// Runs `stage`, and turns what it throws into a status that names the call's kernel.
+template <class Stage>
+ffi::Error status_of(const ffi::Dictionary& attributes, const Stage& stage) {
+  const auto describe = [&](const std::exception& error) {
+    auto name = attributes.get<std::string_view>("kernel");
+    return "jax_gpumem could not launch " + printable(name.has_value() ? *name : "a kernel") +
+           ": " + error.what();
+  };
+  try {
+    stage();
+    return ffi::Error::Success();
+  } catch (const InvalidLaunch& error) {
+    return ffi::Error::InvalidArgument(describe(error));
+  } catch (const OutOfMemory& error) {
+    return {ffi::ErrorCode::kResourceExhausted, describe(error)};
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(describe(error));
+  }
 }
 
 // XLA calls this when it compiles or deserialises a program, perhaps on a machine with no driver.
@@ -43,19 +59,20 @@ ffi::ErrorOr<std::unique_ptr<PreparedDevices>> instantiate() {
 
 // Loading a kernel can wait for a running collective, which can be waiting for this thread's next
 // launch. So it is done here: XLA lets no device of a collective start until all are prepared.
-ffi::Error prepare(ffi::Context context, int32_t device, ffi::Dictionary attributes) {
+ffi::Error prepare_once(ffi::Context context, int32_t device, ffi::Dictionary attributes) {
   // XLA skips `instantiate` for an executable that was serialised without a state, as those of
   // release 0.1.0 in JAX's compilation cache are.
   auto prepared = context.get<ffi::State<PreparedDevices>>();
   if (prepared.has_value() && (*prepared)->contains(device)) return ffi::Error::Success();
-  ffi::Error status = gpumem::launcher::prepare_custom_call(launcher(), attributes);
+  ffi::Error status = status_of(attributes, [&] { prepare(decode_setup(attributes)); });
   if (prepared.has_value() && status.success()) (*prepared)->insert(device);
   return status;
 }
 
 ffi::Error execute(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    ffi::Dictionary attributes) {
-  return gpumem::launcher::run_custom_call(launcher(), stream, operands, results, attributes);
+  return status_of(attributes,
+                   [&] { launch(decode_launch(attributes, operands, results), stream); });
 }
 
 }  // namespace
@@ -70,7 +87,7 @@ extern "C" const XLA_FFI_TypeInfo* gpumem_state_type_info() {
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(gpumem_instantiate_v1, instantiate, ffi::Ffi::BindInstantiate());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(gpumem_prepare_v1, prepare,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(gpumem_prepare_v1, prepare_once,
                               ffi::Ffi::BindPrepare().Ctx().Ctx<ffi::DeviceOrdinal>().Attrs());
 
 // XLA may capture the call in a CUDA graph, because it only enqueues a kernel on the stream.

@@ -48,30 +48,49 @@ CUlaunchConfig launch_config(const Dim3& grid, const Footprint& footprint, CUstr
           .numAttrs = cluster == nullptr ? 0U : 1U};
 }
 
+CUdevice current_device() {
+  CUdevice device = 0;
+  GPUMEM_DRIVER_CALL(cuCtxGetDevice, &device);
+  return device;
+}
+
+// The driver would refuse these too, but as an "invalid argument".
+void check_limits(const Footprint& footprint, const Limits& limits) {
+  if (std::cmp_greater(volume(footprint.block), limits.threads)) {
+    fail("its block has ", volume(footprint.block),
+         " threads, but its registers and __launch_bounds__ allow ", limits.threads);
+  }
+  if (int64_t{footprint.shared_bytes} + limits.static_shared_bytes > limits.shared_bytes) {
+    fail("it needs ", footprint.shared_bytes, " bytes of dynamic shared memory and ",
+         limits.static_shared_bytes, " of static, but a block on this device can have ",
+         limits.shared_bytes);
+  }
+}
+
 }  // namespace
 
-Kernel::Kernel(const Driver& driver, const KernelImage& image)
-    : driver_(driver), name_(image.name), cubin_(image.cubin), library_(nullptr, Unload{&driver}) {
+Kernel::Kernel(const KernelImage& image)
+    : name_(image.name), cubin_(image.cubin), library_(nullptr, driver().cuLibraryUnload) {
   // The driver is given no length, and follows whatever offsets a damaged cubin holds.
   if (crc32(cubin_) != image.crc32) fail("its cubin is damaged: the checksum does not match");
   if (name_.find('\0') != std::string::npos) fail("its name holds a zero byte");
 
   CUlibrary library = nullptr;
-  GPUMEM_DRIVER_CALL(driver_, cuLibraryLoadData, &library, cubin_.data(), nullptr, nullptr, 0,
-                     nullptr, nullptr, 0);
+  GPUMEM_DRIVER_CALL(cuLibraryLoadData, &library, cubin_.data(), nullptr, nullptr, 0, nullptr,
+                     nullptr, 0);
   library_.reset(library);
-  GPUMEM_DRIVER_CALL(driver_, cuLibraryGetKernel, &kernel_, library, name_.c_str());
+  GPUMEM_DRIVER_CALL(cuLibraryGetKernel, &kernel_, library, name_.c_str());
 
   // Only asking past the last parameter would show that there are no more, and compute-sanitizer
   // would report that refusal as an error.
   for (size_t i = 0; i < image.parameter_count; ++i) {
     size_t offset = 0;
     size_t size = 0;
-    const CUresult result = driver_.cuKernelGetParamInfo(kernel_, i, &offset, &size);
+    const CUresult result = driver().cuKernelGetParamInfo(kernel_, i, &offset, &size);
     if (result == CUDA_ERROR_INVALID_VALUE) {
       fail("it takes ", i, " parameters, but was given ", image.parameter_count);
     }
-    driver_.check(result, "cuKernelGetParamInfo");
+    check(result, "cuKernelGetParamInfo");
     parameter_sizes_.push_back(size);
   }
 }
@@ -111,13 +130,7 @@ void Kernel::launch(const LaunchSpec& spec, void** arguments, CUstream stream) {
   CUlaunchAttribute cluster = cluster_attribute(footprint.cluster);
   const CUlaunchConfig config =
       launch_config(grid, footprint, stream, volume(footprint.cluster) > 1 ? &cluster : nullptr);
-  GPUMEM_DRIVER_CALL(driver_, cuLaunchKernelEx, &config, function(), arguments, nullptr);
-}
-
-CUdevice Kernel::current_device() const {
-  CUdevice device = 0;
-  GPUMEM_DRIVER_CALL(driver_, cuCtxGetDevice, &device);
-  return device;
+  GPUMEM_DRIVER_CALL(cuLaunchKernelEx, &config, function(), arguments, nullptr);
 }
 
 Kernel::DeviceState& Kernel::state_of(CUdevice device) {
@@ -131,46 +144,32 @@ std::optional<unsigned> Kernel::max_grid_x(const SetupKey& key) {
   return entry == max_grid_x_.end() ? std::nullopt : std::optional(entry->second);
 }
 
-Kernel::Limits Kernel::load_on(CUdevice device) const {
+Limits Kernel::load_on(CUdevice device) const {
   // The driver loads a library's code into each context lazily, and would leave it to the launch.
   CUfunction in_context = nullptr;
-  GPUMEM_DRIVER_CALL(driver_, cuKernelGetFunction, &in_context, kernel_);
-  GPUMEM_DRIVER_CALL(driver_, cuFuncLoad, in_context);
+  GPUMEM_DRIVER_CALL(cuKernelGetFunction, &in_context, kernel_);
+  GPUMEM_DRIVER_CALL(cuFuncLoad, in_context);
 
   Limits limits{};
-  GPUMEM_DRIVER_CALL(driver_, cuKernelGetAttribute, &limits.threads,
-                     CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, kernel_, device);
-  GPUMEM_DRIVER_CALL(driver_, cuKernelGetAttribute, &limits.static_shared_bytes,
+  GPUMEM_DRIVER_CALL(cuKernelGetAttribute, &limits.threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
+                     kernel_, device);
+  GPUMEM_DRIVER_CALL(cuKernelGetAttribute, &limits.static_shared_bytes,
                      CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel_, device);
-  GPUMEM_DRIVER_CALL(driver_, cuDeviceGetAttribute, &limits.shared_bytes,
+  GPUMEM_DRIVER_CALL(cuDeviceGetAttribute, &limits.shared_bytes,
                      CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device);
   return limits;
-}
-
-// The driver would refuse these too, but as an "invalid argument".
-void Kernel::check_limits(const Footprint& footprint, const Limits& limits) {
-  if (std::cmp_greater(volume(footprint.block), limits.threads)) {
-    fail("its block has ", volume(footprint.block),
-         " threads, but its registers and __launch_bounds__ allow ", limits.threads);
-  }
-  if (int64_t{footprint.shared_bytes} + limits.static_shared_bytes > limits.shared_bytes) {
-    fail("it needs ", footprint.shared_bytes, " bytes of dynamic shared memory and ",
-         limits.static_shared_bytes, " of static, but a block on this device can have ",
-         limits.shared_bytes);
-  }
 }
 
 // The kernel's limits only rise, because another thread may be about to launch under the old ones.
 void Kernel::allow(const Footprint& footprint, CUdevice device, DeviceState& state) {
   if (footprint.shared_bytes > state.shared_bytes_allowed) {
-    GPUMEM_DRIVER_CALL(driver_, cuKernelSetAttribute,
-                       CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+    GPUMEM_DRIVER_CALL(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                        static_cast<int>(footprint.shared_bytes), kernel_, device);
     state.shared_bytes_allowed = footprint.shared_bytes;
   }
   if (volume(footprint.cluster) > kMaxPortableCluster && !state.large_clusters_allowed) {
-    GPUMEM_DRIVER_CALL(driver_, cuKernelSetAttribute,
-                       CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1, kernel_, device);
+    GPUMEM_DRIVER_CALL(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1,
+                       kernel_, device);
     state.large_clusters_allowed = true;
   }
 }
@@ -180,7 +179,7 @@ unsigned Kernel::resident_clusters(const Footprint& footprint) const {
   CUlaunchAttribute cluster = cluster_attribute(footprint.cluster);
   const CUlaunchConfig config = launch_config(footprint.cluster, footprint, nullptr, &cluster);
   int count = 0;
-  GPUMEM_DRIVER_CALL(driver_, cuOccupancyMaxActiveClusters, &count, function(), &config);
+  GPUMEM_DRIVER_CALL(cuOccupancyMaxActiveClusters, &count, function(), &config);
   if (count < 1) {
     fail("no cluster of ", volume(footprint.cluster), " CTAs with ", footprint.shared_bytes,
          " bytes of shared memory each fits on this device");

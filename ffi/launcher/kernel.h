@@ -17,12 +17,18 @@
 
 namespace gpumem::launcher {
 
+struct Limits {
+  int threads;
+  int static_shared_bytes;
+  int shared_bytes;  // Static and dynamic together.
+};
+
 // One loaded kernel, usable from any thread on any device: the driver's libraries belong to no
 // context. Methods act on the calling thread's current context.
 class Kernel {
  public:
   // Throws InvalidLaunch if the cubin does not match its checksum, or has too few parameters.
-  Kernel(const Driver& driver, const KernelImage& image);
+  explicit Kernel(const KernelImage& image);
 
   bool is(const KernelImage& image) const {
     return image.parameter_count == parameter_sizes_.size() && image.name == name_ &&
@@ -38,17 +44,6 @@ class Kernel {
   void launch(const LaunchSpec& spec, void** arguments, CUstream stream);
 
  private:
-  struct Unload {
-    const Driver* driver;
-    void operator()(CUlibrary library) const { driver->cuLibraryUnload(library); }
-  };
-
-  struct Limits {
-    int threads;
-    int static_shared_bytes;
-    int shared_bytes;  // Static and dynamic together.
-  };
-
   // What has been set up on, or learnt from, one device. Setting up can wait for that device's
   // queue, which can be waiting for another device's launch, so each has a lock of its own.
   struct DeviceState {
@@ -61,19 +56,16 @@ class Kernel {
   // A device, a footprint, and whether the launch is persistent.
   using SetupKey = std::tuple<CUdevice, Footprint, bool>;
 
-  CUdevice current_device() const;
   DeviceState& state_of(CUdevice device);
   std::optional<unsigned> max_grid_x(const SetupKey& key);
   Limits load_on(CUdevice device) const;
-  static void check_limits(const Footprint& footprint, const Limits& limits);
   void allow(const Footprint& footprint, CUdevice device, DeviceState& state);
   unsigned resident_clusters(const Footprint& footprint) const;
   CUfunction function() const { return reinterpret_cast<CUfunction>(kernel_); }
 
-  const Driver& driver_;
   const std::string name_;
   const std::string cubin_;
-  std::unique_ptr<CUlib_st, Unload> library_;
+  std::unique_ptr<CUlib_st, decltype(Driver::cuLibraryUnload)> library_;
   CUkernel kernel_ = nullptr;
   std::vector<size_t> parameter_sizes_;
 

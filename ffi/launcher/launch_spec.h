@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
 #include <variant>
 #include <vector>
@@ -16,20 +17,6 @@ struct Buffer {
   void* data;
   std::span<const int64_t> shape;
   size_t element_bytes;  // 0 if elements are packed into bytes, or of an unknown type.
-};
-
-// These bytes are passed unchanged.
-struct BytesParameter {
-  std::string_view bytes;
-};
-
-struct PointerParameter {
-  void* pointer;
-};
-
-// The size of one axis of a buffer, so that a call exported with symbolic shapes needs no patching.
-struct DimensionParameter {
-  int32_t size;
 };
 
 // One copy moves a box.
@@ -58,8 +45,8 @@ struct TensorMapParameter {
   int64_t l2_promotion_bytes;
 };
 
-using Parameter =
-    std::variant<BytesParameter, PointerParameter, DimensionParameter, TensorMapParameter>;
+// Either the argument's bytes, or a map that is still to be encoded.
+using Parameter = std::variant<std::string, TensorMapParameter>;
 
 using Dim3 = std::array<unsigned, 3>;
 

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <variant>
 
+#include "driver.h"
 #include "launch_error.h"
 
 namespace gpumem::launcher {
@@ -20,6 +21,12 @@ constexpr int64_t kMaxPixels = 1024;
 constexpr int64_t kMaxStep = 8;
 constexpr int64_t kMaxExtent = uint64_t{1} << 32;
 constexpr uint64_t kStrideLimit = uint64_t{1} << 40;
+
+// Returns `value`, if it is from `low` to `high`. Otherwise the message starts with `rule`.
+int64_t within(int64_t value, int64_t low, int64_t high, const char* rule, const char* unit = "") {
+  if (value < low || value > high) fail(rule, " ", low, " to ", high, unit, ", not ", value);
+  return value;
+}
 
 struct ElementType {
   std::string_view name;
@@ -97,7 +104,7 @@ struct Geometry {
 void check_axes(const TensorMapParameter& map) {
   constexpr std::array<int64_t, kMaxRank> kAllAxes{0, 1, 2, 3, 4};
   const size_t rank = map.buffer.shape.size();
-  if (rank < 1 || rank > kMaxRank) fail("a tensor map has rank 1 to 5, not ", rank);
+  within(std::ssize(map.buffer.shape), 1, kMaxRank, "a tensor map has rank");
   if (!std::ranges::is_permutation(map.axes, std::span(kAllAxes).first(rank))) {
     fail("a tensor map lists each of its buffer's ", rank, " axes once");
   }
@@ -126,16 +133,15 @@ Geometry geometry_of(const TensorMapParameter& map) {
   for (size_t i = 0; i < tensor.rank; ++i) {
     const int64_t extent = buffer.shape[map.axes[i]];
     const uint64_t stride = buffer_strides[map.axes[i]];
-    const int64_t step = map.steps.empty() ? 1 : map.steps[i];
     if (extent < 1 || extent > kMaxExtent)
       fail("a tensor map has sides of 1 to 2^32, not ", extent);
     if (i > 0 && (stride % kAlignment != 0 || stride >= kStrideLimit)) {
       fail("a tensor map's strides are multiples of 16 bytes below 2^40, not ", stride);
     }
-    if (step < 1 || step > kMaxStep) fail("a tensor map has steps of 1 to 8, not ", step);
     tensor.extents[i] = extent;
     tensor.strides[i] = stride;
-    tensor.steps[i] = step;
+    tensor.steps[i] =
+        map.steps.empty() ? 1 : within(map.steps[i], 1, kMaxStep, "a tensor map has steps of");
   }
   return tensor;
 }
@@ -148,23 +154,21 @@ void check_row(const TensorMapParameter& map, int64_t elements) {
   }
 }
 
-CUtensorMap encode(const Driver& driver, const TensorMapParameter& map, const Geometry& tensor,
+CUtensorMap encode(const TensorMapParameter& map, const Geometry& tensor,
                    const TiledAccess& access) {
   if (access.box.size() != tensor.rank) {
     fail("a tensor map of rank ", tensor.rank, " has a box of rank ", access.box.size());
   }
   std::array<cuuint32_t, kMaxRank> box{};
   for (size_t i = 0; i < tensor.rank; ++i) {
-    const int64_t side = access.box[i];
-    if (side < 1 || side > kMaxBoxSide) fail("a box has sides of 1 to 256, not ", side);
-    box[i] = side;
+    box[i] = within(access.box[i], 1, kMaxBoxSide, "a box has sides of");
   }
   check_row(map, box[0]);
 
   CUtensorMap encoded;
-  GPUMEM_DRIVER_CALL(driver, cuTensorMapEncodeTiled, &encoded, data_type(map), tensor.rank,
-                     map.buffer.data, tensor.extents.data(), &tensor.strides[1], box.data(),
-                     tensor.steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle(map.swizzle_bytes),
+  GPUMEM_DRIVER_CALL(cuTensorMapEncodeTiled, &encoded, data_type(map), tensor.rank, map.buffer.data,
+                     tensor.extents.data(), &tensor.strides[1], box.data(), tensor.steps.data(),
+                     CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle(map.swizzle_bytes),
                      l2_promotion(map.l2_promotion_bytes), fill(map.nan_fill));
   return encoded;
 }
@@ -177,23 +181,17 @@ std::array<int, kMaxRank> corner(std::span<const int64_t> offsets, size_t spatia
   const int64_t limit = 1U << (16 / spatial_rank - 1);
   std::array<int, kMaxRank> narrow{};
   for (size_t i = 0; i < spatial_rank; ++i) {
-    if (offsets[i] < -limit || offsets[i] >= limit) {
-      fail("this im2col map has corners of ", -limit, " to ", limit - 1, ", not ", offsets[i]);
-    }
-    narrow[i] = static_cast<int>(offsets[i]);
+    narrow[i] =
+        static_cast<int>(within(offsets[i], -limit, limit - 1, "this im2col map has corners of"));
   }
   return narrow;
 }
 
-CUtensorMap encode(const Driver& driver, const TensorMapParameter& map, const Geometry& tensor,
+CUtensorMap encode(const TensorMapParameter& map, const Geometry& tensor,
                    const Im2colAccess& access) {
   if (tensor.rank < 3) fail("an im2col map has rank 3 to 5, not ", tensor.rank);
-  if (access.channels < 1 || access.channels > kMaxBoxSide) {
-    fail("an im2col map moves 1 to 256 channels, not ", access.channels);
-  }
-  if (access.pixels < 1 || access.pixels > kMaxPixels) {
-    fail("an im2col map moves 1 to 1024 pixels, not ", access.pixels);
-  }
+  within(access.channels, 1, kMaxBoxSide, "an im2col map moves", " channels");
+  within(access.pixels, 1, kMaxPixels, "an im2col map moves", " pixels");
   check_row(map, access.channels);
   const size_t spatial_rank = tensor.rank - 2;
   const auto lower = corner(access.lower_corner, spatial_rank);
@@ -205,7 +203,7 @@ CUtensorMap encode(const Driver& driver, const TensorMapParameter& map, const Ge
   }
 
   CUtensorMap encoded;
-  GPUMEM_DRIVER_CALL(driver, cuTensorMapEncodeIm2col, &encoded, data_type(map), tensor.rank,
+  GPUMEM_DRIVER_CALL(cuTensorMapEncodeIm2col, &encoded, data_type(map), tensor.rank,
                      map.buffer.data, tensor.extents.data(), &tensor.strides[1], lower.data(),
                      upper.data(), access.channels, access.pixels, tensor.steps.data(),
                      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle(map.swizzle_bytes),
@@ -215,23 +213,22 @@ CUtensorMap encode(const Driver& driver, const TensorMapParameter& map, const Ge
 
 // Drivers through CUDA 13.1 set a bit that is unsafe for tensors under 128 KiB. CUTLASS clears it
 // under the same conditions.
-void correct_small_tensor(const Driver& driver, uint64_t tensor_bytes, CUtensorMap& encoded) {
+void correct_small_tensor(uint64_t tensor_bytes, CUtensorMap& encoded) {
   constexpr uint64_t kSmallTensorBytes = uint64_t{128} << 10;
   constexpr int kLastAffectedDriver = 13010;
   if (tensor_bytes >= kSmallTensorBytes) return;
   int version = 0;
-  GPUMEM_DRIVER_CALL(driver, cuDriverGetVersion, &version);
+  GPUMEM_DRIVER_CALL(cuDriverGetVersion, &version);
   if (version <= kLastAffectedDriver) encoded.opaque[1] &= ~(uint64_t{1} << 21);
 }
 
 }  // namespace
 
-CUtensorMap encode_tensor_map(const Driver& driver, const TensorMapParameter& parameter) {
+CUtensorMap encode_tensor_map(const TensorMapParameter& parameter) {
   const Geometry tensor = geometry_of(parameter);
-  CUtensorMap encoded =
-      std::visit([&](const auto& access) { return encode(driver, parameter, tensor, access); },
-                 parameter.access);
-  correct_small_tensor(driver, tensor.bytes, encoded);
+  CUtensorMap encoded = std::visit(
+      [&](const auto& access) { return encode(parameter, tensor, access); }, parameter.access);
+  correct_small_tensor(tensor.bytes, encoded);
   return encoded;
 }
 

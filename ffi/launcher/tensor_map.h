@@ -2,13 +2,12 @@
 
 #include <cuda.h>
 
-#include "driver.h"
 #include "launch_spec.h"
 
 namespace gpumem::launcher {
 
 // Throws InvalidLaunch with the hardware rule that the map breaks; the driver would say only
 // "invalid argument".
-CUtensorMap encode_tensor_map(const Driver& driver, const TensorMapParameter& parameter);
+CUtensorMap encode_tensor_map(const TensorMapParameter& parameter);
 
 }  // namespace gpumem::launcher

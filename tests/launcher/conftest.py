@@ -51,8 +51,10 @@ class FakeDriver:
 def build_library(path):
     headers = subprocess.check_output([sys.executable, ROOT / "tools/header_dirs.py"], text=True)
     includes = [f"-I{folder}" for folder in (ROOT / "ffi/launcher", *headers.splitlines())]
-    sources = [x for x in (ROOT / "ffi/launcher").glob("*.cc") if x.name != "driver_library.cc"]
-    sources.append(ROOT / "tests/launcher/fake_driver.cc")
+    # As one translation unit, the launcher parses XLA's headers once.
+    whole = path.with_suffix(".cc")
+    whole.write_text("".join(f'#include "{x}"\n' for x in (ROOT / "ffi/launcher").glob("*.cc")))
+    sources = whole, ROOT / "tests/launcher/fake_driver.cc"
     compiler = [
         os.environ.get("CXX", "c++"),
         "-std=c++20",
