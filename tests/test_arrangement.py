@@ -55,7 +55,7 @@ def test_product_is_right(dtype, drawn):
 
     def multiply(lhs, rhs):
         kernel = lambda a, b: [kernel_in_numpy(problem, a, b)]  # noqa: E731
-        return product.run_fused(kernel, problem, contraction, lhs, [rhs], (), shape)[0]
+        return product.run_fused(kernel, problem, contraction, shape, lhs, [rhs])[0]
 
     actual = on_cpu(multiply, lhs, rhs)
     assert_same(actual, exact_einsum(str(contraction), lhs, rhs).astype(F32))

@@ -17,23 +17,10 @@ struct AnyPointer {
   void* address;
 };
 
-template <u32 Bytes>
-struct BitsOf {
-  using Type = Vector<u32, Bytes / sizeof(u32)>;
-};
-template <>
-struct BitsOf<2> {
-  using Type = u16;
-};
-template <>
-struct BitsOf<1> {
-  using Type = u8;
-};
-
 // Raw bytes, packed into registers. Given narrow elements, the compiler would put each in a
 // register of its own, and wait for the load in order to unpack it.
 template <u32 Bytes>
-using Bits = typename BitsOf<Bytes>::Type;
+using Bits = detail::If<Bytes == 1, u8, detail::If<Bytes == 2, u16, Vector<u32, Bytes / 4>>>;
 
 // Divides any number below 2^63 by multiplying.
 struct Divisor {

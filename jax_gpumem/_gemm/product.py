@@ -14,30 +14,30 @@ FusedKernel = Callable[..., list[jax.Array]]
 
 
 def to_stacks(
-    problem: Arrangement, contraction: Contraction, lhs: jax.Array, rhs: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    if problem.swapped:
-        contraction, lhs, rhs = contraction.swapped(), rhs, lhs
-    return _to_stack(lhs, contraction.lhs, problem.a), _to_stack(rhs, contraction.rhs, problem.b)
+    problem: Arrangement, contraction: Contraction, lhs: jax.Array, *rhs: jax.Array
+) -> list[jax.Array]:
+    """The kernel's `a`, and its `b` for each product."""
+    matrices = [(lhs, contraction.lhs), *((x, contraction.rhs) for x in rhs)]
+    a, *b = reversed(matrices) if problem.swapped else matrices
+    return [_to_stack(*a, problem.a), *(_to_stack(*x, problem.b) for x in b)]
 
 
 def run_fused(
     kernel: FusedKernel,
     problem: Arrangement,
     contraction: Contraction,
+    result_shape: Sequence[Size],
     lhs: jax.Array,
     rhs: Sequence[jax.Array],
-    operands: Sequence[tuple[jax.Array, Labels]],
-    result_shape: Sequence[Size],
+    routing: Sequence[jax.Array] = (),
+    operands: Sequence[tuple[jax.Array, Labels]] = (),
 ) -> list[jax.Array]:
-    """Takes an `rhs` for each product, and any epilogue's operands with their axes.
+    """Takes an `rhs` for each product, routing to pass on, and an epilogue's labelled operands.
 
     Where the arrangement copies nothing, XLA turns all but the kernel into bitcasts.
     """
     sizes = dict(zip(contraction.out, result_shape, strict=True))
-    matrices = [(lhs, contraction.lhs), *((x, contraction.rhs) for x in rhs)]
-    a, *b = reversed(matrices) if problem.swapped else matrices
-    stacks = [_to_stack(*a, problem.a), *(_to_stack(*x, problem.b) for x in b)]
+    stacks = [*to_stacks(problem, contraction, lhs, *rhs), *routing]
     for array, labels in operands:
         stack = operand_stack(problem, labels, array.dtype)
         # An operand may have only some of a run's axes, and is broadcast along the rest.

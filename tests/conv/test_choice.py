@@ -33,7 +33,7 @@ def explained(form, arch="sm_90a", **keywords):
 
 @pytest.fixture
 def kernel_wins(monkeypatch):
-    monkeypatch.setattr(planner, "why_xla_may_be_faster", lambda *_: None)
+    monkeypatch.setattr(planner, "why_it_beats_xla", lambda _: "it wins")
 
 
 OBSTACLES = {

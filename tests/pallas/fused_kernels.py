@@ -57,6 +57,6 @@ def every_operation(dtypes=("float32", "int32"), on_product=False):
     def fn(*arrays):
         config = gm.GemmConfig(tile_n=64, cluster_m=1)
         config = _gemm.plan(problem, config, current_card(), False, fusion)
-        return _gemm.fused_gemm(problem, config, fusion, *arrays)
+        return _gemm.gemm(problem, config, fusion, *arrays)
 
     return fn, SQUARE, SQUARE, spec(dtype=F32)

@@ -48,18 +48,14 @@ class ConvOperands : public DenseOperands<Config> {
     return kSumsPositions ? part_of_k(shape, tile).count : Dense::k_blocks(shape);
   }
 
-  template <class Ring>
-  static GPUMEM_DEVICE void produce(Ring& pipeline, Buffers& buffers, const auto& scheduler,
-                                    const SourceA& a, const SourceB& b, const GemmShape& shape) {
-    typename Ring::Producer producer(pipeline);
-    scheduler.for_each_tile([&](const WorkTile& tile) {
-      if constexpr (kSumsPositions) {
-        load_positions(producer, buffers, a, b, part_of_k(shape, tile), tile);
-      } else {
-        load_taps(producer, buffers, a, b, shape.m, tile);
-      }
-    });
-    producer.drain();
+  static GPUMEM_DEVICE void load_tile(auto& producer, Buffers& buffers, const SourceA& a,
+                                      const SourceB& b, const GemmShape& shape,
+                                      const WorkTile& tile) {
+    if constexpr (kSumsPositions) {
+      load_positions(producer, buffers, a, b, part_of_k(shape, tile), tile);
+    } else {
+      load_taps(producer, buffers, a, b, shape.m, tile);
+    }
   }
 
  private:

@@ -67,17 +67,12 @@ struct ScaleTile {
   alignas(8) float values[kCount];
 };
 
-// A `Step` of 0 means that the operand has no scales, or that the epilogue applies them.
+// A `Step` of 0 means that the epilogue applies the scales.
 template <u32 Extent>
 struct ScaleTile<Extent, 0> {
   static constexpr u32 kStep = 0;
 
   GPUMEM_DEVICE float of_row(u32 /*row*/) const { return 1; }
-
-  struct Loader {
-    GPUMEM_DEVICE Loader(const ScaleSource& /*source*/, u32 /*batch*/, u32 /*first_row*/) {}
-    GPUMEM_DEVICE void load(ScaleTile& /*tile*/, u32 /*k_block*/, bool /*as_zeros*/) const {}
-  };
 };
 
 // Both operands' scales for every stage, in shared memory.

@@ -107,7 +107,7 @@ class BlackwellGemm {
                                  const Operands::SourceA& a, const Operands::SourceB& b,
                                  const Epilogue::Destination& c, const Shape& shape) {
     if (warp == kLoadWarp) {
-      Operands::produce(shared.pipeline, shared.stages, scheduler, a, b, shape);
+      load_tiles<Operands>(shared.pipeline, scheduler, shared.stages, a, b, shape);
     } else if (warp == kMmaWarp && Cluster::leads_group()) {
       typename Ring::Consumer consumer(shared.pipeline);
       typename Accumulators::Producer accumulators(shared.accumulators, tmem);

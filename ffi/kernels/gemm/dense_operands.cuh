@@ -90,14 +90,10 @@ struct DenseOperands {
     return consumer;
   }
 
-  template <class Ring>
-  static GPUMEM_DEVICE void produce(Ring& pipeline, Buffers& buffers, const auto& scheduler,
-                                    const SourceA& a, const SourceB& b, const GemmShape& shape) {
-    typename Ring::Producer producer(pipeline);
-    scheduler.for_each_tile([&](const WorkTile& tile) {
-      load_range(producer, buffers, a, b, shape, tile, {.first = 0, .count = k_blocks(shape)});
-    });
-    producer.drain();
+  static GPUMEM_DEVICE void load_tile(auto& producer, Buffers& buffers, const SourceA& a,
+                                      const SourceB& b, const GemmShape& shape,
+                                      const WorkTile& tile) {
+    load_range(producer, buffers, a, b, shape, tile, {.first = 0, .count = k_blocks(shape)});
   }
 
   static GPUMEM_DEVICE void load_range(auto& producer, Buffers& buffers, const SourceA& a,

@@ -6,7 +6,6 @@
 #include "gemm/sum_parts.cuh"
 #include "gpumem/cluster.cuh"
 #include "gpumem/common.cuh"
-#include "gpumem/operand_tile.cuh"
 #include "gpumem/tile_scheduler.cuh"
 #include "gpumem/warp.cuh"
 #include "gpumem/work_tile.cuh"

@@ -52,7 +52,7 @@ class FusedStore {
   GPUMEM_DEVICE FusedStore(const FusedArrays<Config>& arrays, u32 rows, u32 columns,
                            Staging& staging, Buffers& buffers, u32 first_row, u32 first_column = 0)
       : arrays_(arrays),
-        store_(destination(0), rows, columns, staging),
+        store_(arrays.results[0], rows, columns, staging),
         buffers_(buffers),
         warp_(warp_index()),
         rows_(rows),
@@ -106,10 +106,6 @@ class FusedStore {
   GPUMEM_DEVICE void drain() { store_.drain(); }
 
  private:
-  GPUMEM_DEVICE const typename Store::Destination& destination(u32 result) const {
-    return part_of<typename Store::Destination>(arrays_.results[result]);
-  }
-
   GPUMEM_DEVICE u32 row_in_tile(u32 chunk) const { return first_row_ + chunk % Slabs * SlabStride; }
   GPUMEM_DEVICE u32 column_in_tile(u32 chunk) const { return first_column_ + column_of(chunk); }
 
@@ -148,7 +144,8 @@ class FusedStore {
     request(tile, chunk + kChunksAhead);
 #pragma unroll
     for (u32 j = 0; j < Config::kResults; ++j) {
-      store_.store_to(destination(j), rounded[j], tile, row_in_tile(chunk), column_in_tile(chunk));
+      store_.store_to(arrays_.results[j], rounded[j], tile, row_in_tile(chunk),
+                      column_in_tile(chunk));
     }
   }
 

@@ -9,22 +9,14 @@ namespace gpumem::kernels {
 
 // An array has a tensor map if TMA moves any of it, and strides if anything else does.
 struct GlobalArray {
+  // Through these, a store takes the part that is its `Destination`.
+  // NOLINTBEGIN(misc-explicit-constructor)
+  GPUMEM_DEVICE operator const TensorMap&() const { return *map; }
+  GPUMEM_DEVICE operator const StridedMatrices&() const { return strided; }
+  // NOLINTEND(misc-explicit-constructor)
+
   const TensorMap* map;
   StridedMatrices strided;
 };
-
-// Gives the part of an array that a store takes as its `Destination`.
-template <class Destination>
-GPUMEM_DEVICE const Destination& part_of(const GlobalArray& array) {
-  return array;
-}
-template <>
-GPUMEM_DEVICE const TensorMap& part_of(const GlobalArray& array) {
-  return *array.map;
-}
-template <>
-GPUMEM_DEVICE const StridedMatrices& part_of(const GlobalArray& array) {
-  return array.strided;
-}
 
 }  // namespace gpumem::kernels

@@ -73,7 +73,7 @@ class HopperGemm {
       if constexpr (kMovesRegisters) warpgroup_release_registers<kProducerRegisters>();
       const u32 producer_warp = warp - Consumers::kWarps;
       if (producer_warp < Operands::kLoadingWarps) {
-        Operands::produce(shared.pipeline, shared.stages, scheduler, a, b, shape);
+        load_tiles<Operands>(shared.pipeline, scheduler, shared.stages, a, b, shape);
       } else if constexpr (MainLoop::kCopyingThreads > 0) {
         if (producer_warp == Operands::kLoadingWarps) {
           shared.main_loop.produce(shared.pipeline, scheduler, main_loop_sources, shape);

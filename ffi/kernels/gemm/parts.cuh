@@ -16,16 +16,26 @@ using SamplePipeline = Pipeline<2, 1, ClusterGrid<1, 1>>;
 template <class T>
 concept GemmOperands =
     requires(T::SourceA a, T::SourceB b, T::Shape shape, T::Tile tile, T::Buffers& buffers,
-             SamplePipeline pipeline, SamplePipeline::Consumer consumer, u32 band) {
+             SamplePipeline::Producer producer, SamplePipeline::Consumer consumer, u32 band) {
       u32{T::kLoadingWarps};
       u32{T::kCopyingThreads};  // Each arrives on a stage's full barrier after its cp.async copies.
       T::prefetch_maps(a, b);
       u32{T::k_blocks(shape, tile)};
-      // The loading warps run this and nothing else.
-      T::produce(pipeline, buffers, T::scheduler(shape, band), a, b, shape);
+      T::scheduler(shape, band);
+      T::load_tile(producer, buffers, a, b, shape, tile);
       // The main loop acquires the tile's stages from this, which may first clear parts of them.
       T::reader(consumer, buffers, tile).acquire();
     };
+
+// The loading warps run this and nothing else.
+template <class Operands, class Ring, class Tile = Operands::Tile>
+GPUMEM_DEVICE void load_tiles(Ring& pipeline, const auto& scheduler, auto& buffers, const auto& a,
+                              const auto& b, const auto& shape) {
+  typename Ring::Producer producer(pipeline);
+  scheduler.for_each_tile(
+      [&](const Tile& tile) { Operands::load_tile(producer, buffers, a, b, shape, tile); });
+  producer.drain();
+}
 
 // The kernel that splits K needs to load any part of it, for any one tile.
 template <class T>

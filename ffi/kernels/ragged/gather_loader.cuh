@@ -47,9 +47,7 @@ class AsyncCopyGather {
     const i32* indices;
   };
 
-  struct Indices {
-    i32 of[kRows / kRowStep];
-  };
+  using Indices = Vector<i32, kRows / kRowStep>;
 
   GPUMEM_DEVICE explicit AsyncCopyGather(const Source& source) : source_(source) {}
 
@@ -58,8 +56,7 @@ class AsyncCopyGather {
     Indices indices;
 #pragma unroll
     for (u32 i = 0; i < kRows / kRowStep; ++i) {
-      indices.of[i] =
-          index_at(source_.indices, first + i * kRowStep + thread() / kUnitsPerRow, end);
+      indices[i] = index_at(source_.indices, first + i * kRowStep + thread() / kUnitsPerRow, end);
     }
     return indices;
   }
@@ -67,7 +64,7 @@ class AsyncCopyGather {
   GPUMEM_DEVICE void pick(const Indices& indices) {
 #pragma unroll
     for (u32 i = 0; i < kRows / kRowStep; ++i) {
-      const u32 row = indices.of[i];
+      const u32 row = indices[i];
       starts_[i] = row < source_.rows ? row * source_.row_units : kNoRow;
     }
   }
@@ -113,9 +110,7 @@ class TmaGather {
     const i32* indices;
   };
 
-  struct Indices {
-    i32 of[4];
-  };
+  using Indices = Vector<i32, 4>;
 
   GPUMEM_DEVICE explicit TmaGather(const Source& source) : source_(source) {}
 
@@ -123,7 +118,7 @@ class TmaGather {
     Indices indices;
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) {
-      indices.of[i] = index_at(source_.indices, first + own_row() + i, min(end, first + kRows));
+      indices[i] = index_at(source_.indices, first + own_row() + i, min(end, first + kRows));
     }
     return indices;
   }
@@ -136,7 +131,7 @@ class TmaGather {
       for (u32 panel = 0; panel < Tile::kExtent; panel += kRows) {
         cp_async_bulk_tensor_2d_gather4<CacheEviction::EVICT_NORMAL, detail::TargetOf<kRows>>(
             destination.rows[panel + own_row()], source_.table, full,
-            static_cast<i32>(column + panel), picked_.of);
+            static_cast<i32>(column + panel), picked_.elements);
       }
     }
     __syncwarp();

@@ -94,25 +94,20 @@ class RaggedOperands : public DenseOperands<Config> {
     return {consumer, buffers, tile};
   }
 
-  template <class Ring>
-  static GPUMEM_DEVICE void produce(Ring& pipeline, Buffers& buffers, const auto& scheduler,
-                                    const SourceA& a, const SourceB& b, const Shape& shape) {
-    typename Ring::Producer producer(pipeline);
-    scheduler.for_each_tile([&](const Tile& tile) {
-      if constexpr (Config::kGathersA) {
-        gather_tile(producer, buffers, Gatherer(a), from_start<TileB>(Dense::B::whole(b), tile),
-                    shape, tile);
-      } else if constexpr (Config::kGathersB) {
-        gather_tile(producer, buffers, Gatherer(b), from_start<TileA>(Dense::A::whole(a), tile),
-                    shape, tile);
-      } else if constexpr (kTwoTerms) {
-        load_term(producer, buffers, a.first, b.first, tile);
-        load_term(producer, buffers, a.second, b.second, tile);
-      } else {
-        load_term(producer, buffers, a, b, tile);
-      }
-    });
-    producer.drain();
+  static GPUMEM_DEVICE void load_tile(auto& producer, Buffers& buffers, const SourceA& a,
+                                      const SourceB& b, const Shape& shape, const Tile& tile) {
+    if constexpr (Config::kGathersA) {
+      gather_tile(producer, buffers, Gatherer(a), from_start<TileB>(Dense::B::whole(b), tile),
+                  shape, tile);
+    } else if constexpr (Config::kGathersB) {
+      gather_tile(producer, buffers, Gatherer(b), from_start<TileA>(Dense::A::whole(a), tile),
+                  shape, tile);
+    } else if constexpr (kTwoTerms) {
+      load_term(producer, buffers, a.first, b.first, tile);
+      load_term(producer, buffers, a.second, b.second, tile);
+    } else {
+      load_term(producer, buffers, a, b, tile);
+    }
   }
 
  private:

@@ -36,16 +36,9 @@ class RaggedTileScheduler {
       : shape_(shape), band_(band) {}
 
   // Whole warps call it.
-  GPUMEM_DEVICE void for_each_tile(auto visit) const {
-    if constexpr (RaggedDepth) {
-      deal_matrices(visit);
-    } else {
-      deal_rows(visit);
-    }
-  }
-
- private:
-  GPUMEM_DEVICE void deal_rows(auto visit) const {
+  GPUMEM_DEVICE void for_each_tile(auto visit) const
+    requires(!RaggedDepth)
+  {
     const u32 columns = ceil_div(shape_.n, TileN * Cluster::kY);
     GroupCursor<TileM * Cluster::kX> cursor(shape_.groups, columns);
     for (u32 next = blockIdx.x / Cluster::kSize;; next += gridDim.x / Cluster::kSize) {
@@ -61,7 +54,9 @@ class RaggedTileScheduler {
     }
   }
 
-  GPUMEM_DEVICE void deal_matrices(auto visit) const {
+  GPUMEM_DEVICE void for_each_tile(auto visit) const
+    requires RaggedDepth
+  {
     GroupCursor<1> cursor(shape_.groups, 0);
     const BandedTileOrder<TileM, TileN, 1, Cluster> order(shape_, band_);
     StaticTileScheduler(order).for_each_tile([&](const WorkTile& tile) {
@@ -70,6 +65,7 @@ class RaggedTileScheduler {
     });
   }
 
+ private:
   // A tile with nothing to sum takes one block from beyond the end of K, which loads as zeros. So
   // no role has a special case, and every element of the result is written.
   GPUMEM_DEVICE RaggedTile summing(const WorkTile& tile, u32 begin, u32 end) const {

@@ -2,14 +2,11 @@
 
 import dataclasses
 
-import jax
-
 from jax_gpumem._card import Card
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import budget, config_rules, fused_planner, planner
 from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
-from jax_gpumem._gemm.cuda.finish_parts import run_split
 from jax_gpumem._gemm.cuda.kernel import Gemm
 from jax_gpumem._gemm.cuda.mma_sync import MmaSyncGemm
 from jax_gpumem._gemm.cuda.with_tma import BlackwellGemm, HopperGemm, HopperSplitGemm
@@ -54,7 +51,3 @@ def plan(
     if not one_cluster_per_block:  # Cluster launch control needs one for each block.
         config = dataclasses.replace(config, static_schedule=True)
     return BlackwellGemm(problem, config, card, fusion, tma_operands)
-
-
-def run_fused(gemm: Gemm, *inputs: jax.Array) -> list[jax.Array]:
-    return run_split(gemm, *inputs) if gemm.config.split_k > 1 else gemm.run(*inputs)

@@ -10,6 +10,7 @@ from jax_gpumem._cuda.entry_point import Argument, u32, u64
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.cuda import arguments
 from jax_gpumem._gemm.cuda.kernel import A, B, Gemm, TiledOperand
+from jax_gpumem._gemm.cuda.sum_parts import sum_parts
 
 _ROWS, _WARP_THREADS, _MAX_WIDTH = 4, 32, 4
 _WORKSPACE = 2
@@ -49,7 +50,11 @@ class FinishParts(Gemm):
         ]
 
 
-def run_split(gemm: Gemm, a: jax.Array, b: jax.Array, *operands: jax.Array) -> list[jax.Array]:
-    """Runs a fused GEMM that has `split_k`: the plain kernel first, and then the epilogue."""
+def run_to_the_end(gemm: Gemm, a: jax.Array, b: jax.Array, *rest: jax.Array) -> list[jax.Array]:
+    """With `split_k`, the plain kernel runs first. A second adds the parts, with any epilogue."""
+    if gemm.config.split_k == 1:
+        return gemm.run(a, b, *rest)
     (workspace,) = dataclasses.replace(gemm, fusion=None).run(a, b)
-    return FinishParts.after(gemm).run(a, b, workspace, *operands)
+    if gemm.fusion is None:
+        return [sum_parts(workspace, gemm.problem.c)]
+    return FinishParts.after(gemm).run(a, b, workspace, *rest)

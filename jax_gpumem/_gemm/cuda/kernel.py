@@ -17,7 +17,6 @@ from jax_gpumem._gemm import budget
 from jax_gpumem._gemm.arrangement import MAX_BATCH_RANK, TMA_GRANULE, Arrangement, Run, Stack
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.cuda import arguments, fused
-from jax_gpumem._gemm.cuda.sum_parts import sum_parts
 from jax_gpumem._gemm.fusion import Fusion, as_one_product
 
 A, B, C = range(3)
@@ -52,7 +51,7 @@ class TiledOperand(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Gemm(abc.ABC):
-    """A kernel for one arrangement. Calling it multiplies the stacks `a` and `b`."""
+    """A kernel for one arrangement."""
 
     problem: Arrangement
     config: GemmConfig
@@ -67,12 +66,6 @@ class Gemm(abc.ABC):
 
     @abc.abstractmethod
     def _arguments(self) -> list[Argument]: ...
-
-    def __call__(self, a: jax.Array, b: jax.Array) -> jax.Array:
-        (result,) = self.run(a, b)
-        if self.config.split_k == 1:
-            return result
-        return sum_parts(result, jax.ShapeDtypeStruct(self.problem.c.shape, self.problem.c.dtype))
 
     def run(self, *inputs: jax.Array) -> list[jax.Array]:
         """One launch, whose results may be partial sums."""

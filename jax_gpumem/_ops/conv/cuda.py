@@ -30,11 +30,9 @@ class HopperConv(HopperGemm):
 
     _clips = False
 
-    def __call__(self, a: jax.Array, b: jax.Array) -> jax.Array:
+    def __call__(self, a: jax.Array, b: jax.Array) -> list[jax.Array]:
         (result,), c = self.run(a, b), self.problem.c
-        if self.parts == 1:
-            return result.reshape(c.shape)
-        return sum_parts(result, jax.ShapeDtypeStruct(c.shape, c.dtype))
+        return [result.reshape(c.shape) if self.parts == 1 else sum_parts(result, c)]
 
     @property
     def result(self) -> jax.ShapeDtypeStruct:

@@ -79,16 +79,10 @@ class Conv(GemmOp[ConvArrangement]):
                 side, image, other = Side.OUT, second, first
             if problem.spreads:
                 image = _spread(image, site.params["convolution"].dimension_numbers[side], problem)
-            launch = lambda a, b: [kernel(a, b)]  # noqa: E731
-            return run_fused(launch, problem, problem.stored, image, [other], (), out.shape)[0]
-
-        def why_default() -> str:
-            if doubt := planner.why_xla_may_be_faster(problem):
-                raise Obstacle(doubt)
-            return "measured ahead of XLA on convolutions like this"
+            return run_fused(kernel, problem, problem.stored, out.shape, image, [other])[0]
 
         notes = f"; K is split into {priced.parts} parts" * (priced.parts > 1) + _copies(problem)
-        return Plan(function, why_default, priced.config, notes)
+        return Plan(function, lambda: planner.why_it_beats_xla(problem), priced.config, notes)
 
 
 def _spread(image: jax.Array, spec: tuple[int, ...], problem: ConvArrangement) -> jax.Array:

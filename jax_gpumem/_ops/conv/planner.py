@@ -52,22 +52,24 @@ def plan(problem: ConvArrangement, config: GemmConfig | None, card: Card) -> Pri
     return _priced(problem, dataclasses.replace(config, direct_store=False), card)
 
 
-def why_xla_may_be_faster(problem: ConvArrangement) -> str | None:
-    """The rule for `implementation=None`. It admits the kinds that beat cuDNN on an H100."""
+def why_it_beats_xla(problem: ConvArrangement) -> str:
+    """A `Plan.why_default`. It admits the kinds that beat cuDNN on an H100."""
     channels, columns = problem.a.shape[-1], problem.n.size
     if problem.spreads or any(stack.copied for stack in (problem.a, problem.b, problem.c)):
-        return "the kernel would need a copy of an array"
+        raise Obstacle("the kernel would need a copy of an array")
     if channels % budget.PANEL or columns % budget.PANEL:
-        return f"channels that are no multiple of {budget.PANEL} leave the tiles partly empty"
+        raise Obstacle(
+            f"channels that are no multiple of {budget.PANEL} leave the tiles partly empty"
+        )
     if len(problem.sweeps) < 2 or problem.taps.size < _MIN_TAPS:
-        return "cuDNN is as fast in one dimension, and with a window under 3 x 3"
+        raise Obstacle("cuDNN is as fast in one dimension, and with a window under 3 x 3")
     if any(x.stride > 2 or x.dilation > 1 for x in problem.sweeps):
-        return "the kernel has not been timed with a dilated window, or a stride over 2"
+        raise Obstacle("the kernel has not been timed with a dilated window, or a stride over 2")
     if problem.sums_positions and columns > _MAX_GRADIENT_COLUMNS:
-        return f"cuDNN is faster with over {_MAX_GRADIENT_COLUMNS} output channels"
+        raise Obstacle(f"cuDNN is faster with over {_MAX_GRADIENT_COLUMNS} output channels")
     if columns == budget.PANEL < channels:
-        return "so narrow a result would not repay reading each tap's channels"
-    return None
+        raise Obstacle("so narrow a result would not repay reading each tap's channels")
+    return "measured ahead of XLA on convolutions like this"
 
 
 def _priced(problem: ConvArrangement, config: GemmConfig, card: Card) -> PricedConfig:

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from jax.core import ShapedArray
 
+from jax_gpumem._card import Card
 from jax_gpumem._core.contraction import Contraction, Labels, Size
-from jax_gpumem._core.kernel_op import Task
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import arrangement, cuda, support
 from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._gemm.cuda.finish_parts import run_to_the_end
 from jax_gpumem._gemm.fusion import Fusion
 from jax_gpumem._gemm.product import FusedKernel
 from jax_gpumem._options import Implementation
@@ -82,18 +83,18 @@ class Product:
 
 
 def plan_kernel(
-    task: Task[Arrangement], fusion: Fusion | None
+    implementation: Implementation,
+    problem: Arrangement,
+    config: GemmConfig | None,
+    card: Card,
+    interpret: bool = False,
+    fusion: Fusion | None = None,
 ) -> tuple[FusedKernel, Arrangement, GemmConfig]:
     """The kernel, the arrangement that it takes, and its completed config."""
-    site, implementation, problem, card = task
     if implementation == "cuda":
-        gemm = cuda.plan(problem, site.request.config, card, fusion)
-        if fusion is None:
-            return lambda a, b: [gemm(a, b)], gemm.problem, gemm.config
-        return functools.partial(cuda.run_fused, gemm), problem, gemm.config
+        gemm = cuda.plan(problem, config, card, fusion)
+        return functools.partial(run_to_the_end, gemm), gemm.problem, gemm.config
     from jax_gpumem._ops.dense.pallas import gemm as pallas  # Late: Pallas is slow to import.
 
-    config = pallas.plan(problem, site.request.config, card, site.request.interpret, fusion)
-    if fusion is None:
-        return lambda a, b: [pallas.gemm(problem, config, a, b)], problem, config
-    return functools.partial(pallas.fused_gemm, problem, config, fusion), problem, config
+    config = pallas.plan(problem, config, card, interpret, fusion)
+    return functools.partial(pallas.gemm, problem, config, fusion), problem, config

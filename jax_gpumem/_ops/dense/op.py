@@ -103,13 +103,13 @@ class Dense(ProductOp[Arrangement]):
         return plan._replace(notes=notes, why_default=why_default)
 
     def kernel(self, task: Task[Arrangement], fusion: Fusion | None) -> ProductKernel:
-        kernel, problem, config = plan_kernel(task, fusion)
-        contraction, shape = task.site.params["contraction"], task.site.results[0].shape
-
-        def launch(lhs: jax.Array, rhs: Any, _routing: Any, operands: Any) -> list[jax.Array]:
-            return run_fused(kernel, problem, contraction, lhs, rhs, operands, shape)
-
-        return ProductKernel(launch, problem, config, describe_copies(problem))
+        site, implementation, problem, card = task
+        kernel, problem, config = plan_kernel(
+            implementation, problem, site.request.config, card, site.request.interpret, fusion
+        )
+        labels, shape = site.params["contraction"], site.results[0].shape
+        run = functools.partial(run_fused, kernel, problem, labels, shape)
+        return ProductKernel(run, problem, config, describe_copies(problem))
 
     def result_labels(self, site: Site) -> Labels:
         return site.params["contraction"].out

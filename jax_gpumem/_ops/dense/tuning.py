@@ -10,10 +10,10 @@ from jax import lax
 
 from jax_gpumem._card import Card
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._gemm import candidates, cuda, support
+from jax_gpumem._gemm import candidates, support
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.op import gemm_request
-from jax_gpumem._ops.dense.kernel import Product
+from jax_gpumem._ops.dense.kernel import Product, plan_kernel
 from jax_gpumem._ops.dense.primitive import dot_p, xla_dot
 from jax_gpumem._options import Implementation
 
@@ -33,11 +33,7 @@ class DenseSearch:
         self.flops = 2 * math.prod(sizes.values())
 
     def complete(self, config: GemmConfig | None) -> GemmConfig:
-        if self._implementation == "cuda":
-            return cuda.plan(self.problem, config, self.card).config
-        from jax_gpumem._ops.dense.pallas import gemm as pallas  # Late: Pallas is slow to import.
-
-        return pallas.plan(self.problem, config, self.card, interpret=False)
+        return plan_kernel(self._implementation, self.problem, config, self.card)[-1]
 
     def shortlist(self) -> Iterable[GemmConfig]:
         return candidates.shortlist(self.problem, self.card, self.complete)

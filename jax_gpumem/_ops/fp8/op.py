@@ -1,6 +1,5 @@
 """The record of the product of scaled fp8 matrices."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.fusion import Fusion
 from jax_gpumem._gemm.op import as_dot_general
-from jax_gpumem._gemm.product import describe_copies
+from jax_gpumem._gemm.product import describe_copies, run_fused
 from jax_gpumem._ops.fp8 import cuda
 from jax_gpumem._ops.fp8.axes import scaled_axes
 from jax_gpumem._ops.fp8.primitive import (
@@ -54,8 +53,12 @@ class Scaled(ProductOp[Arrangement]):
     def kernel(self, task: Task[Arrangement], fusion: Fusion | None) -> ProductKernel:
         product, config = _product(task.site), task.site.request.config
         gemm = cuda.plan(task.problem, product.scales(), config, task.card, fusion)
-        notes = describe_copies(gemm.problem)
-        return ProductKernel(functools.partial(product.run, gemm), gemm.problem, gemm.config, notes)
+        where = gemm.problem, product.contraction, task.site.results[0].shape
+
+        def run(lhs: jax.Array, rhs: Any, routing: Any, operands: Any) -> list[jax.Array]:
+            return run_fused(gemm.run, *where, lhs, rhs, product.as_stored(routing), operands)
+
+        return ProductKernel(run, gemm.problem, gemm.config, describe_copies(gemm.problem))
 
     def why_default(self, task: Task[Any], config: GemmConfig, fused: bool) -> str:
         if task.site.params["scaling"].blocks:
@@ -66,7 +69,7 @@ class Scaled(ProductOp[Arrangement]):
         return _product(site).contraction.out
 
     def routing_count(self, params: dict[str, Any]) -> int:
-        return params["scaling"].extra_operands
+        return params["scaling"].grouped + len(params["scaling"].blocks)
 
     def check_tangents(self, *tangents: Any, **params: Any) -> None:
         of_floats = *tangents[:2], *params["scaling"].scales(tangents)

@@ -32,10 +32,6 @@ class Scaling(NamedTuple):
     """Those of both operands, or of neither if an epilogue applies the scales."""
     grouped: bool
 
-    @property
-    def extra_operands(self) -> int:
-        return self.grouped + len(self.blocks)
-
     def scales[T](self, operands: Sequence[T]) -> Sequence[T]:
         """Picks the scales out of the primitive's operands."""
         return operands[2 + self.grouped :]

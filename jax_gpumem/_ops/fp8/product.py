@@ -9,12 +9,10 @@ import jax
 import numpy as np
 from jax.core import ShapedArray
 
-from jax_gpumem._core.contraction import Contraction, Labels
+from jax_gpumem._core.contraction import Contraction
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import support
 from jax_gpumem._gemm.arrangement import TMA_GRANULE, Arrangement, Run, Stack, padding
-from jax_gpumem._gemm.cuda.kernel import Gemm
-from jax_gpumem._gemm.product import run_fused
 from jax_gpumem._ops.fp8.planner import Scales
 from jax_gpumem._ops.fp8.primitive import Scaling
 from jax_gpumem._ops.fp8.scaling import BLOCK, Block
@@ -35,7 +33,7 @@ class ScaledProduct(NamedTuple):
     @property
     def contraction(self) -> Contraction:
         if self.scaling.grouped:
-            return Contraction(*(tuple(map(ord, x)) for x in Form.ROWS_BY_TRANSPOSE.letters()))
+            return Form.ROWS_BY_TRANSPOSE.contraction()
         lhs, rhs = (tuple(range(-x.ndim, -2)) for x in self.operands[:2])
         return Contraction((*lhs, _M, _K), (*rhs, _N, _K), (*(lhs or rhs), _M, _N))
 
@@ -60,25 +58,11 @@ class ScaledProduct(NamedTuple):
     def scales(self) -> tuple[Scales, ...]:
         return tuple(map(self._scales_of, range(2), self.scaling.blocks))
 
-    def run(
-        self,
-        gemm: Gemm,
-        lhs: jax.Array,
-        rhs: Sequence[jax.Array],
-        extra: Sequence[jax.Array],
-        operands: Sequence[tuple[jax.Array, Labels]] = (),
-    ) -> list[jax.Array]:
-        """`extra` is the rest of the primitive's operands, and `operands` are an epilogue's."""
-        extra = list(extra)
-        for i, scales in enumerate(self.scales(), self.scaling.grouped):
-            extra[i] = extra[i].reshape(scales.shape).mT if scales.rows_last else extra[i]
-
-        def kernel(a: jax.Array, b: jax.Array, *rest: jax.Array) -> list[jax.Array]:
-            return gemm.run(a, b, *extra, *rest)
-
-        sizes = self.contraction.sizes(lhs.shape, rhs[0].shape)
-        shape = [sizes[label] for label in self.contraction.out]
-        return run_fused(kernel, gemm.problem, self.contraction, lhs, rhs, operands, shape)
+    def as_stored(self, routing: Sequence[jax.Array]) -> list[jax.Array]:
+        """Any group sizes and the scales, as the kernel reads them."""
+        pairs = zip(routing[self.scaling.grouped :], self.scales(), strict=True)
+        scales = (x.reshape(own.shape).mT if own.rows_last else x for x, own in pairs)
+        return [*routing[: self.scaling.grouped], *scales]
 
     @property
     def _folds_batch(self) -> bool:

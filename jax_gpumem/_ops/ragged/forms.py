@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_gpumem._core.contraction import Side, Size
+from jax_gpumem._core.contraction import Contraction, Side, Size
 
 
 class Form(enum.Enum):
@@ -32,6 +32,10 @@ class Form(enum.Enum):
         """The letters of each side's axes. An indexed array has `t` rows of its own."""
         sides = self.value.replace("->", ",").split(",")
         return [x.replace("r", "t") if i == indexed else x for i, x in enumerate(sides)]
+
+    def contraction(self, indexed: Side | None = None) -> Contraction:
+        """The letters' code points are its labels."""
+        return Contraction(*(tuple(map(ord, x)) for x in self.letters(indexed)))
 
 
 def as_int32(numbers: jax.Array) -> jax.Array:

@@ -1,19 +1,18 @@
 """Arranges a ragged product, and plans its CUDA or Pallas kernel."""
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from jax_gpumem._core.contraction import Contraction, Labels, Side
+from jax_gpumem._core.contraction import Side
 from jax_gpumem._core.kernel_op import Task
 from jax_gpumem._core.op import Site
 from jax_gpumem._errors import Obstacle
+from jax_gpumem._fusion.product import ProductKernel
 from jax_gpumem._gemm import support
 from jax_gpumem._gemm.arrangement import SWIZZLE_ATOM, TMA_GRANULE
-from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.fusion import Fusion
 from jax_gpumem._gemm.product import FusedKernel, describe_copies, run_fused, to_stacks
 from jax_gpumem._ops.ragged import cuda, planner
@@ -52,61 +51,28 @@ def arranged(
     return problem
 
 
-def _contraction_of(problem: RaggedArrangement) -> Contraction:
-    """The labels of the arrays that the kernel takes and gives."""
-    return Contraction(*(tuple(map(ord, x)) for x in problem.form.letters(problem.gathered)))
-
-
-class RaggedKernel(NamedTuple):
-    launch: FusedKernel
-    """Takes the stacks `a` and `b`, the sizes and any indices, and an epilogue's operands."""
-    config: GemmConfig
-    problem: RaggedArrangement
-    indexed: Side | None
-
-    @property
-    def copies(self) -> str:
-        gathers_first = self.indexed is not self.problem.gathered
-        return "; XLA gathers the rows first" * gathers_first + describe_copies(self.problem)
-
-    def run(
-        self,
-        lhs: jax.Array,
-        rhs: Sequence[jax.Array],
-        routing: Sequence[jax.Array],
-        operands: Sequence[tuple[jax.Array, Labels]] = (),
-    ) -> list[jax.Array]:
-        if self.problem.gathered is None:
-            lhs, *rhs = with_rows_gathered((lhs, *rhs), self.indexed, *routing[1:])
-            routing = routing[:1]
-        matrices = 1 + len(rhs)
-
-        def kernel(*stacks: jax.Array) -> list[jax.Array]:
-            return self.launch(*stacks[:matrices], *routing, *stacks[matrices:])
-
-        contraction, shape = _contraction_of(self.problem), self.problem.c.unpadded_shape
-        return run_fused(kernel, self.problem, contraction, lhs, rhs, operands, shape)
-
-    def run_terms(self, *operands: jax.Array) -> jax.Array:
-        """Adds two products in one launch. It takes the primitive's operands."""
-        (*first, lhs, rhs, sizes), problem = operands, self.problem
-        contraction = _contraction_of(problem)
-        stacks = to_stacks(problem, contraction, *first)
-
-        def kernel(*second: jax.Array) -> list[jax.Array]:
-            return self.launch(*stacks, *second, sizes)
-
-        return run_fused(kernel, problem, contraction, lhs, [rhs], (), problem.c.unpadded_shape)[0]
-
-
-def plan_kernel(task: Task[RaggedArrangement], fusion: Fusion | None) -> RaggedKernel:
+def plan_kernel(task: Task[RaggedArrangement], fusion: Fusion | None) -> ProductKernel:
+    """With two terms, the second's matrices come first among the routing."""
     site, implementation, problem, card = task
-    request, side = site.request, site.params["indexed"]
+    request, indexed = site.request, site.params["indexed"]
+    launch: FusedKernel
     if implementation == "cuda":
         gemm = cuda.plan(problem, request.config, card, fusion)
-        return RaggedKernel(gemm.run, gemm.config, problem, side)
-    from jax_gpumem._ops.ragged.pallas import gemm as pallas  # Late: Pallas is slow to import.
+        launch, config = gemm.run, gemm.config
+    else:
+        from jax_gpumem._ops.ragged.pallas import gemm as pallas  # Late: Pallas is slow to import.
 
-    config = pallas.plan(problem, problem.form, request.config, card, request.interpret, fusion)
-    launch = functools.partial(pallas.ragged_gemm, problem, problem.form, config, fusion)
-    return RaggedKernel(launch, config, problem, side)
+        config = pallas.plan(problem, request.config, card, request.interpret, fusion)
+        launch = functools.partial(pallas.ragged_gemm, problem, config, fusion)
+    labels, shape = problem.form.contraction(problem.gathered), problem.c.unpadded_shape
+
+    def run(lhs: jax.Array, rhs: Any, routing: Any, operands: Any) -> list[jax.Array]:
+        if problem.terms > 1:
+            routing = *to_stacks(problem, labels, *routing[:2]), routing[2]
+        elif problem.gathered is None:
+            lhs, *rhs = with_rows_gathered((lhs, *rhs), indexed, *routing[1:])
+            routing = routing[:1]
+        return run_fused(launch, problem, labels, shape, lhs, rhs, routing, operands)
+
+    notes = "; XLA gathers the rows first" * (indexed is not problem.gathered)
+    return ProductKernel(run, problem, config, notes + describe_copies(problem))

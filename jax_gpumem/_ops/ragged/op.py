@@ -17,7 +17,7 @@ from jax_gpumem._core.kernel_op import Task
 from jax_gpumem._core.op import Site
 from jax_gpumem._core.request import Request
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._fusion.product import ProductKernel, ProductOp, Stores
+from jax_gpumem._fusion.product import ProductOp, Stores
 from jax_gpumem._gemm import cost
 from jax_gpumem._gemm.against_xla import (
     COPY_BYTE,
@@ -27,7 +27,6 @@ from jax_gpumem._gemm.against_xla import (
     perfect_time,
 )
 from jax_gpumem._gemm.config import GemmConfig
-from jax_gpumem._gemm.fusion import Fusion
 from jax_gpumem._ops.movement import indexed
 from jax_gpumem._ops.ragged import planner, rewrite
 from jax_gpumem._ops.ragged.axes import ragged_axes
@@ -52,6 +51,7 @@ class Ragged(ProductOp[RaggedArrangement]):
     rewrites = rewrite.REWRITES
     axes = staticmethod(ragged_axes)
     as_jax_op = staticmethod(as_jax_product)
+    kernel = staticmethod(plan_kernel)
     checked_like = "ragged_dot_general"
     checked_steps = staticmethod(indexing_steps)
 
@@ -77,10 +77,6 @@ class Ragged(ProductOp[RaggedArrangement]):
     ) -> RaggedArrangement | None:
         return arranged(site, implementation, (stores or site.results[0]).dtype)
 
-    def kernel(self, task: Task[RaggedArrangement], fusion: Fusion | None) -> ProductKernel:
-        kernel = plan_kernel(task, fusion)
-        return ProductKernel(kernel.run, task.problem, kernel.config, kernel.copies)
-
     def why_default(self, task: Task[Any], config: GemmConfig, fused: bool) -> str:
         """XLA makes a masked copy of the rows for each group, and multiplies them all."""
         problem, card = task.problem, task.card
@@ -93,7 +89,7 @@ class Ragged(ProductOp[RaggedArrangement]):
         return "XLA would multiply every row by every group's weights"
 
     def result_labels(self, site: Site) -> Labels:
-        return tuple(map(ord, site.params["form"].letters()[-1]))
+        return site.params["form"].contraction().out
 
     def routing_count(self, params: dict[str, Any]) -> int:
         return routing_count(params["indexed"])
@@ -120,10 +116,9 @@ def _choose_for_terms(site: Site) -> Choice:
     if is_joined and problem is not None:
         problem = dataclasses.replace(problem, terms=2)
         card = card_to_run_on(request, site.target)
-        kernel = plan_kernel(Task(alone, "cuda", problem, card), None)
-        reason = f"{first.reason}; it adds two products"
-        run = with_options(kernel.run_terms, card, interpret=request.interpret)
-        return Choice("cuda", reason, run, kernel.config)
+        plan = RAGGED.plan(Task(alone, "cuda", problem, card))
+        run = with_options(plan.function, card, interpret=request.interpret)
+        return Choice("cuda", f"{first.reason}; it adds two products", run, plan.config)
 
     def function(*operands: jax.Array) -> jax.Array:
         product = functools.partial(ragged_p.bind, request=request, **site.params)

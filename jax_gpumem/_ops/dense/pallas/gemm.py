@@ -77,14 +77,8 @@ def plan(
     fusion: Fusion | None = None,
 ) -> GemmConfig:
     """Completes `config`, or picks one. Raises an `Obstacle` if the kernel cannot run."""
-    check_sizes(problem)
     candidates = [config] if config else _defaults(problem, card, interpret)
     return first_that_fits(problem, candidates, card, interpret, fusion or PLAIN)
-
-
-def check_sizes(problem: Arrangement) -> None:
-    if max(problem.k.size, *problem.c.shape) > _tiling.MAX_SIZE:
-        raise Obstacle(f"a dimension is above {_tiling.MAX_SIZE}")
 
 
 def first_that_fits(
@@ -94,6 +88,8 @@ def first_that_fits(
     interpret: bool,
     fusion: Fusion,
 ) -> GemmConfig:
+    if max(problem.k.size, *problem.c.shape) > _tiling.MAX_SIZE:
+        raise Obstacle(f"a dimension is above {_tiling.MAX_SIZE}")
     evaluate.check(fusion.expression)
     for candidate in candidates:
         fitted = _tiling.fitted(candidate, problem.a.dtype, card, interpret)
@@ -129,24 +125,16 @@ def _operands(problem: Arrangement, fusion: Fusion, tiling: Tiling, output: Outp
 
 
 # Jitted so that a program with many products of one shape traces and lowers the kernel once.
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def gemm(problem: Arrangement, config: GemmConfig, a: jax.Array, b: jax.Array) -> jax.Array:
-    return launch(problem, _dense_schedule(problem, config), PLAIN, a, b)[0]
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def fused_gemm(
-    problem: Arrangement, config: GemmConfig, fusion: Fusion, *arrays: jax.Array
+def gemm(
+    problem: Arrangement, config: GemmConfig, fusion: Fusion | None, *arrays: jax.Array
 ) -> list[jax.Array]:
     """Takes `a`, `b` and the operands, and gives an array like `c` for each result."""
-    return launch(problem, _dense_schedule(problem, config), fusion, *arrays)
-
-
-def _dense_schedule(problem: Arrangement, config: GemmConfig) -> Schedule:
     pipeline = pipeline_for(problem, config, Pipeline)
     batch = [run.size for run in problem.batch[::-1]]
     scheduler = TileScheduler(pipeline, problem.m.size, problem.n.size, batch)
-    return Schedule("gpumem_pallas_gemm", pipeline, scheduler.mesh, scheduler.for_each_tile)
+    schedule = Schedule("gpumem_pallas_gemm", pipeline, scheduler.mesh, scheduler.for_each_tile)
+    return launch(problem, schedule, fusion or PLAIN, *arrays)
 
 
 def pipeline_for(problem: Arrangement, config: GemmConfig, kind: type[Pipeline]) -> Pipeline:

@@ -11,15 +11,16 @@ from jax_gpumem._gemm.arrangement import SWIZZLE_ATOM, Arrangement
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._ops.ragged.forms import Form, group_bounds, unfused
 from jax_gpumem._ops.ragged.pallas.groups import Group, ceil_div, round_down
+from jax_gpumem._ops.ragged.planner import RaggedArrangement
 from jax_gpumem.pallas._scheduler import corner, count_blocks
 from jax_gpumem.pallas._shared_memory import Ref
 from jax_gpumem.pallas._tiling import GRID, Tile, Tiling
 
 
-def most_blocks(problem: Arrangement, form: Form, config: GemmConfig) -> int:
+def most_blocks(problem: RaggedArrangement, config: GemmConfig) -> int:
     """The most blocks that any group sizes can give. A block is a cluster's tiles."""
     rows, columns = count_blocks(config, problem.m.size, problem.n.size)
-    if form is Form.DEPTH:
+    if problem.form is Form.DEPTH:
         return problem.batch_size * rows * columns
     # A group adds less than a block at its end, and less than an atom at its start.
     return (rows + 2 * (problem.batch_size + 1)) * columns
