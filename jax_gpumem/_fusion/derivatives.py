@@ -46,10 +46,6 @@ def _jvp(
         return _jvp_along(unfused, primals, moving)
 
 
-def _of_flat_inputs(epilogue: Epilogue, *inputs: jax.Array) -> Arrays:
-    return epilogue(inputs[: epilogue.products], inputs[epilogue.products :])
-
-
 def _moving_inputs(tangents: Sequence[Any], epilogue: Epilogue) -> list[int]:
     """The places of the epilogue's inputs that have a tangent."""
     lhs_dot, rhs_dots, operand_dots = epilogue.split(tangents)
@@ -91,7 +87,7 @@ def _jvp_by_slopes(
     inputs = _moving_inputs(tangents, epilogue)
     views = _single_views(epilogue, inputs, dtype)
     count = len(epilogue.jaxpr.out_avals)
-    function = functools.partial(_of_flat_inputs, epilogue)
+    function = functools.partial(jax.core.eval_jaxpr, epilogue.jaxpr, epilogue.jaxpr.consts)
 
     def with_slopes(*sums: jax.Array) -> list[jax.Array]:
         point = [*sums, *operands]

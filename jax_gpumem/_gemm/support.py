@@ -65,17 +65,10 @@ def check_no_symbolic_zero(operands: Mapping[str, tuple[Size, ...]]) -> None:
     """An empty product needs no kernel, but that has to be known before the launch."""
     for name, shape in operands.items():
         for axis, size in enumerate(shape):
-            if not isinstance(size, int) and not _is_provably_positive(size):
+            if not isinstance(size, int) and jax.core.max_dim(size, 1) != size:
                 raise Obstacle(
                     f"axis {axis} of {name} has the symbolic size {size}, which may be 0"
                 )
-
-
-def _is_provably_positive(size: Size) -> bool:
-    try:
-        return bool(size >= 1)
-    except jax.errors.InconclusiveDimensionOperation:
-        return False
 
 
 def check_merged_sizes(problem: Arrangement) -> None:

@@ -1,4 +1,3 @@
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,20 +35,9 @@ def conv_general_dilated(
     are as in `matmul`, but there is no Pallas kernel.
     """
     request = gemm_request("conv_general_dilated", implementation, config)
-    jax_function = functools.partial(
-        lax.conv_general_dilated,
-        window_strides=window_strides,
-        padding=padding,
-        lhs_dilation=lhs_dilation,
-        rhs_dilation=rhs_dilation,
-        dimension_numbers=dimension_numbers,
-        feature_group_count=feature_group_count,
-        batch_group_count=batch_group_count,
-        precision=precision,
-        preferred_element_type=preferred_element_type,
-        out_sharding=out_sharding,
-    )
+    window = window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers
+    rest = feature_group_count, batch_group_count, precision, preferred_element_type, out_sharding
     # Tracing it raises JAX's errors, and puts the arguments in canonical form.
-    traced = jax.make_jaxpr(jax_function)(lhs, rhs)
+    traced = jax.make_jaxpr(lambda x, w: lax.conv_general_dilated(x, w, *window, *rest))(lhs, rhs)
     params, shape = traced.eqns[-1].params, traced.out_avals[0].shape
     return convolve_like(params, shape, request, jnp.asarray(lhs), jnp.asarray(rhs))

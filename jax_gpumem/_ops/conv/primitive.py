@@ -119,15 +119,8 @@ def _transpose(index: int, g: jax.Array, *operands: Any, result: Side, **params:
 
 
 def _batch(
-    axis_data: Any,
-    operands: Sequence[jax.Array],
-    axes: Sequence[int | None],
-    *,
-    request: Request,
-    **params: Any,
-) -> tuple[jax.Array, int | None]:
-    if all(axis is None for axis in axes):
-        return convolve(*operands, request=request, **params), None
+    operands: Sequence[jax.Array], axes: Sequence[int | None], *, request: Request, **params: Any
+) -> tuple[jax.Array, int]:
     convolution, result = params["convolution"], params["result"]
     mapped = {side for side, x in zip(operand_sides(result), axes, strict=True) if x is not None}
     shared = next((x for x in _SHARED_AXES if x.keys() == mapped | {result}), None)
@@ -163,4 +156,4 @@ def _folded(
 
 
 ad.defbilinear(conv_p, functools.partial(_transpose, 0), functools.partial(_transpose, 1))
-batching.fancy_primitive_batchers[conv_p] = _batch
+batching.primitive_batchers[conv_p] = _batch

@@ -131,16 +131,13 @@ def with_mapped_axis_first(
     return results
 
 
-def _batch(
-    axis_data: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], **params: Any
-) -> tuple[jax.Array, int | None]:
+def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None], **params: Any) -> Any:
     product = functools.partial(scaled_p.bind, **params)
-    if all(axis is None for axis in axes):
-        return product(*operands), None
     if params["scaling"].grouped:
         return in_a_loop(product, operands, axes), 0
-    return product(*with_mapped_axis_first(axis_data.size, operands, axes)), 0
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    return product(*with_mapped_axis_first(size, operands, axes)), 0
 
 
 ad.primitive_jvps[scaled_p] = _jvp
-batching.fancy_primitive_batchers[scaled_p] = _batch
+batching.primitive_batchers[scaled_p] = _batch

@@ -83,13 +83,10 @@ class _Quantize(MovementOp):
         return Plan(function, why_default, notes=notes)
 
 
-def _batch(_: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], **params: Any) -> Any:
-    (x,), (axis,) = operands, axes
-    if axis is None:
-        return quantize_p.bind(x, **params), [None, None]
-    return quantize_p.bind(jnp.moveaxis(x, axis, 0), **params), [0, 0]
+def _batch(operands: Sequence[jax.Array], axes: Sequence[int], **params: Any) -> Any:
+    return quantize_p.bind(jnp.moveaxis(operands[0], axes[0], 0), **params), [0, 0]
 
 
 ad.primitive_jvps[quantize_p] = refuse_derivative
-batching.fancy_primitive_batchers[quantize_p] = _batch
+batching.primitive_batchers[quantize_p] = _batch
 define(_Quantize())

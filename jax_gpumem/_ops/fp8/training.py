@@ -60,18 +60,16 @@ def _rhs_cotangent(g: jax.Array, lhs: jax.Array, rhs: Any, **params: Any) -> jax
     return fp8_dot(lhs.mT, g, **params | {"dtype": rhs.aval.dtype, "rhs_columns": 1})
 
 
-def _batch(
-    axis_data: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], **params: Any
-) -> tuple[jax.Array, int | None]:
+def _batch(operands: Sequence[jax.Array], axes: Sequence[Any], **params: Any) -> Any:
     (lhs, rhs), (lhs_axis, rhs_axis) = operands, axes
     if rhs_axis is None:
-        if lhs_axis is None:
-            return fp8_dot(lhs, rhs, **params), None
         # The mapped axis only adds rows, each of which has scales of its own.
         *batch, size, rows, depth = (lhs := jnp.moveaxis(lhs, lhs_axis, -3)).shape
         out = fp8_dot(lhs.reshape(*batch, size * rows, depth), rhs, **params)
         return out.reshape(*batch, size, rows, out.shape[-1]), len(batch)
-    mapped = (batching.bdim_at_front(*x, axis_data.size) for x in zip(operands, axes, strict=True))
+    mapped = (
+        batching.bdim_at_front(*x, rhs.shape[rhs_axis]) for x in zip(operands, axes, strict=True)
+    )
     return fp8_dot(*mapped, **params), 0
 
 
@@ -83,5 +81,5 @@ class _Fp8Dot(Op):
 
 
 ad.defbilinear(fp8_dot_p, _lhs_cotangent, _rhs_cotangent)
-batching.fancy_primitive_batchers[fp8_dot_p] = _batch
+batching.primitive_batchers[fp8_dot_p] = _batch
 define(_Fp8Dot())

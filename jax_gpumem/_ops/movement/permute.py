@@ -67,21 +67,13 @@ def _transpose(g: jax.Array, _: Any, *, axes: tuple[int, ...], request: Request)
     return [permute_p.bind(g, axes=tuple(np.argsort(axes).tolist()), request=request)]
 
 
-def _batch(
-    _: Any,
-    operands: Sequence[jax.Array],
-    mapped_axes: Sequence[int | None],
-    *,
-    axes: tuple[int, ...],
-    request: Request,
-) -> tuple[jax.Array, int | None]:
+def _batch(operands: Sequence[jax.Array], mapped_axes: Sequence[int], **params: Any) -> Any:
     """The mapped axis moves to the front, where `vmap` most often wants it, in the same pass."""
     (mapped,) = mapped_axes
-    if mapped is not None:
-        axes = (mapped, *(axis + (axis >= mapped) for axis in axes))
-    return permute_p.bind(*operands, axes=axes, request=request), None if mapped is None else 0
+    axes = (mapped, *(axis + (axis >= mapped) for axis in params["axes"]))
+    return permute_p.bind(*operands, **params | {"axes": axes}), 0
 
 
 ad.deflinear2(permute_p, _transpose)
-batching.fancy_primitive_batchers[permute_p] = _batch
+batching.primitive_batchers[permute_p] = _batch
 define(_Permute())

@@ -57,7 +57,7 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -
 
 def _transpose(gs: Sequence[Any], *operands: Any, form: Form, **params: Any) -> list[Any]:
     (lhs, *rhs), routing = split_routing(operands, params["indexed"])
-    terms = [(g, x) for g, x in zip(gs, rhs, strict=True) if not isinstance(g, ad.Zero)]
+    terms = list(zip(gs, rhs, strict=True))
     cotangent = transposed(terms, Side.LHS, lhs.aval, routing, form=form, **params)
     return [cotangent, *[None] * (len(operands) - 1)]
 

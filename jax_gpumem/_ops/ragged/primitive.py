@@ -138,7 +138,7 @@ def _transpose(g: Any, *operands: Any, **params: Any) -> list[Any]:
     cotangents: list[Any] = [None] * len(operands)
     for i, matrix in enumerate(matrices):
         if ad.is_undefined_primal(matrix):
-            terms = [] if isinstance(g, ad.Zero) else [(g, matrices[i ^ 1])]
+            terms = [(g, matrices[i ^ 1])]
             cotangents[i] = transposed(terms, Side(i % 2), matrix.aval, routing, **params)
     return cotangents
 
@@ -154,7 +154,7 @@ def transposed(
     **params: Any,
 ) -> Any:
     """The cotangent of one side. Each term has a result's cotangent, and the other operand."""
-    if not terms:
+    if not (terms := [x for x in terms if not isinstance(x[0], ad.Zero)]):
         return ad.Zero(wanted)
     form, g_side = _TRANSPOSES[form][side]
     # The indices stay with their array, wherever that goes.

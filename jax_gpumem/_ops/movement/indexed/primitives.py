@@ -56,21 +56,13 @@ def _take_jvp(g: jax.Array, _: Any, indices: jax.Array, *, fill: bytes, **params
     return _take_or_zero(g, indices, **params)
 
 
-def _take_transpose(
-    g: Any, table: Any, indices: jax.Array, *, fill: bytes, **params: Any
-) -> list[Any]:
-    if isinstance(g, ad.Zero):
-        return [ad.Zero(table.aval), None]
+def _take_transpose(g: Any, table: Any, indices: jax.Array, *, fill: bytes, **params: Any) -> Any:
     size = table.aval.shape[params["indexing"].axis]
-    return [segment_sum(g, indices, size=size, **params), None]
+    return None if isinstance(g, ad.Zero) else segment_sum(g, indices, size=size, **params), None
 
 
-def _segment_sum_transpose(
-    g: Any, rows: Any, indices: jax.Array, *, size: int, **params: Any
-) -> list[Any]:
-    if isinstance(g, ad.Zero):
-        return [ad.Zero(rows.aval), None]
-    return [_take_or_zero(g, indices, **params), None]
+def _segment_sum_transpose(g: Any, _: Any, indices: jax.Array, *, size: int, **params: Any) -> Any:
+    return None if isinstance(g, ad.Zero) else _take_or_zero(g, indices, **params), None
 
 
 def _scatter_jvp(
@@ -116,9 +108,7 @@ def _scatter_transpose(
     if op != "add":
         raise TypeError(f'scatter_reduce is linear only with op="add"; got {op!r}')
     if isinstance(g, ad.Zero):
-        return [
-            ad.Zero(x.aval) if ad.is_undefined_primal(x) else None for x in (table, indices, rows)
-        ]
+        return [None] * 3
     return [
         g if ad.is_undefined_primal(table) else None,
         None,

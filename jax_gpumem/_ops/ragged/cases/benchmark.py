@@ -14,16 +14,15 @@ import jax_gpumem as gm
 from jax_gpumem._cases.benchmark import (
     BF16,
     MNK,
-    Case,
     Inputs,
     NotApplicable,
+    OneOp,
     Result,
     Table,
     forward_and_backward,
     size,
 )
 from jax_gpumem._ops.ragged.cases.experts import Experts, in_slices
-from jax_gpumem._options import Implementation
 from jax_gpumem._timing import normal
 
 _DIRICHLET_CONCENTRATION = 4.0
@@ -32,7 +31,7 @@ _BACKWARD_ROW_MULTIPLE = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Ragged(Case):
+class Ragged(OneOp):
     """M rows of K features, which `groups` matrices take to N.
 
     The inputs are the group sizes, their running sums (which PyTorch takes instead), the rows and
@@ -45,6 +44,7 @@ class Ragged(Case):
     k: int
     backward: bool = False
 
+    ops = gm.ragged_dot, lax.ragged_dot
     usage = "ragged [fwd+bwd] G<groups> MxNxK"
     pattern = rf"ragged (?P<backward>fwd\+bwd )?g{size('groups')} {MNK}"
 
@@ -79,18 +79,14 @@ class Ragged(Case):
         sizes = jnp.asarray(self.sizes)
         return sizes, sizes.cumsum(dtype=jnp.int32), *arrays
 
-    def through(self, ragged_dot: Callable[..., jax.Array], *inputs: jax.Array) -> Result:
+    def through(self, op: Callable[..., jax.Array], *inputs: jax.Array) -> Result:
         """Runs the case on a function that takes the arguments of `lax.ragged_dot`."""
         sizes, _, *arrays = inputs
 
         def multiply(x: jax.Array, w: jax.Array) -> jax.Array:
-            return ragged_dot(x, w, sizes)
+            return op(x, w, sizes)
 
         return forward_and_backward(multiply, arrays) if self.backward else multiply(*arrays)
-
-    def ours(self, implementation: Implementation | None, *inputs: jax.Array) -> Result:
-        ragged_dot = functools.partial(gm.ragged_dot, implementation=implementation)
-        return self.through(ragged_dot, *inputs)
 
     def xla(self, *inputs: jax.Array) -> Result:
         def ragged_dot(x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
