@@ -11,14 +11,14 @@ template <class Function>
 void resolve(void* library, const char* symbol, Function& function) {
   function = reinterpret_cast<Function>(dlsym(library, symbol));
   if (function == nullptr) {
-    fail<DriverError>("the CUDA driver lacks ", symbol, "; update the NVIDIA driver");
+    fail<std::runtime_error>("the CUDA driver lacks ", symbol, "; update the NVIDIA driver");
   }
 }
 
 Driver open_driver() {
   // Never closed: XLA uses the same library until the process ends.
   void* handle = dlopen(driver_library(), RTLD_NOW | RTLD_LOCAL);
-  if (handle == nullptr) fail<DriverError>("cannot load the CUDA driver: ", dlerror());
+  if (handle == nullptr) fail<std::runtime_error>("cannot load the CUDA driver: ", dlerror());
 
   Driver opened;
 #define GPUMEM_SYMBOL(name) #name
@@ -44,12 +44,12 @@ void check(CUresult result, const char* call) {
   const char* description = nullptr;
   if (driver().cuGetErrorName(result, &name) != CUDA_SUCCESS ||
       driver().cuGetErrorString(result, &description) != CUDA_SUCCESS) {
-    fail<DriverError>(call, " failed with error ", static_cast<int>(result));
+    fail<std::runtime_error>(call, " failed with error ", static_cast<int>(result));
   }
   if (result == CUDA_ERROR_OUT_OF_MEMORY) {
     fail<OutOfMemory>(call, " failed with ", name, ": ", description);
   }
-  fail<DriverError>(call, " failed with ", name, ": ", description);
+  fail<std::runtime_error>(call, " failed with ", name, ": ", description);
 }
 
 }  // namespace gpumem::launcher

@@ -39,10 +39,10 @@ struct Driver {
 #undef GPUMEM_DECLARE
 };
 
-// The first call that succeeds opens it. Throws DriverError if it or a function of it is missing.
+// The first call that succeeds opens it. It throws if it or a function of it is missing.
 const Driver& driver();
 
-// Throws a DriverError that names `call`, unless it succeeded.
+// Throws an error that names `call`, unless it succeeded.
 void check(CUresult result, const char* call);
 
 #define GPUMEM_DRIVER_CALL(name, ...) check(driver().name(__VA_ARGS__), #name)

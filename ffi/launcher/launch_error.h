@@ -12,14 +12,9 @@ class InvalidLaunch : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// The CUDA driver is missing, or refused a call.
-class DriverError : public std::runtime_error {
+// The driver had no room, and may have later. Its other refusals are plain runtime errors.
+class OutOfMemory : public std::runtime_error {
   using std::runtime_error::runtime_error;
-};
-
-// The driver had no room, and may have later.
-class OutOfMemory : public DriverError {
-  using DriverError::DriverError;
 };
 
 // A launch came before its device was prepared for it. XLA's order of stages rules that out.

@@ -1,5 +1,5 @@
-// Launches any cubin on any stream, from any number of threads. Both functions throw InvalidLaunch
-// or DriverError, and neither error stops later calls from working.
+// Launches any cubin on any stream, from any number of threads. Both functions throw if the call is
+// invalid or the driver refuses it, and neither error stops later calls from working.
 #pragma once
 
 #include <cuda.h>

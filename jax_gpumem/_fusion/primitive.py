@@ -100,10 +100,6 @@ class Epilogue:
     def extraction(self) -> extraction.Extraction:
         return extraction.extract(self.jaxpr, self.products)
 
-    @property
-    def operand_count(self) -> int:
-        return len(self.jaxpr.in_avals) - self.products
-
     def __call__(self, sums: Arrays, operands: Arrays) -> list[jax.Array]:
         # `jaxpr_as_fun` would switch `jax_debug_nans` off.
         return jax.core.eval_jaxpr(self.jaxpr, self.jaxpr.consts, *sums, *operands)
@@ -111,7 +107,7 @@ class Epilogue:
     def split[T](self, arguments: Sequence[T]) -> tuple[T, list[T], list[T]]:
         """The primitive's `lhs`, `rhs` and operands."""
         lhs, *rest = arguments
-        return lhs, rest[: self.products], rest[self.products :][: self.operand_count]
+        return lhs, rest[: self.products], rest[self.products : len(self.jaxpr.in_avals)]
 
     def __repr__(self) -> str:
         return f"Epilogue({self.extraction.expression.operations} operations)"

@@ -93,8 +93,12 @@ class Dense(ProductOp[Arrangement]):
         site, implementation, problem, card = task
         request, tuning = site.request, _tuning(site, implementation, card)
         rounds_first = implementation == "pallas" and problem.a.dtype == jnp.float32
-        if request.implementation is None:
-            _check_default_may_run(site, card, tuning, rounds_first)
+        if request.implementation is None and tuning is None:
+            check_measured(card, _WHEN_UNMEASURED_KERNELS_RUN)
+            if rounds_first and request.config is None:
+                raise Obstacle("the kernel would have to round both operands first")
+        elif request.implementation is None and tuning and not tuning.beats_xla:
+            raise Obstacle(str(tuning))
         tuned = dataclasses.replace(request, config=tuning.config) if tuning else request
         plan = super().plan(task._replace(site=dataclasses.replace(site, request=tuned)))
         notes = f"; {tuning}" if tuning and request.implementation else ""
@@ -144,18 +148,6 @@ def _tuning(site: Site, implementation: Implementation, card: Card) -> Tuning | 
     if site.request.config is not None or site.request.interpret:
         return None
     return tunings.find(card, _stored_product(site).key, implementation)
-
-
-def _check_default_may_run(
-    site: Site, card: Card, tuning: Tuning | None, rounds_first: bool
-) -> None:
-    if tuning is not None:
-        if not tuning.beats_xla:
-            raise Obstacle(str(tuning))
-        return
-    check_measured(card, _WHEN_UNMEASURED_KERNELS_RUN)
-    if rounds_first and site.request.config is None:
-        raise Obstacle("the kernel would have to round both operands first")
 
 
 DENSE = define(Dense())

@@ -48,9 +48,11 @@ def _hashable(value: Any) -> Any:
 def _rerouted(closed: Any, request: Request) -> Any:
     eqns: list[Any] = []
     for eqn in closed.jaxpr.eqns:
+        last_product = eqns[-1].outvars if eqns and eqns[-1].primitive is dot_p else None
         if eqn.primitive is primitives.dot_general_p:
             eqn = _our_dot(eqn, request)
-        elif eqn.primitive is primitives.transpose_p and _transposes_dot(eqn, eqns):
+        elif eqn.primitive is primitives.transpose_p and eqn.invars == last_product:
+            # matmul and einsum transpose a product straight away, and never use the original again.
             eqn = _with_result_transposed(eqns.pop(), eqn)
         elif "jaxpr" in eqn.params and eqn.primitive is primitives.jit_p:
             eqn = eqn.replace(
@@ -77,13 +79,6 @@ def _our_dot(eqn: Any, request: Request) -> Any:
     if needs_lax_dot(request, params["out_sharding"]):
         return eqn
     return eqn.replace(primitive=dot_p, params=params)
-
-
-def _transposes_dot(transpose: Any, earlier: list[Any]) -> bool:
-    # matmul and einsum transpose a product straight away, and never use the original again.
-    return (
-        bool(earlier) and earlier[-1].primitive is dot_p and earlier[-1].outvars == transpose.invars
-    )
 
 
 def _with_result_transposed(dot: Any, transpose: Any) -> Any:

@@ -22,7 +22,7 @@ from jax_gpumem._gemm.product import describe_copies, run_fused
 from jax_gpumem._ops.fp8 import cuda
 from jax_gpumem._ops.fp8.axes import scaled_axes
 from jax_gpumem._ops.fp8.primitive import (
-    result_type,
+    direct_sums,
     scaled_p,
     with_mapped_axis_first,
     xla_scaled_dot,
@@ -41,7 +41,10 @@ class Scaled(ProductOp[Arrangement]):
         return xla_scaled_dot(*operands, **params)
 
     def result_types(self, *operands: ShapedArray, **params: Any) -> list[ShapedArray]:
-        return [result_type(*operands, **params)]
+        """They are found much more quickly than by tracing the reference."""
+        scaling = params["scaling"]
+        traced = jax.make_jaxpr(lambda *x: direct_sums(x, scaling.scales(x), scaling))(*operands)
+        return [traced.out_avals[0].update(dtype=params["preferred_element_type"])]
 
     def problem(
         self, site: Site, implementation: Implementation, stores: Stores | None = None

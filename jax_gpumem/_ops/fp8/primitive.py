@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
@@ -44,7 +43,7 @@ def xla_scaled_dot(
     scales = scaling.scales(operands)
 
     def directly() -> jax.Array:
-        return _sums(operands, scales, scaling).astype(preferred_element_type)
+        return direct_sums(operands, scales, scaling).astype(preferred_element_type)
 
     if not scales:
         return directly()
@@ -55,7 +54,7 @@ def xla_scaled_dot(
 
         def add_pair(pair: jax.Array, total: jax.Array) -> jax.Array:
             (a, a_exponent), (b, b_exponent) = lhs[pair // rhs.count], rhs[pair % rhs.count]
-            sums = _sums(operands, [a, b], scaling)
+            sums = direct_sums(operands, [a, b], scaling)
             return total + times_power_of_two(sums, a_exponent + b_exponent)
 
         zeros = jnp.zeros_like(directly(), jnp.float32)
@@ -65,7 +64,7 @@ def xla_scaled_dot(
     return lax.cond(are_moderate(scales[0]) & are_moderate(scales[1]), directly, by_bands)
 
 
-def _sums(
+def direct_sums(
     operands: Sequence[jax.Array], scales: Sequence[jax.Array], scaling: Scaling
 ) -> jax.Array:
     # bfloat16 holds all fp8 values. XLA would multiply those as fp8, with short sums by default.
@@ -79,14 +78,6 @@ def _sums(
         numerics |= {"form": Form.ROWS_BY_TRANSPOSE, "indexed": None, "segments": None}
         return xla_ragged_dot(lhs, rhs, operands[2], **numerics)
     return jnp.matmul(lhs, rhs.mT, **numerics)
-
-
-def result_type(
-    *operands: ShapedArray, scaling: Scaling, preferred_element_type: np.dtype, **_: Any
-) -> Any:
-    """The type of the result, found much more quickly than by tracing `xla_scaled_dot`."""
-    traced = jax.make_jaxpr(lambda *x: _sums(x, scaling.scales(x), scaling))(*operands)
-    return traced.out_avals[0].update(dtype=preferred_element_type)
 
 
 def refuse_derivative(*_: Any, request: Request, **__: Any) -> NoReturn:

@@ -77,7 +77,7 @@ def plan(
     fusion: Fusion | None = None,
 ) -> GemmConfig:
     """Completes `config`, or picks one. Raises an `Obstacle` if the kernel cannot run."""
-    candidates = [config] if config else _defaults(problem, card, interpret)
+    candidates = [config] if config else with_fallback(_guess(problem, card, interpret), card)
     return first_that_fits(problem, candidates, card, interpret, fusion or PLAIN)
 
 
@@ -106,17 +106,16 @@ def first_that_fits(
     )
 
 
-def smallest_default(card: Card) -> GemmConfig:
-    """The default config that leaves the most shared memory to an epilogue's operands."""
-    if card.has_tmem:
-        return menu.tiling(budget.TMEM_LANES, 64)
-    return menu.tiling(budget.WGMMA_ROWS, 128)
+def with_fallback(guess: GemmConfig, card: Card) -> list[GemmConfig]:
+    """Adds the default config that leaves the most shared memory to an epilogue's operands."""
+    tile = (budget.TMEM_LANES, 64) if card.has_tmem else (budget.WGMMA_ROWS, 128)
+    return [guess, menu.tiling(*tile)]
 
 
-def _defaults(problem: Arrangement, card: Card, interpret: bool) -> list[GemmConfig]:
+def _guess(problem: Arrangement, card: Card, interpret: bool) -> GemmConfig:
     if card.has_tmem:
-        return [_tiling.default_config(card, interpret), smallest_default(card)]
-    return [planner.choose_for_pallas(problem, card), smallest_default(card)]
+        return _tiling.default_config(card, interpret)
+    return planner.choose_for_pallas(problem, card)
 
 
 def _operands(problem: Arrangement, fusion: Fusion, tiling: Tiling, output: Output) -> Operands:
@@ -189,8 +188,8 @@ def launch(
         **schedule.mesh,
     )
     a, b, *others = arrays
-    inputs = _rounded(a), _rounded(b), *schedule.tables, *operands.prepared(others)
-    return list(apply_options(kernel)(*inputs))
+    inputs = _rounded(a), _rounded(b), *schedule.tables
+    return list(apply_options(kernel)(*inputs, *map(operands.prepared, fusion.operands, others)))
 
 
 def _finish_tile(

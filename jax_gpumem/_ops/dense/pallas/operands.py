@@ -50,10 +50,6 @@ class Operands:
         full = plgpu.Barrier(num_arrivals=len(self._matrices), num_barriers=self.consumers)
         return full, *(buffer(_stored(stack.dtype)) for stack in self._matrices)
 
-    def prepared(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        """Converts the operands for the kernel. All but matrices become [*batch, elements]."""
-        return [self._prepared(*pair) for pair in zip(self.stacks, arrays, strict=True)]
-
     def reader(
         self, refs: Sequence[Ref], scratch: Sequence[Ref], consumer: jax.Array, batch: Sequence[Any]
     ) -> "Reader":
@@ -74,7 +70,8 @@ class Operands:
         """The axes of a chunk along which an operand varies."""
         return tuple(i for i, x in enumerate((self.problem.m, self.problem.n)) if x in stack.runs)
 
-    def _prepared(self, stack: Stack, array: jax.Array) -> jax.Array:
+    def prepared(self, stack: Stack, array: jax.Array) -> jax.Array:
+        """Converts an operand for the kernel. All but matrices become [*batch, elements]."""
         array = lax.convert_element_type(array, _stored(stack.dtype))
         match self._axes(stack):
             case ():

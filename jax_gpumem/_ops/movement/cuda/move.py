@@ -64,13 +64,8 @@ def permute(
     return kernel(x, out=out)
 
 
-def take(
-    table: jax.Array,
-    indices: jax.Array,
-    out: jax.ShapeDtypeStruct,
-    indexing: Indexing,
-    fill: np.ndarray,
-) -> jax.Array:
+def take(table: jax.Array, indices: jax.Array, indexing: Indexing, fill: np.ndarray) -> jax.Array:
+    out = jax.ShapeDtypeStruct(indexing.rows_shape(table.shape, indices.shape), table.dtype)
     sizes = indexing.sizes(table.shape, indices.shape)
     row_bytes = sizes.inner * table.dtype.itemsize
     unit = widest_vector(row_bytes)

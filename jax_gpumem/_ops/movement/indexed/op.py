@@ -34,7 +34,7 @@ def _plan_take(
     if table.size == 0 or out.size == 0:
         return None
     sizes = indexing.sizes(table.shape, indices.shape)
-    kernel = functools.partial(move.take, out=_plain(out), indexing=indexing, fill=value)
+    kernel = functools.partial(move.take, indexing=indexing, fill=value)
     return Plan(
         lambda table, indices: kernel(table, indexing.for_take(indices, sizes.size)),
         functools.partial(against_xla.take, out, sizes.inner * table.dtype.itemsize),
@@ -49,10 +49,9 @@ def _plan_segment_sum(
         return None
     sizes = indexing.sizes(out.shape, indices.shape)
     sorted_reduce.check_sizes(sizes)
+    zeros = jax.ShapeDtypeStruct(out.shape, out.dtype)
     return Plan(
-        lambda rows, indices: sorted_reduce.reduce(
-            _plain(out), indices, rows, indexing, arithmetic
-        ),
+        lambda rows, indices: sorted_reduce.reduce(zeros, indices, rows, indexing, arithmetic),
         functools.partial(against_xla.segment_sum, rows, sizes.inner * out.dtype.itemsize),
     )
 
@@ -79,10 +78,6 @@ def _plan_scatter(
         functools.partial(against_xla.scatter, rows, row_bytes, op),
         notes=f"; it sorts the indices, because {why}" if why else "; it uses bulk reductions",
     )
-
-
-def _plain(aval: ShapedArray) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
 
 
 class _Indexed(MovementOp):

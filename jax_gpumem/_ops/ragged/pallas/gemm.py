@@ -32,7 +32,7 @@ def plan(
         raise Obstacle("a product whose contracted axis is ragged takes no epilogue")
     if config and problem.form is Form.DEPTH and budget.cta_group(config, card) > 1:
         config = dataclasses.replace(config, cluster_m=1)
-    candidates = [config] if config else [_guess(problem, card), dense.smallest_default(card)]
+    candidates = [config] if config else dense.with_fallback(_guess(problem, card), card)
     config = dense.first_that_fits(problem, candidates, card, interpret, fusion or dense.PLAIN)
     if scheduler.most_blocks(problem, config) > MAX_SIZE:
         raise Obstacle(f"it could have more than {MAX_SIZE} tiles")
