@@ -258,33 +258,42 @@ class Kernel {
   std::map<SetupKey, unsigned> max_grid_x_;  // It has an entry for each setup that is prepared.
 };
 
-// The key is the checksum. Kernels stay loaded, since nothing tells us when the last CUDA graph
-// that holds one has gone. Not even exit destroys them: XLA's threads may still be launching then.
-auto& kernels = *new std::multimap<uint32_t, std::unique_ptr<Kernel>>;
-auto& kernels_mutex = *new std::shared_mutex;
-
-// The caller holds `kernels_mutex`.
-Kernel* find_kernel(const KernelImage& image) {
-  for (auto [entry, end] = kernels.equal_range(image.crc32); entry != end; ++entry) {
-    if (entry->second->is(image)) return entry->second.get();
+// Kernels stay loaded, since nothing tells us when the last CUDA graph that holds one has gone.
+class Kernels {
+ public:
+  // Never destroyed: XLA's threads may still be launching while the process exits.
+  static Kernels& instance() {
+    static auto* const kernels = new Kernels;
+    return *kernels;
   }
-  return nullptr;
-}
 
-Kernel* loaded_kernel(const KernelImage& image) {
-  const std::shared_lock lock(kernels_mutex);
-  return find_kernel(image);
-}
+  Kernel* loaded(const KernelImage& image) {
+    const std::shared_lock lock(mutex_);
+    return find(image);
+  }
 
-Kernel& load_kernel(const KernelImage& image) {
-  if (Kernel* loaded = loaded_kernel(image)) return *loaded;
-  // Loading can wait for work on a device, which can be waiting for another thread's launch, so
-  // no lock is held. The loser of a race unloads its copy, after the lock below is released.
-  auto fresh = std::make_unique<Kernel>(image);
-  const std::scoped_lock lock(kernels_mutex);
-  if (Kernel* loaded = find_kernel(image)) return *loaded;
-  return *kernels.emplace(image.crc32, std::move(fresh))->second;
-}
+  Kernel& load(const KernelImage& image) {
+    if (Kernel* kernel = loaded(image)) return *kernel;
+    // Loading can wait for work on a device, which can be waiting for another thread's launch, so
+    // no lock is held. The loser of a race unloads its copy, after the lock below is released.
+    auto fresh = std::make_unique<Kernel>(image);
+    const std::scoped_lock lock(mutex_);
+    if (Kernel* kernel = find(image)) return *kernel;
+    return *by_checksum_.emplace(image.crc32, std::move(fresh))->second;
+  }
+
+ private:
+  // The caller holds `mutex_`.
+  Kernel* find(const KernelImage& image) const {
+    for (auto [entry, end] = by_checksum_.equal_range(image.crc32); entry != end; ++entry) {
+      if (entry->second->is(image)) return entry->second.get();
+    }
+    return nullptr;
+  }
+
+  std::shared_mutex mutex_;
+  std::multimap<uint32_t, std::unique_ptr<Kernel>> by_checksum_;
+};
 
 // Makes a stream's context current, whichever device this thread last served.
 class StreamContext {
@@ -304,10 +313,10 @@ class StreamContext {
 
 }  // namespace
 
-void prepare(const KernelSetup& setup) { load_kernel(setup.image).prepare(setup); }
+void prepare(const KernelSetup& setup) { Kernels::instance().load(setup.image).prepare(setup); }
 
 void launch(const LaunchSpec& spec, CUstream stream) {
-  Kernel* const target = loaded_kernel(spec.setup.image);
+  Kernel* const target = Kernels::instance().loaded(spec.setup.image);
   if (target == nullptr) throw NotPrepared();
   const StreamContext context(stream);
   target->launch(spec, stream);

@@ -183,11 +183,8 @@ struct Fp8MainLoop {
       if (blocks_left < k_blocks) next.apply_deferred(totals);
       if (blocks_left == 0) release(consumer);
     }
-#pragma unroll 1
-    for (; kHasScales && blocks_left > 0; --blocks_left) {
-      add_carefully(totals, buffers[stage], scales, stage, first_row);
-      release(consumer);
-      if (blocks_left > 1) stage = consumer.acquire();
+    if constexpr (kHasScales) {
+      add_carefully(consumer, buffers, scales, stage, first_row, blocks_left, totals);
     }
   }
 
@@ -210,23 +207,29 @@ struct Fp8MainLoop {
     wgmma_commit_group();
   }
 
-  template <u32 N, u32 Slabs, class Stage>
-  static GPUMEM_DEVICE void add_carefully(WgmmaAccumulator<N> (&totals)[Slabs],
-                                          const Stage& operands, const Buffers& scales, u32 stage,
-                                          u32 first_row) {
+  // Takes the last blocks of a tile. The first of them is already held, in `stage`.
+  template <class Stage, u32 N, u32 Slabs>
+  static GPUMEM_DEVICE void add_carefully(auto& consumer, const Stage* buffers,
+                                          const Buffers& scales, u32 stage, u32 first_row,
+                                          u32 blocks, WgmmaAccumulator<N> (&totals)[Slabs]) {
     // Narrow parts leave registers for the longer arithmetic.
     constexpr u32 kWidth = 64;
-    WgmmaAccumulator<kWidth> part;
+#pragma unroll 1
+    for (; blocks > 0; --blocks) {
+      WgmmaAccumulator<kWidth> part;
 #pragma unroll
-    for (u32 i = 0; i < Slabs * N / kWidth; ++i) {
-      const u32 slab = i % Slabs;
-      const u32 column = i / Slabs * kWidth;
-      start<Stage>(part, shared_address(&operands.a), shared_address(&operands.b),
-                   first_row + slab * kWgmmaM, column);
-      wgmma_wait_group<0>();
-      part.pin();
-      const StageScales<Config, Slabs> factors(scales, stage, first_row);
-      factors.add(totals[slab], part, slab, column, /*is_fast=*/false);
+      for (u32 i = 0; i < Slabs * N / kWidth; ++i) {
+        const u32 slab = i % Slabs;
+        const u32 column = i / Slabs * kWidth;
+        start<Stage>(part, shared_address(&buffers[stage].a), shared_address(&buffers[stage].b),
+                     first_row + slab * kWgmmaM, column);
+        wgmma_wait_group<0>();
+        part.pin();
+        const StageScales<Config, Slabs> factors(scales, stage, first_row);
+        factors.add(totals[slab], part, slab, column, /*is_fast=*/false);
+      }
+      release(consumer);
+      if (blocks > 1) stage = consumer.acquire();
     }
   }
 };
