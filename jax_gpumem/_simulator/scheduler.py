@@ -11,7 +11,7 @@ import random
 import numpy as np
 
 from jax_gpumem._errors import KernelError
-from jax_gpumem._simulator import instructions, rounding  # noqa: F401 (it registers the decoders)
+from jax_gpumem._simulator import blackwell, instructions, rounding  # noqa: F401 (the decoders)
 from jax_gpumem._simulator.decoding import decode
 from jax_gpumem._simulator.faults import describe
 from jax_gpumem._simulator.machine import Cluster, Gpu

@@ -14,7 +14,6 @@ from tests.library.run.launching import KERNELS, Written
 
 # For each architecture, the major compute capabilities that run it.
 MAJORS = {"sm_80": range(8, 100), "sm_90a": [9], "sm_100a": [10]}
-SIMULATED = "sm_80", "sm_90a"
 
 
 def has_card_for(arch):
@@ -55,8 +54,6 @@ def launch(monkeypatch):
             warnings.filterwarnings("error", "NVRTC")
             # The barrier timeout's call does this.
             warnings.filterwarnings("ignore", "(?s)NVRTC.*wgmma.mma_async instructions are serial")
-            if not (has_card_for(arch) or arch in SIMULATED):
-                missing = missing or "such a card"
             if missing:
                 with gm.options(arch=arch):
                     call.trace(arrays).lower(lowering_platforms=("cuda",))

@@ -52,8 +52,8 @@ class Case:
 
     def places(self):
         """Each CTA's x and y, in the order of their ranks."""
-        places = list(np.ndindex(self.x, self.y))
-        return places if self.own_masks else sorted(places, key=lambda place: place[::-1])
+        order = (lambda x, y: (x // self.cta_group, y)) if self.own_masks else lambda x, y: (y, x)
+        return sorted(np.ndindex(self.x, self.y), key=lambda place: order(*place))
 
     def maps(self, a, b):
         return (
@@ -89,11 +89,12 @@ COPIES = {
     "2x2": Case(2, 2, stages=3),
     "4x2, in groups": Case(4, 2, group_size=2),
     "a pair": Case(2, 1, cta_group=2, stages=3),
-    "8 pairs, in groups": Case(4, 4, cta_group=2, group_size=2),
+    "8 pairs, in groups": Case(4, 4, cta_group=2, group_size=2, a=Tile(32), b=Tile(16)),
     # A's three panels are split in two, so its boxes are half a panel.
     "own masks, two swizzles": Case(
         3, 2, a=Tile(32, "K", 64), b=Tile(32, "MN", 32), block_k=96, own_masks=True
     ),
+    "own masks, 4 pairs": Case(4, 2, cta_group=2, a=Tile(16), b=Tile(16), own_masks=True),
 }
 PRODUCTS = {
     "in groups": Case(2, 1, group_size=2, b=Tile(64)),

@@ -17,12 +17,21 @@ struct Shared {
   Ring pipeline;
 };
 
-// With kOwnMasks, ranks run along y first, which a ClusterGrid cannot describe.
+// With kOwnMasks, CTAs or pairs are ranked along y first, which a ClusterGrid cannot describe.
 struct Place {
-  u32 x = kOwnMasks ? block_rank_in_cluster() / kY : Cluster::x();
-  u32 y = kOwnMasks ? block_rank_in_cluster() % kY : Cluster::y();
-  u16 same_a = cluster_mask_base<kY, kX, 0>() << x * kY;
-  u16 same_b = cluster_mask_base<kY, kX, 1>() << y;
+  u32 group = block_rank_in_cluster() / kCtaGroup;
+  u32 half = block_rank_in_cluster() % kCtaGroup;
+  u32 x = kOwnMasks ? group / kY * kCtaGroup + half : Cluster::x();
+  u32 y = kOwnMasks ? group % kY : Cluster::y();
+  u16 same_a = along<1>() << (group / kY * kY * kCtaGroup + half);
+  u16 same_b = along<2>() << (y * kCtaGroup + half);
+  // A leader releases a stage to both CTAs of each pair that has loaded for it.
+  u16 peers = (same_a | same_b) * along<0>();
+
+  template <u32 Axis>
+  static GPUMEM_DEVICE u16 along() {
+    return cluster_mask_base<kCtaGroup, kY, kX / kCtaGroup, Axis>();
+  }
 };
 
 // Makes a loader or a consumer, with or without a mask.
@@ -56,7 +65,7 @@ GPUMEM_DEVICE void run_pipeline(const TensorMap& a, const TensorMap& b, u32 k_bl
     }
     producer.drain();
   } else if (Cluster::leads_group()) {
-    auto consumer = make<Ring::Consumer>(shared.pipeline, place.same_a | place.same_b);
+    auto consumer = make<Ring::Consumer>(shared.pipeline, place.peers);
     consume(consumer, shared.buffers);
   }
 }

@@ -1,0 +1,174 @@
+"""`tcgen05.mma`, which one thread issues for a CTA or a pair, and `tcgen05.commit`.
+
+Each CTA of a pair holds half of the rows of A and D, and half of the columns of B.
+"""
+
+import collections
+from collections.abc import Callable
+
+import numpy as np
+
+from jax_gpumem._simulator import ordering
+from jax_gpumem._simulator.blackwell.descriptors import KINDS, Factor, layout_of, product_of
+from jax_gpumem._simulator.blackwell.tensor_memory import (
+    LANE_GROUP,
+    LANES,
+    Block,
+    TensorMemory,
+    group_of,
+    group_size,
+    lane_and_column,
+)
+from jax_gpumem._simulator.decoding import Instruction, Run, instruction
+from jax_gpumem._simulator.dtypes import DTYPES, unsigned
+from jax_gpumem._simulator.faults import Fault, lacking
+from jax_gpumem._simulator.instructions.bulk_copies import destinations, for_each_lane
+from jax_gpumem._simulator.instructions.matrices import as_multiplied
+from jax_gpumem._simulator.instructions.mbarriers import mbarrier_at
+from jax_gpumem._simulator.lanes import WARP_SIZE
+from jax_gpumem._simulator.machine import Cta
+from jax_gpumem._simulator.matrix_layouts import read_matrix
+from jax_gpumem._simulator.operands import Address, Operand
+from jax_gpumem._simulator.transfers import Transfer
+from jax_gpumem._simulator.warp import Warp
+
+# A's 32 bytes of K take this many columns, when it is in tensor memory.
+_COLUMNS_OF_A = 8
+_COLLECTOR_HINTS = [f"collector::a::{x}" for x in ("fill", "use", "lastuse", "discard")]
+
+
+class _Issued(collections.defaultdict[int, list[Transfer]]):
+    """By lane, the MMAs that a thread's next commit has to track."""
+
+    def __init__(self, warp: Warp) -> None:
+        super().__init__(list)
+
+
+class _Mma:
+    """One that is being issued."""
+
+    def __init__(self, warp: Warp, size: int, kind: str, descriptor: int, accumulator: int) -> None:
+        self.transfer, self.ctas = Transfer(warp, "tcgen05.mma"), group_of(warp, size)
+        self.product, self._accumulator = product_of(descriptor, kind, size), accumulator
+        self._rows = self.product.m // size
+        self._pipeline = accumulator, self.product.m, self.product.n
+        # With 64 rows, a pair puts the right half of D in the upper 64 lanes. A single CTA instead
+        # uses 16 of each warp's lanes.
+        self._is_folded = size == 2 and self._rows < LANES
+        self._lane_step = WARP_SIZE if size == 1 and self._rows < LANES else LANE_GROUP
+
+    def a_in_shared(self, cta: Cta, descriptor: int) -> np.ndarray:
+        return self._read_shared(cta, descriptor, self.product.a, self._rows)
+
+    def a_in_tensor_memory(self, cta: Cta, address: int) -> np.ndarray:
+        if self._is_folded:
+            raise lacking("an A in tensor memory for a pair with an M of 128")
+        if self.product.a.is_mn_major:
+            raise Fault("an A in tensor memory cannot be transposed")
+        if lane_and_column(address)[0] != lane_and_column(self._accumulator)[0]:
+            raise Fault("A and D must start at the same lane of tensor memory")
+        block, memory = self._block(address, _COLUMNS_OF_A), cta.state(TensorMemory)
+        memory.use(self.transfer, block, writes=False, pipeline=self._pipeline)
+        return _values(memory.data[block.index], self.product.a)
+
+    def b_transposed(self, descriptor: int) -> np.ndarray:
+        rows = self.product.n // len(self.ctas)
+        parts = [self._read_shared(x, descriptor, self.product.b, rows) for x in self.ctas]
+        return np.concatenate(parts)
+
+    def accumulate(self, cta: Cta, sums: np.ndarray, scale: float | None, kept: int) -> None:
+        """Adds `scale` times D, unless that is None. The mask `kept` has lanes to leave alone."""
+        if self._is_folded:
+            sums = np.concatenate(np.hsplit(sums, 2))
+        block, memory = self._block(self._accumulator, sums.shape[1]), cta.state(TensorMemory)
+        memory.use(self.transfer, block, writes=True, pipeline=self._pipeline)
+        (lanes, columns), dtype = block.index, DTYPES[self.product.sum_type]
+        # A 16-bit sum has a cell to itself, and is its low half.
+        if scale is not None:
+            addends = memory.data[lanes, columns].astype(unsigned(dtype), copy=False).view(dtype)
+            sums += addends * np.float64(scale)
+        if kept:
+            is_written = [not kept >> lane & 1 for lane in lanes.tolist()]
+            lanes, sums = lanes[is_written], sums[is_written]
+        memory.data[lanes, columns] = sums.astype(dtype).view(unsigned(dtype))
+
+    def _read_shared(self, cta: Cta, descriptor: int, factor: Factor, rows: int) -> np.ndarray:
+        layout, size = layout_of(descriptor, factor), DTYPES[factor.type].itemsize
+        return _values(read_matrix(self.transfer, cta.shared, layout, range(rows), size), factor)
+
+    def _block(self, address: int, width: int) -> Block:
+        lane, column = lane_and_column(address)
+        if lane not in (starts := range(0, self._lane_step, LANE_GROUP)):
+            raise Fault(
+                f"with an M of {self.product.m}, a matrix starts at lane"
+                f" {' or '.join(map(str, starts))} of tensor memory, not {lane}"
+            )
+        return Block(range(lane, LANES, self._lane_step), range(column, column + width))
+
+
+def _values(bits: np.ndarray, factor: Factor) -> np.ndarray:
+    values = as_multiplied(bits, factor.type)
+    return -values if factor.is_negated else values
+
+
+def _scalar(op: Instruction, operand: Operand, type_: str) -> Callable[[Warp, int], int]:
+    """Reads one lane's operand, which may be an address in tensor memory."""
+    base, offset = operand[:2] if isinstance(operand, Address) else (operand, 0)
+    read = op.source(base, type_)
+    return lambda warp, lane: int(read(warp)[lane]) + offset
+
+
+@instruction("tcgen05.mma")
+def _multiply(op: Instruction) -> Run:
+    size, kind = group_size(op), op.need(*KINDS)
+    op.ignore(*_COLLECTOR_HINTS)
+    if op.modifiers:  # Sparse, weight-stationary and scaled products have other operands.
+        raise op.unsupported()
+    d, a, b, descriptor, *rest = op.operands
+    mask_words = [_scalar(op, x, "u32") for x in rest.pop(0)] if isinstance(rest[0], list) else []
+    adds, scale = _scalar(op, rest[0], "pred"), 0.5 ** sum(rest[1:])
+    read_d, read_descriptor = _scalar(op, d, "u32"), _scalar(op, descriptor, "u32")
+    read_a = _scalar(op, a, "u32" if isinstance(a, Address) else "u64")
+    matrix_a = _Mma.a_in_tensor_memory if isinstance(a, Address) else _Mma.a_in_shared
+    read_b = _scalar(op, b, "u64")
+
+    def start(warp: Warp, lane: int) -> None:
+        mma = _Mma(warp, size, kind, read_descriptor(warp, lane), read_d(warp, lane))
+        right = mma.b_transposed(read_b(warp, lane)).T
+        kept = sum(read(warp, lane) << 32 * i for i, read in enumerate(mask_words))
+        for half, cta in enumerate(mma.ctas):
+            sums = matrix_a(mma, cta, read_a(warp, lane)) @ right
+            mma.accumulate(cta, sums, scale if adds(warp, lane) else None, kept >> half * LANES)
+        warp.state(_Issued)[lane].append(mma.transfer)
+
+    return for_each_lane(start)
+
+
+@instruction("tcgen05.commit")
+def _commit(op: Instruction) -> Run:
+    size, space = group_size(op), op.space()
+    op.need("mbarrier::arrive::one")
+    op.need("b64")
+    address = op.address(op.operands[0], space)
+    read_mask = _scalar(op, op.operands[1], "u16") if op.has("multicast::cluster") else None
+
+    def start(warp: Warp, lane: int) -> None:
+        group_of(warp, size)
+        places = destinations(
+            int(address(warp)[lane]), read_mask(warp, lane) if read_mask else None
+        )
+        barriers = [mbarrier_at(warp, space, place) for place in places]
+        commit, issued = Transfer(warp, op.name), warp.state(_Issued)[lane]
+        issued[:] = tracked = [x for x in issued if not x.is_finished]
+
+        def arrive() -> None:
+            for mma in tracked:
+                mma.finish()
+                ordering.merge(commit.clock, mma.clock)
+            for barrier in barriers:
+                barrier.update(commit.clock, arrivals=1)
+
+        commit.then(arrive)
+        warp.gpu.in_flight.append(commit)
+
+    return for_each_lane(start)
