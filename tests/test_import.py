@@ -70,5 +70,6 @@ def test_tracing_starts_no_backend():
 import jax, jax_gpumem as gm
 x = jax.ShapeDtypeStruct((8, 8), "bfloat16")
 jax.eval_shape(lambda x: gm.transpose(gm.fused_matmul(gm.matmul(x, x), x, abs)), x)
+jax.eval_shape(gm.accelerate(jax.grad(lambda x: (jax.nn.softmax(x @ x.T) @ x).sum())), x)
 jax.config.update("jax_num_cpu_devices", jax.config.jax_num_cpu_devices + 1)
 """)

@@ -195,8 +195,15 @@ def wrap_linearize(wrapper: Callable[..., Any]) -> bool:
     return original is not None
 
 
-def trace_of(tracer: jax.core.Tracer) -> Any:
+def trace_of(tracer: Any) -> Any:
     return tracer._trace
+
+
+def has_started_backends() -> bool:
+    """A program may trace before `jax.distributed.initialize`, which must be the first to."""
+    loss = "accelerate does not look at the card while it traces"
+    has_started = _optional("xla_bridge:backends_are_initialized", loss)
+    return bool(has_started and has_started())
 
 
 def scan_constants(params: dict[str, Any]) -> int:

@@ -24,7 +24,7 @@ Axes = tuple[int | None, ...]
 _IDENTITIES = ("copy", "name", "pvary", "reshard", "sharding_constraint", "stop_gradient")
 _SYNONYMS = {"add_any": "add"}
 # JAX writes some derivatives with these.
-_COMPOSITES = ("fmuladd", "one_minus_square", "polynomial")
+COMPOSITES = ("fmuladd", "one_minus_square", "polynomial")
 # A node's dtype says all that these do to a value.
 _TYPE_PARAMETERS = ("new_dtype", "out_dtype", "sharding", "weak_type")
 
@@ -166,7 +166,7 @@ def _argument_axes(value: Value, axes: Axes) -> list[Axes] | None:
 def is_operation(equation: Any) -> bool:
     """Whether it is one of an `Expression`'s, given dtypes that the kernels have."""
     name, params = _SYNONYMS.get(equation.primitive.name, equation.primitive.name), equation.params
-    if name not in ir.OPERATIONS and name not in _COMPOSITES:
+    if name not in ir.OPERATIONS and name not in COMPOSITES:
         return False
     known = (*_TYPE_PARAMETERS, *ir.PARAMETERS.get(name, ()), "unroll")
     # A tolerance is a promise that we cannot make. A mode is only a preference.
@@ -219,7 +219,7 @@ class _Builder:
 
     def _operation(self, step: Step, arguments: tuple[int, ...]) -> int:
         name, dtype = step.name, np.dtype(step.results[0].aval.dtype)
-        if name in _COMPOSITES:
+        if name in COMPOSITES:
             return self._composite(name, dtype, arguments)
         if name == "convert_element_type":
             source = list(self.nodes)[arguments[0]]

@@ -52,9 +52,9 @@ def _formula(array: np.ndarray) -> Formula | None:
 
 def _counting(array: np.ndarray, axis: int) -> Formula | None:
     first = array.flat[0]
-    if array.dtype != np.int32 or (np.diff(array.ravel()) != 1).any():
+    if array.dtype.kind != "i" or (np.diff(array.ravel()) != 1).any():
         return None
-    return lambda: lax.broadcasted_iota(np.int32, array.shape, axis) + first
+    return lambda: lax.broadcasted_iota(array.dtype, array.shape, axis) + first
 
 
 def _runs(array: np.ndarray, inside: Any, outside: Any, rows: int, columns: int) -> Formula | None:

@@ -96,7 +96,7 @@ def reshaped(digits: Iterable[Digit], shape: Sequence[int]) -> Index | None:
 
 def split_like(digits: Iterable[Digit], others: Iterable[Digit]) -> Axis:
     """The digits, each cut wherever one of the others starts or ends within it."""
-    cuts = collections.defaultdict(set)
+    cuts: dict[Variable, set[int]] = collections.defaultdict(set)
     for other in others:
         cuts[other.variable] |= {other.stride, other.stride * other.size}
     found = []

@@ -1,5 +1,8 @@
 """Reads a graph backwards from one element, as far as each step is elementwise or a view."""
 
+import math
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -20,9 +23,10 @@ from jax_gpumem._rewriting.terms import INT32, Term
 # They change at most where an array lies, or what a checkpoint policy calls it.
 _MARKS = ("device_put", "name", "reshard", "sharding_constraint", "stage")
 _SLICES = ("dynamic_slice", "slice")
-# A term has no place for their parameters.
-_OPAQUE = ("bitcast_convert_type", "fmuladd", "one_minus_square", "polynomial")
-_OPAQUE += ("reduce_precision", "round")
+# A term has no place for their parameters, or `lax` has no function of their name.
+_OPAQUE = ("bitcast_convert_type", "reduce_precision", "round", *extraction.COMPOSITES)
+# How large each op's result can be, given how large its arguments are.
+_BOUNDS: dict[str, Callable[..., float]] = {"abs": max, "add": sum, "mul": math.prod, "sub": sum}
 # A model's residual stream is elementwise all the way down, and too deep for recursion.
 MAX_DEPTH = 64
 
@@ -105,7 +109,7 @@ class Reader:
         if value.aval.size == 1 and (array := constants.contents(value)) is not None:
             return terms.constant(array, value.aval.dtype)
         computed = constants.as_computed(value)
-        return computed and self.read(element._replace(value=computed))
+        return self.read(element._replace(value=computed)) if computed else None
 
     def _arithmetic(self, step: Step, index: Index) -> Term:
         def own(shape: tuple[int, ...]) -> Index:
@@ -115,6 +119,8 @@ class Reader:
         if step.name == "stop_gradient" and not any(x.is_float for x in arguments[0].leaves):
             return arguments[0]
         name, dtype = step.name.removesuffix("_any"), step.results[0].aval.dtype
+        if name in terms.COMPARISONS and arguments[0].dtype == np.int64:
+            arguments = _in_int32(*arguments)
         return terms.apply(name, *arguments, dtype=dtype, detail=step.params.get("y"))
 
     def _sliced(self, step: Step, index: Index) -> Term | None:
@@ -141,6 +147,36 @@ class Reader:
 
         found = terms.substituted(self.read(Element(source, tuple(whole))), in_slice)
         return None if variables_of(found.digits) & places.keys() else found
+
+
+def _in_int32(*sides: Term) -> list[Term]:
+    """Two sides that compare alike. `jax_enable_x64` makes positions too wide for a kernel."""
+    most = np.iinfo(INT32).max
+    is_small = [_magnitude(x) < most for x in sides]
+    if not any(is_small):
+        return [*sides]
+
+    def narrowed(term: Term) -> Term:
+        if term.op in _BOUNDS:
+            return terms.apply(term.op, *map(narrowed, term.arguments))
+        return terms.convert(term.arguments[0] if term.op == terms.CONVERT else term, INT32)
+
+    low, high = (terms.constant(x, np.int64) for x in (-most, most))
+    return [
+        narrowed(x) if fits else terms.convert(terms.apply("clamp", low, x, high), INT32)
+        for x, fits in zip(sides, is_small, strict=True)
+    ]
+
+
+def _magnitude(term: Term) -> float:
+    """A bound on an integer, and on all the steps towards it."""
+    if term.op == terms.CONSTANT:
+        return max(abs(int(term.number)), 1)
+    if term.op == terms.POSITION:
+        return term.detail.size
+    if term.op == terms.CONVERT and term.arguments[0].dtype == INT32:
+        return _magnitude(*term.arguments)
+    return _BOUNDS[term.op](map(_magnitude, term.arguments)) if term.op in _BOUNDS else math.inf
 
 
 def _clamped(start: Term, most: int) -> Term:

@@ -95,7 +95,7 @@ def convert(x: Term, dtype: Any) -> Term:
 
 def apply(op: str, *arguments: Term, dtype: Any = None, detail: Any = None) -> Term:
     """`dtype` is needed only where the op does not settle it."""
-    dtype = np.dtype(dtype or (BOOL if op in _COMPARISONS else arguments[-1].dtype))
+    dtype = np.dtype(dtype or (BOOL if op in COMPARISONS else arguments[-1].dtype))
     plain = _term(op, dtype, arguments, detail)
     return _folded(plain) or _shortened(plain) or _as_choice(plain) or plain
 
@@ -149,7 +149,7 @@ def evaluate(root: Term, given: dict[Term, Any]) -> Any:
             return given.get(term, term.number)
         arguments = [*map(visit, term.arguments)]
         if term.op == CONVERT:
-            return lax.convert_element_type(*arguments, term.dtype)
+            return lax.convert_element_type(arguments[0], term.dtype)
         if term.op == SELECT:
             return jnp.where(arguments[0], arguments[2], arguments[1])
         if term.op == "clamp":
@@ -172,7 +172,7 @@ def evaluate_now(root: Term, given: dict[Term, np.ndarray]) -> np.ndarray | None
 
 
 _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
-_COMPARISONS = (*_OPPOSITES, "is_finite")
+COMPARISONS = (*_OPPOSITES, "is_finite")
 _NUMPY: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("abs", "add", "log", "sign", "sqrt")},
     **{name: getattr(np, f"bitwise_{name}") for name in ("and", "not", "or", "xor")},

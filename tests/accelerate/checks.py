@@ -5,9 +5,9 @@ import collections
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
 import jax_gpumem as gm
+from jax_gpumem._core.calls import bodies_in
 from tests.helpers import F32
 
 # Or XLA's roundings would depend on what it happens to fuse.
@@ -31,18 +31,8 @@ def layer(x, w):
 def equations(jaxpr):
     for equation in jaxpr.eqns:
         yield equation
-        for body in bodies(equation.params):
+        for body in bodies_in(equation.params):
             yield from equations(body)
-
-
-def bodies(params):
-    """Under `jax_remat3` and its kin, an object holds them."""
-    yield from core.jaxprs_in_params(params)
-    for value in params.values():
-        if isinstance(value, jax.stages.Traced):
-            yield value.jaxpr
-        elif hasattr(value, "in_avals") and hasattr(value, "params"):
-            yield from bodies(value.params)
 
 
 def ours_in(jaxpr):

@@ -2,9 +2,6 @@ import jax
 import pytest
 
 import jax_gpumem as gm
-from jax_gpumem._core.kernel_op import Plan
-from jax_gpumem._core.op import OPS
-from jax_gpumem._ops.attention.primitive import attention_p, backward_p
 from tests.gemm.conftest import place  # noqa: F401 (a fixture)
 from tests.sharding.stand_in import stand_in_for_kernels
 
@@ -23,7 +20,5 @@ def _on_the_cpu_unless_it_runs_kernels(request):
 def takes_all(monkeypatch):
     """Every op that a kernel can run is rewritten and planned, however small. XLA then runs it."""
     launched = stand_in_for_kernels(monkeypatch)
-    for op in OPS[attention_p], OPS[backward_p]:
-        monkeypatch.setattr(op, "plan", lambda x: Plan(x.site.op.reference_at(x.site), str))
     with gm.options(implementation="cuda"):
         yield launched

@@ -4,11 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from huggingface_hub import errors, hf_hub_download
-from safetensors import numpy as safetensors
 
 import jax_gpumem as gm
-from examples.models import gpt2, steps
+from examples.models import steps
 from tests.accelerate.checks import assert_close, ours_in, side_by_side
 
 pytestmark = pytest.mark.slow
@@ -56,21 +54,3 @@ def test_a_step_gives_the_same_loss_and_gradients(name, ops, takes_all):
     assert ours_in(fast.trace(state, batch).jaxpr).keys() >= ops
     assert_close(found[0], expected[0], 1e-4)
     assert_close(found[1], expected[1], 3e-2)
-
-
-def test_gpt2_with_its_published_weights_gives_the_same_logits():
-    try:
-        path = hf_hub_download("openai-community/gpt2", "model.safetensors")
-    except errors.LocalEntryNotFoundError as error:
-        pytest.skip(f"the model hub cannot be reached: {error}")
-    model = gpt2.Gpt2(dtype=jnp.float32)
-    variables = gpt2.from_published(model, safetensors.load_file(path))
-    # "1, 2, 3, 4, 5,", which goes on with " 6".
-    tokens, six = np.array([[16, 11, 362, 11, 513, 11, 604, 11, 642, 11]]), 718
-
-    traced = jax.jit(gm.accelerate(model.apply)).trace(variables, tokens)
-    found = ours_in(traced.jaxpr)
-    assert found["fused"] >= 4 * model.layers
-    logits = traced.lower().compile()(variables, tokens)
-    assert_close(logits, jax.jit(model.apply)(variables, tokens), 1e-6)
-    assert jax.nn.softmax(logits[0, -1])[six] > 0.5

@@ -14,11 +14,11 @@ pytestmark = pytest.mark.gpu
 TRAINED = {
     "gpt2": (
         steps.language_modelling(gpt2.Gpt2(layers=1), 8, 512),
-        {"dot_general", "fused_matmul"},
+        {"dot_general", "dot_product_attention", "fused_matmul"},
     ),
     "llama block": (
         steps.regression(llama.Block(hidden=4096), (4, 512, 4096)),
-        {"dot_general", "fused_matmul", "gated_matmul"},
+        {"dot_general", "dot_product_attention", "fused_matmul", "gated_matmul"},
     ),
     "experts": (
         steps.language_modelling(experts.MixtureOfExperts(layers=1, experts=4), 4, 512),

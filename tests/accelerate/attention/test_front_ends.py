@@ -110,6 +110,17 @@ def test_heads_that_come_first_are_handed_over_as_one_transposition():
     ]
 
 
+def test_a_projection_still_writes_the_features_last():
+    """A linear layer under `vmap`, as in equinox, is a product and then a transposition."""
+
+    def fn(x, w):
+        heads = jax.vmap(jax.vmap(lambda token: w @ token))(x).reshape(B, T, N, H)
+        return by_hand(heads, heads, heads)
+
+    found = Rewritten(fn, np.ones((B, T, 16), BF16), np.ones((N * H, 16), BF16))
+    assert found.shapes == [(B, T, N, H)] * 3
+
+
 def test_query_lengths_zero_the_rows_within_the_op(in_float32):
     def fn(q, k, v, queries, keys):
         return jax.nn.dot_product_attention(

@@ -22,6 +22,11 @@ def kept_in_float32(q, k, v):
     return jnp.einsum("bnts,bsnh->btnh", weights, v, preferred_element_type=F32)
 
 
+def at_the_highest_precision(q, k, v):
+    with jax.default_matmul_precision("highest"):
+        return by_hand(q, k, v.astype(F32)).astype(v.dtype)
+
+
 def with_dropout(*arrays):
     return nn.dot_product_attention(*arrays, dropout_rng=jax.random.key(0), dropout_rate=0.5)
 
@@ -48,7 +53,9 @@ def weighing(softmax):
         (changing(lambda s: s.astype(jnp.float8_e4m3fn).astype(F32)), "converted to float8"),
         (weighing(lambda s: jnp.exp(s) / jnp.exp(s).sum(-1, keepdims=True)), "can overflow"),
         (kept_in_float32, "kept in float32"),
-        (lambda *xs: by_hand(*(jnp.sin(x.astype(F32)) for x in xs)), "it is in float32"),
+        (at_the_highest_precision, "forbids rounding"),
+        (lambda *xs: by_hand(*(jnp.sin(x.astype(F32)) for x in xs)), "dtype is float32"),
+        (lambda q, k, v: by_hand(jnp.sin(q.astype(F32)), k, v), "mix of bfloat16 and float32"),
         (lambda *xs: by_hand(*(x[..., :4] for x in xs)), "head size is 4"),
         (lambda q, k, v: by_hand(q, k, v[..., :4]), "of its values another"),
     ],

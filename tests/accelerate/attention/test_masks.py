@@ -113,6 +113,16 @@ def test_a_bias_that_scores_could_outweigh_is_no_mask():
     assert Rewritten(fn, *inputs(F32)).assert_found().scoring.mask is None
 
 
+def test_positions_in_int64_are_compared_in_int32():
+    def fn(q, k, v, lengths):
+        i, j = jnp.arange(T)[:, None], jnp.arange(S)
+        mask = (abs(i - j) < 3) & (j < lengths[:, None, None, None])
+        return by_hand(q, k, v, lambda s: jnp.where(mask, s, LEAST))
+
+    with jax.enable_x64():
+        Rewritten(fn, *inputs(F32), np.array([2**32 + 1, 2])).assert_found().assert_same()
+
+
 def test_segment_ids_are_two_vectors():
     def fn(q, k, v, ids):
         same = ids[:, None, :T, None] == ids[:, None, None]

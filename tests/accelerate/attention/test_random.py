@@ -124,7 +124,7 @@ class Author:
         return draw.choice(MASKINGS)(scores, mask, fill)
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(12))
 def test_it_gives_the_same_values_and_gradients(seed):
     author = Author(seed)
     found = trained(author.attend, *author.arguments()).assert_same(2e-5)

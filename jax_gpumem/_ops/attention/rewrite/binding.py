@@ -1,20 +1,21 @@
 """Binds our op for an attention whose arrays and formulas are known."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_gpumem._card import HOPPER, Card
+from jax_gpumem._core import jax_private
 from jax_gpumem._core.graph import Step
+from jax_gpumem._core.op import OPS, Site
 from jax_gpumem._core.request import Request
 from jax_gpumem._core.shardings import sharded_like, varying_like
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._ops.attention.cudnn import Cudnn
-from jax_gpumem._ops.attention.primitive import attend
-from jax_gpumem._ops.attention.problem import Problem
+from jax_gpumem._ops.attention.primitive import attend, attention_p
 from jax_gpumem._ops.attention.rewrite.grid import Grid
 from jax_gpumem._ops.attention.rewrite.masks import F32, Formulas
 from jax_gpumem._ops.attention.rewrite.operands import Operands
@@ -26,7 +27,6 @@ from jax_gpumem._rewriting.terms import Term
 
 # A sink with this score takes all of an empty row's weight, and none of any other's.
 _FAINT_SINK = -1e30
-_HEAD_SIZES = range(8, 257, 8)
 
 
 class Array(NamedTuple):
@@ -64,8 +64,7 @@ class Attention:
             known, aval = dict(zip(values, arrays, strict=True)), result.element.value.aval
             query, key, value = (_arranged(x, known[x.element.value]) for x in inputs)
             prepared = operands.prepare(known)
-            if candidate.must_gain and (card := card_of(request)):
-                _check_gains(card, query, key, prepared, scoring)
+            check_gains([query, key, value, *prepared], scoring, request)
             out, *_ = attend(query, key, value, prepared, scoring, request)
             out = rearranged(out, result.axes, result.element.at).astype(aval.dtype)
             return [varying_like(sharded_like(out, aval), aval)]
@@ -73,44 +72,21 @@ class Attention:
         return candidate.steps_giving([result.element.value], function, values)
 
 
-def check_kernels_take(dtypes: set[np.dtype], head_size: int) -> None:
-    """Our op would run anything else on XLA too, and would compute the scores twice to train."""
-    if len(dtypes) > 1 or not dtypes <= {np.dtype(jnp.bfloat16), np.dtype(np.float16)}:
-        names = " and ".join(sorted(map(str, dtypes)))
-        raise Obstacle(f"it is in {names}, and the kernels take either bfloat16 or float16")
-    if head_size not in _HEAD_SIZES:
-        raise Obstacle(
-            f"the head size is {head_size}, and the kernels take multiples of 8 up to 256"
-        )
-
-
 def card_of(request: Request) -> Card | None:
     """The card that the program will most likely run on. Only the lowering knows for sure."""
-    return request.card or Card.present()
+    return request.card or (Card.present() if jax_private.has_started_backends() else None)
 
 
-def _check_gains(
-    card: Card, query: jax.Array, key: jax.Array, operands: list[jax.Array], scoring: Scoring
-) -> None:
-    """Our kernels need Hopper, so on any other card only cuDNN is faster than the plain program."""
-    if card.compute_capability == HOPPER:
-        return
-    (batch, queries, heads, head_size), (_, keys, key_heads, _) = query.shape, key.shape
-    problem = Problem(
-        batch=batch,
-        queries=queries,
-        keys=keys,
-        heads=heads,
-        key_heads=key_heads,
-        head_size=head_size,
-        dtype=query.dtype,
-        scoring=scoring,
-        operands=tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands),
-    )
-    try:
-        Cudnn.of(problem, card)
-    except Obstacle as obstacle:
-        raise Obstacle(f"the attention kernels need Hopper (sm_90a), and {obstacle}") from None
+def check_gains(arrays: Sequence[jax.Array], scoring: Scoring, request: Request) -> None:
+    """Without a kernel our op runs on XLA too, and computes the scores twice to train."""
+    op: Any = OPS[attention_p]
+    site = Site(op, request, [*map(jax.typeof, arrays)], (), {"scoring": scoring}, [None] * 3)
+    problem, card = op.problem(site, "cuda"), card_of(request)
+    if request.implementation is None and card and card.compute_capability != HOPPER:
+        try:
+            Cudnn.of(problem, card)
+        except Obstacle as obstacle:
+            raise Obstacle(f"the attention kernels need Hopper (sm_90a), and {obstacle}") from None
 
 
 def _arranged(array: Array, contents: Any) -> jax.Array:

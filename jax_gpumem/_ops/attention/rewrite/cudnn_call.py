@@ -43,7 +43,6 @@ def replace(candidate: Candidate) -> list[Step]:
     _check_is_plain(candidate, call)
     query, key, value, bias, query_lengths, key_lengths = step.arguments[:_ARRAYS]
     (batch, count, heads, size), (_, keys, key_heads, _) = query.aval.shape, key.aval.shape
-    binding.check_kernels_take({x.aval.dtype for x in (query, key, value)}, size)
     if value.aval.shape != key.aval.shape:
         raise Obstacle(f"the heads of its keys have size {size}, and of its values another")
 
@@ -58,7 +57,8 @@ def replace(candidate: Candidate) -> list[Step]:
     by_query, by_key = (b, i, n, h), (b, j, k, h)
     return Attention(
         Array(Element(query, by_query), by_query),
-        *(Array(Element(x, by_key), by_key) for x in (key, value)),
+        Array(Element(key, by_key), by_key),
+        Array(Element(value, by_key), by_key),
         Array(after_views(Element(step.results[0], by_query), candidate.storage), by_query),
         grid,
         formulas_of(apply(terms.SELECT, mask, fill, scores), SCORE, None, grid),

@@ -10,6 +10,7 @@ import jax
 from jax_gpumem._core.graph import Program, Step, Value
 from jax_gpumem._errors import Obstacle, UnsupportedError
 from jax_gpumem._ops.attention.primitive import attention_p, backward_p
+from jax_gpumem._ops.attention.rewrite import binding
 from jax_gpumem._ops.attention.rewrite.grid import Grid
 from jax_gpumem._ops.attention.rewrite.masks import F32, SCORE, formulas_of
 from jax_gpumem._ops.attention.rewrite.operands import Operands
@@ -93,6 +94,8 @@ def _with_formulas(candidate: Candidate, grid: Grid, thin: dict[int, Term]) -> l
 
     def function(*given: jax.Array) -> list[jax.Array]:
         known = dict(zip(operands.values, given[len(arrays) :], strict=True))
-        return primitive(*given[: len(arrays)], *operands.prepare(known), **step.params | changes)
+        prepared = operands.prepare(known)
+        binding.check_gains([*given[:3], *prepared], changes["scoring"], step.params["request"])
+        return primitive(*given[: len(arrays)], *prepared, **step.params | changes)
 
     return candidate.steps_giving(step.results, function, [*arrays, *operands.values])

@@ -42,9 +42,9 @@ class Grid:
             if any(x.overlaps(y) for x in term.digits for y in (*theirs, *own))
         }
 
-    def varies_only_along(self, term: Term, axis: int) -> bool:
+    def varies_only_along(self, term: Term, *axes: int) -> bool:
         """False also if it varies along an axis that the scores lack."""
-        own = (*self.index[axis], *self._own[axis])
+        own = digits_of(self.index[axis] + self._own[axis] for axis in axes)
         return all(any(map(x.overlaps, own)) for x in split_like(term.digits, own))
 
     def element(self, value: Value) -> Element:

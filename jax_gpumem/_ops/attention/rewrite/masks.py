@@ -66,7 +66,7 @@ def formulas_of(scores: Term, product: Term, shown: Term | None, grid: Grid) -> 
             raise Obstacle("the probabilities are changed after the softmax, as by dropout")
         empty_rows_are_zero = not _no_row_is_empty(mask, grid)
         if (empty_rows_are_zero or fill != -math.inf) and not _is_moderate(rest, product, grid):
-            raise Obstacle("masked probabilities are set to zero, and a bias might hide the others")
+            raise Obstacle("it zeroes masked probabilities, and a bias might hide the others")
         fill = -math.inf
     elif fill <= -_HUGE and (hidden := _hidden(rest)).visible is not TRUE:
         both = all_of(mask, hidden.visible)
@@ -80,7 +80,8 @@ def formulas_of(scores: Term, product: Term, shown: Term | None, grid: Grid) -> 
             floor = terms.constant(max(hidden.level, fill) / 2, F32)
             witness = all_of(mask, apply("gt", terms.convert(unscored, F32), floor))
             mask = all_of(mask, apply("or", hidden.visible, apply("not", HAS_WITNESS)))
-    if fill <= -_HUGE and _is_moderate(rest, product, grid) and _no_row_is_empty(mask, grid):
+    is_negligible = -math.inf < fill <= -_HUGE and _is_moderate(rest, product, grid)
+    if is_negligible and _no_row_is_empty(mask, grid):
         fill = JAX_FILL  # Nothing then depends on it, and one kernel serves all.
     scale, score = _in_float32(rest, product)
     return Formulas(scale, score, mask, fill, witness, empty_rows_are_zero)
@@ -116,7 +117,7 @@ def _check_continuous(scores: Term, product: Term) -> None:
 
 def _without_fills(scores: Term, product: Term) -> tuple[Term, float, Term]:
     """The mask, the fill and the rest, from the outermost selections that have one fill."""
-    mask, fills = TRUE, []
+    mask, fills = TRUE, list[float]()
     while (found := _filled(scores)) and product in found[1].leaves:
         fill = float(found[2].number)
         if not fill < math.inf or fills not in ([], [fill]):
@@ -161,14 +162,19 @@ def _is_huge(number: Term, sign: int) -> bool:
 
 
 def _is_moderate(score: Term, product: Term, grid: Grid) -> bool:
-    """Whether nothing that is added to the product might act as one more mask."""
-    floats = [x for x in terms.in_order(score) if x.is_float and x is not product]
-    return not any(
-        (x.op == CONSTANT and (_is_huge(x, 1) or _is_huge(x, -1)))
-        or (x.op == terms.ELEMENT and grid.axes_of(x) & {QUERY, KEY})
-        or x.op == "log"
-        for x in floats
-    )
+    """Whether nothing that meets the product might act as one more mask."""
+
+    def may_mask(term: Term) -> bool:
+        if term.op == CONSTANT:
+            return _is_huge(term, 1) or _is_huge(term, -1)
+        if term.op == terms.ELEMENT:
+            return term is not product and bool(grid.axes_of(term) & {QUERY, KEY})
+        # An array for each head may be a slope or a temperature, but may not be a bias itself.
+        others = (x for x in term.arguments if x.is_float and x.leaves and product not in x.leaves)
+        is_biased = any(x.leaves.isdisjoint(grid.positions[QUERY:]) for x in others)
+        return product in term.leaves and term.op not in ("div", "mul") and is_biased
+
+    return not any(may_mask(x) or x.op == "log" for x in terms.in_order(score) if x.is_float)
 
 
 def _scaled(term: Term) -> tuple[Term, float] | None:

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax_gpumem._core.graph import Step
+from jax_gpumem._epilogue.expression import FLOATS
 from jax_gpumem._rewriting import terms, views
 from jax_gpumem._rewriting.indices import Axis, Digit, Element, size_of, split_like, variables_of
 from jax_gpumem._rewriting.reading import Reader, is_readable
@@ -33,25 +35,25 @@ class Roles(NamedTuple):
     queries: Axis
 
 
-def source_of(operand: Element, takes_scale: bool) -> Source:
+def source_of(operand: Element, features: Axis, takes_scale: bool) -> Source:
     """Undoes transpositions, repeats, widenings and, if it may, a constant scale."""
+
+    def ends_in_features(element: Element) -> bool:
+        return element.digits[-1:] == features[-1:]
+
     history, found, scale = [operand], operand, 1.0
     while (step := (last := history[-1]).value.step) and is_readable(step):
-        before = step.arguments[0].aval
-        if step.name == terms.CONVERT and (before.dtype.itemsize, last.value.aval.dtype) == (
-            2,
-            "f4",
-        ):
-            earlier = last._replace(value=step.arguments[0]) if _is_float(before.dtype) else None
+        earlier: Element | None
+        if _is_widening(step):
+            earlier = last._replace(value=step.arguments[0])
         elif takes_scale and (scaled := _unscaled(last)):
             earlier, scale = scaled[0], scale * scaled[1]
-        else:
-            earlier = views.viewed(last)
-        if earlier is None:
+        elif (earlier := views.viewed(last)) is None:
             break
         history.append(earlier)
-        # To undo a reshape gains nothing in itself.
-        found = found if views.keeps_order(step) else earlier
+        # The kernels need the features last, and a product can write them so at no cost.
+        is_needed = step.name == "transpose" and ends_in_features(found) > ends_in_features(earlier)
+        found = found if is_needed or views.keeps_order(step) else earlier
     return Source(found, scale, history)
 
 
@@ -82,8 +84,10 @@ def roles_of(
     return Roles(shared[:count], shared[count:], group, queries)
 
 
-def _is_float(dtype: np.dtype) -> bool:
-    return terms.constant(0, dtype).is_float
+def _is_widening(step: Step) -> bool:
+    if step.name != terms.CONVERT:
+        return False
+    return step.arguments[0].aval.dtype in FLOATS and step.results[0].aval.dtype == np.float32
 
 
 def _unscaled(element: Element) -> tuple[Element, float] | None:

@@ -7,7 +7,6 @@ from jax import lax
 
 from jax_gpumem._core.graph import Step, Value
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._ops.attention.rewrite import binding
 from jax_gpumem._ops.attention.rewrite.binding import Array, Attention
 from jax_gpumem._ops.attention.rewrite.grid import Grid
 from jax_gpumem._ops.attention.rewrite.masks import formulas_of
@@ -49,22 +48,24 @@ def replace(candidate: Candidate) -> list[Step]:
         raise Obstacle("its softmax does not subtract each row's maximum, and so can overflow")
     product, keys = _product_of_scores(found), found.weighing.summed
     pairing = product_at(product.detail)
-    has_keys = [bool(variables_of(x.digits) & variables_of(keys)) for x in pairing.sides]
-    query, key = (source_of(pairing.sides[has_keys.index(x)], True) for x in (False, True))
-    value = source_of(found.value, takes_scale=False)
+    has_keys_first = variables_of(pairing.sides[0].digits) & variables_of(keys)
+    sides = pairing.sides[::-1] if has_keys_first else pairing.sides
+    query, key = (source_of(x, pairing.summed, takes_scale=True) for x in sides)
+    features = tuple(x for x in found.value.digits if x not in found.weights.digits)
+    value = source_of(found.value, features, takes_scale=False)
 
     rows = tuple(x for x in found.weights.digits if x not in keys)
-    features = tuple(x for x in found.value.digits if x not in found.weights.digits)
     roles = roles_of(rows, keys, found.softmax.scores, query, key, value)
     heads = roles.key_heads + roles.group
     grid = Grid((roles.batch, heads, roles.queries, keys))
-    scores, shown = (x and grid.in_own_positions(x) for x in (found.softmax.scores, found.shown))
-    formulas = formulas_of(scores, product, shown, grid)
+    shown = found.shown and grid.in_own_positions(found.shown)
+    formulas = formulas_of(grid.in_own_positions(found.softmax.scores), product, shown, grid)
     _check_no_other_use(found, product, storage)
 
     dtypes = {x.element.value.aval.dtype for x in (query, key, value)}
-    binding.check_kernels_take(dtypes, head_size := size_of(pairing.summed))
-    if size_of(features) != head_size:
+    if len(dtypes) > 1:
+        raise Obstacle(f"its arrays are a mix of {' and '.join(sorted(map(str, dtypes)))}")
+    if size_of(features) != (head_size := size_of(pairing.summed)):
         raise Obstacle(f"the heads of its keys have size {head_size}, and of its values another")
     for step in pairing.step, found.weighing.step:
         _check_parameters(candidate, step)
@@ -73,7 +74,9 @@ def replace(candidate: Candidate) -> list[Step]:
     if not 0 < np.float32(scale) < math.inf:
         raise Obstacle(f"float32 cannot hold its scale, {scale}")
 
-    result, lengths = _without_padding(found, grid, storage)
+    # Under a fill of -inf, a padded row may be NaN, which a product with zero does not clear.
+    padding = _padding(found, grid, storage) if formulas.fill > -math.inf else None
+    result, lengths = padding or (found.result, None)
     return Attention(
         Array(query.element, (roles.batch, roles.queries, heads, pairing.summed)),
         Array(key.element, (roles.batch, keys, roles.key_heads, pairing.summed)),
@@ -121,19 +124,24 @@ def _check_parameters(candidate: Candidate, step: Step) -> None:
 def _check_is_rounded(found: Match, dtype: np.dtype) -> None:
     """The kernels round the probabilities and the result to `dtype`."""
     value, step = found.result.value, found.weighing.step
+    precision = step.params["precision"]
+    is_precise = isinstance(precision, tuple) and {*precision} != {lax.Precision.DEFAULT}
+    if is_precise and found.weights.value.aval.dtype != dtype:
+        raise Obstacle(f"its precision forbids rounding the probabilities to {dtype}")
     while value.aval.dtype != dtype and value.step and value.step not in (step, found.division):
         value = value.arguments[0]
     if value.aval.dtype != dtype:
         raise Obstacle(f"its result is kept in {value.aval.dtype}, and the kernels give {dtype}")
 
 
-def _without_padding(found: Match, grid: Grid, storage: Storage) -> tuple[Element, Term | None]:
-    """Takes in a product with `i < lengths[b]`. Returns the new result, and those lengths."""
+def _padding(found: Match, grid: Grid, storage: Storage) -> tuple[Element, Term] | None:
+    """If the result is then multiplied by `i < lengths[b]`: that product, and those lengths."""
     if zeroed := after_arithmetic(found.result, storage):
         for factor in parts(found.reader.read(zeroed), "mul"):
             if (choice := filled(factor)) and (choice[1].number, choice[2].number) == (1, 0):
-                sides = parts(grid.in_own_positions(choice[0]), "lt")
+                is_by_row = grid.varies_only_along(choice[0], BATCH, QUERY)
+                sides = parts(grid.in_own_positions(choice[0]), "lt") if is_by_row else ()
                 is_by_query = sides and sides[0] is grid.positions[QUERY]
                 if is_by_query and grid.varies_only_along(sides[1], BATCH):
                     return after_views(zeroed, storage), sides[1]
-    return found.result, None
+    return None
