@@ -25,9 +25,7 @@ class OpenedProgram(Program):
                 continue
             inside, results = {*contents}, {*call.results}
             values = [x for step in contents for x in step.results]
-            is_changed = any(x.function for x in contents) or any(
-                x.step not in inside for x in values
-            )
+            is_changed = any(x.step not in inside or x.step.function for x in values if x.step)
             is_read = any(y not in inside for x in values if x not in results for y in users[x])
             if is_changed or is_read:
                 continue

@@ -59,6 +59,13 @@ class Reader:
         self._terms = dict(given or {})
         self._depth = 0
 
+    @property
+    def checked_steps(self) -> list[Step]:
+        """Those of `steps` in which `checkify` can find an error that no NaN would show."""
+        divisions = (x for x in self.steps if x.name == "div")
+        of_integers = [x for x in divisions if jnp.issubdtype(x.results[0].aval.dtype, jnp.integer)]
+        return of_integers + [x for x in self.steps if x.name == "dynamic_slice"]
+
     def read(self, element: Element) -> Term:
         if element not in self._terms:
             self._depth += 1

@@ -158,3 +158,25 @@ def test_checkify_still_reports_a_nan():
     q, k, v = inputs(F32)
     checked = functools.partial(checkify.checkify, errors=checkify.nan_checks)
     assert "nan" in jax.jit(checked(gm.accelerate(fn)))(q, k, v)[0].get()
+
+
+@pytest.mark.parametrize(
+    ("mask", "error"),
+    [
+        (lambda n: jnp.arange(7) // (n - 9) < 1, "division by zero"),
+        (lambda n: lax.dynamic_slice_in_dim(causal(9, 7), n, 5), "out-of-bounds"),
+    ],
+)
+@pytest.mark.parametrize("is_outside", [False, True])
+def test_checkify_still_reports_an_error_in_the_mask(mask, error, is_outside):
+    def step(q, k, v, n):
+        made = mask(n) if is_outside else None
+
+        def change(scores):
+            return jnp.where(made if is_outside else mask(n), scores, -1e9)
+
+        return gradient(lambda *xs: by_hand(*xs, change))(q, k, v)
+
+    Rewritten(step, *inputs(F32), 9).assert_found()
+    checked = checkify.checkify(gm.accelerate(step), checkify.div_checks | checkify.index_checks)
+    assert error in jax.jit(lambda *xs: checked(*xs)[0])(*inputs(F32), 9).get()

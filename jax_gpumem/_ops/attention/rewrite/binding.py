@@ -69,7 +69,8 @@ class Attention:
             out = rearranged(out, result.axes, result.element.at).astype(aval.dtype)
             return [varying_like(sharded_like(out, aval), aval)]
 
-        return candidate.steps_giving([result.element.value], function, values)
+        steps = candidate.steps_giving([result.element.value], function, values)
+        return [*map(candidate.program.unused_copy, self.grid.reader.checked_steps), *steps]
 
 
 def card_of(request: Request) -> Card | None:

@@ -98,4 +98,5 @@ def _with_formulas(candidate: Candidate, grid: Grid, thin: dict[int, Term]) -> l
         binding.check_gains([*given[:3], *prepared], changes["scoring"], step.params["request"])
         return primitive(*given[: len(arrays)], *prepared, **step.params | changes)
 
-    return candidate.steps_giving(step.results, function, [*arrays, *operands.values])
+    steps = candidate.steps_giving(step.results, function, [*arrays, *operands.values])
+    return [*map(candidate.program.unused_copy, grid.reader.checked_steps), *steps]

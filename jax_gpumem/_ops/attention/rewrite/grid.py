@@ -21,7 +21,8 @@ from jax_gpumem._rewriting.terms import INT32, Term
 
 
 class Grid:
-    def __init__(self, index: Index) -> None:
+    def __init__(self, index: Index, reader: Reader | None = None) -> None:
+        self.reader = reader or Reader()
         self.index = tuple(map(merged, index))
         self.shape = tuple(map(size_of, index))
         self._own = tuple(map(new_axis, self.shape))
@@ -53,7 +54,7 @@ class Grid:
         return Element(value, tuple(() if size == 1 else axis for axis, size in axes))
 
     def read(self, value: Value) -> Term:
-        return self.in_own_positions(Reader().read(self.element(value)))
+        return self.in_own_positions(self.reader.read(self.element(value)))
 
     def arranged(self, leaf: Term, array: jax.Array) -> jax.Array:
         """The array of which `leaf` is an element, with the grid's four axes."""

@@ -57,7 +57,7 @@ def replace(candidate: Candidate) -> list[Step]:
     rows = tuple(x for x in found.weights.digits if x not in keys)
     roles = roles_of(rows, keys, found.softmax.scores, query, key, value)
     heads = roles.key_heads + roles.group
-    grid = Grid((roles.batch, heads, roles.queries, keys))
+    grid = Grid((roles.batch, heads, roles.queries, keys), found.reader)
     shown = found.shown and grid.in_own_positions(found.shown)
     formulas = formulas_of(grid.in_own_positions(found.softmax.scores), product, shown, grid)
     _check_no_other_use(found, product, storage)
