@@ -1,7 +1,7 @@
 """Calls a function of NumPy arrays from a compiled program.
 
-`jax.pure_callback` first turns its operands into JAX arrays. XLA makes those copies on the threads
-that also run callbacks, so the call hangs if it holds the last of them.
+Unlike `jax.pure_callback`, it makes no JAX arrays, and so never waits for another of XLA's threads.
+It also works under any mesh, and does not log an exception before it passes it on.
 """
 
 from collections.abc import Callable, Sequence

@@ -121,15 +121,24 @@ def gpu_interpreter() -> Any:
     return _required("pallas.mosaic_gpu.interpret.gpu_callbacks", _NO_INTERPRETER)
 
 
+@functools.cache
+def cpu_with_own_threads(count: int) -> jax.Device:
+    """A device of a new client. XLA gives a client a thread for each core or each device."""
+    make_client = _required("lib:xla_client.make_cpu_client", _NO_INTERPRETER)
+    return make_client(asynchronous=False, num_devices=count).local_devices()[0]
+
+
 @contextlib.contextmanager
 def interpreter_threads_on(device: jax.Device) -> Iterator[None]:
     """They would use the default device, and hang if that is a GPU that is waiting for them."""
     thread_map = _required("pallas.mosaic.interpret.thread_map", _NO_INTERPRETER)
     run = _required("pallas.mosaic.interpret.thread_map:_run_jaxpr", _NO_INTERPRETER)
 
-    def run_on_device(*args: Any) -> None:
+    def run_on_device(jaxpr: Any, *args: Any) -> None:
+        # XLA would put off a program whose inputs are on their way, and nothing would wait for it.
+        inputs = jax.device_put(jax.tree.map(np.asarray, args), device)
         with jax.default_device(device):
-            run(*args)
+            run(jaxpr, *jax.block_until_ready(inputs))
 
     vars(thread_map)["_run_jaxpr"] = run_on_device
     try:

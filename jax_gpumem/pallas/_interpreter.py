@@ -2,6 +2,9 @@
 
 The interpreter has ordered effects, which `remat` and several devices refuse, and state that is
 global. So it runs as a program of its own, one at a time, behind a callback that has no effects.
+
+Each of its threads waits for a barrier inside a callback, and XLA may run that on its own pool. So
+it gets a pool that has a thread for each of them: JAX's has only one for each core.
 """
 
 import concurrent.futures
@@ -17,6 +20,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax_gpumem._core import jax_private
 
 _ONE_AT_A_TIME = threading.Lock()
+# A cluster of 8 CTAs, each with 8 warpgroups, is the most that can wait at once.
+_THREADS = 64
 
 
 def interpret(kernel: Callable[..., Any], *operands: Any) -> Any:
@@ -40,8 +45,8 @@ def _trace(kernel: Callable[..., Any], types: tuple[Any, ...]) -> jax.stages.Tra
 
 
 def _run(traced: jax.stages.Traced, *operands: Any) -> Any:
-    interpreter = jax_private.gpu_interpreter()
-    with _ONE_AT_A_TIME, jax_private.interpreter_threads_on(jax.local_devices(backend="cpu")[0]):
+    interpreter, device = jax_private.gpu_interpreter(), jax_private.cpu_with_own_threads(_THREADS)
+    with _ONE_AT_A_TIME, jax_private.interpreter_threads_on(device):
         try:
             program = traced.lower().compile()
             results = jax.tree.map(np.asarray, program(*jax.tree.map(np.asarray, operands)))

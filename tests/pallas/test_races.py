@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jax_gpumem as gm
@@ -50,3 +51,26 @@ def test_the_next_kernel_runs_after_an_error(interpreted, monkeypatch):
         with pytest.raises(jax.errors.JaxRuntimeError):
             product()
     assert_same(product(), on_cpu(jnp.matmul, A, B))
+
+
+def test_more_threads_than_cores_can_wait_at_once():
+    """XLA shares many independent ops among its own threads, and goes on in one of those."""
+
+    def body(x, out, barrier):
+        @pl.loop(0, 4)
+        def _(_):
+            value = x[...]
+            out[jax.lax.axis_index("thread")] = sum((value + i) @ value for i in range(24))
+            plgpu.barrier_arrive(barrier)
+            plgpu.barrier_wait(barrier)
+
+    x, threads = jnp.zeros((256, 256)), 8
+    kernel = plgpu.kernel(
+        body,
+        out_type=jax.ShapeDtypeStruct((threads, *x.shape), x.dtype),
+        scratch_types=[plgpu.Barrier(num_arrivals=threads)],
+        num_threads=threads,
+        thread_name="thread",
+    )
+    with gm.options(interpret=True):
+        assert not gm.pallas.apply_options(kernel)(x).any()
