@@ -24,7 +24,7 @@ def recovering_kernel_errors() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        _, found, message = str(error).rpartition("jax_gpumem.KernelError: ")
+        _, found, message = str(error).partition("\nKernelError: ")
         if not found:
             raise
         raise KernelError(message.rstrip()).with_traceback(error.__traceback__) from None

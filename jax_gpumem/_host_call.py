@@ -21,7 +21,7 @@ _call_p.multiple_results = True
 _call_p.def_abstract_eval(lambda *_, function, results: results)
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *values: Any, function: Any, results: Any) -> Any:
+def _lower(ctx: Any, *values: Any, function: Any, results: Any) -> Any:
     return mlir.emit_python_callback(
         ctx,
         function,

@@ -56,11 +56,7 @@ def _run(
     assert launch.compiled is not None, "only a launch that has its PTX can be simulated"
     arrays: list[_Array] = [*operands, *results]
     data = [*map(_to_bytes, operands), *(poisoned(_nbytes(x)) for x in results)]
-    names = [
-        f"{kind} {i} ({x.dtype}{list(x.shape)})"
-        for kind, group in (("input", operands), ("result", results))
-        for i, x in enumerate(group)
-    ]
+    names = [*_names("input", operands), *_names("result", results)]
     buffers = [
         Region(name, "global", addresses.buffer_address(i), data[i]) for i, name in enumerate(names)
     ]
@@ -76,6 +72,10 @@ def _run(
         geometry = {x: getattr(launch, x) for x in ("grid", "block", "cluster", "shared_bytes")}
         scheduler.run(Gpu(program, card, parameters=parameters, buffers=buffers, **geometry))
     return list(map(_from_bytes, data[len(operands) :], results))
+
+
+def _names(kind: str, arrays: Sequence[_Array]) -> list[str]:
+    return [f"{kind} {i} ({x.dtype}{list(x.shape)})" for i, x in enumerate(arrays)]
 
 
 def _encode(parameter: "Parameter", arrays: Sequence[_Array], buffers: Sequence[Region]) -> bytes:

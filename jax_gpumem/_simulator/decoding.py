@@ -10,7 +10,7 @@ from jax_gpumem._simulator import addresses
 from jax_gpumem._simulator.dtypes import DTYPES, FLOATS, reinterpreter
 from jax_gpumem._simulator.faults import Fault, lacking
 from jax_gpumem._simulator.lanes import WARP_SIZE, first_lane, in_every_lane, lanes_of, mask_of
-from jax_gpumem._simulator.operands import Address, Operand, parse_operands, split_offset
+from jax_gpumem._simulator.operands import Operand, parse_operands, split_offset
 from jax_gpumem._simulator.program import Program
 from jax_gpumem._simulator.ptx import Function, Register, Variable
 from jax_gpumem._simulator.special_registers import SPECIAL_REGISTERS
@@ -47,7 +47,7 @@ def instruction(
 
     Args:
       names: such as "add" or "cp.async.bulk".
-      types: if given, the opcode must end with one of these.
+      types: if given, the opcode's last type must be one of these.
       aligned: whether the lanes wait for the whole warp, and then run it together.
     """
 
@@ -76,7 +76,7 @@ def decode(program: Program, function: Function, at: int) -> Run:
 
 
 def _look_up(opcode: str) -> tuple[str, _Entry]:
-    name, last = opcode, opcode.rpartition(".")[2]
+    name, last = opcode, next((x for x in reversed(opcode.split(".")) if x in DTYPES), None)
     while name:
         for entry in _ENTRIES.get(name, ()):
             if entry.types is None or last in entry.types:
@@ -237,7 +237,7 @@ class Instruction:
 
         return read_one
 
-    def address(self, operand: Address, space: str | None) -> Read:
+    def address(self, operand: Operand, space: str | None) -> Read:
         """Reads `[base + offset]` as generic addresses, in int64."""
         if space in ("shared", "shared::cluster"):
             base, offset = self.source(operand.base, "u32"), _literal(operand.offset, "u32")

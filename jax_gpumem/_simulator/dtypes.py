@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 _WIDTHS = 8, 16, 32, 64
-INTEGERS = {
+INTEGERS: dict[str, np.dtype] = {
     **{f"{kind}{bits}": np.dtype(f"uint{bits}") for kind in "bu" for bits in _WIDTHS},
     **{f"s{bits}": np.dtype(f"int{bits}") for bits in _WIDTHS},
 }
-FLOATS = {
+FLOATS: dict[str, np.dtype] = {
     "f64": np.dtype(np.float64),
     "f32": np.dtype(np.float32),
     "tf32": np.dtype(np.float32),
@@ -21,11 +21,13 @@ FLOATS = {
     "e5m2": np.dtype(jnp.float8_e5m2),
 }
 # Each of these is two elements in the bits of an unsigned integer.
-PAIRS = {
+PAIRS: dict[str, np.dtype] = {
     f"{name}x2": np.dtype(f"u{2 * (INTEGERS | FLOATS)[name].itemsize}")
     for name in ("f32", "f16", "bf16", "e4m3", "e5m2", "s16", "u16")
 }
-DTYPES = INTEGERS | FLOATS | PAIRS | {"pred": np.dtype(bool), "b128": np.dtype("V16")}
+DTYPES: dict[str, np.dtype] = (
+    INTEGERS | FLOATS | PAIRS | {"pred": np.dtype(bool), "b128": np.dtype("V16")}
+)
 # Memory and registers hold this until they are written. It is a NaN in every float type.
 POISON = 0xFF
 

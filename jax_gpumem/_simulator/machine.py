@@ -153,8 +153,8 @@ class Cta(Extensible):
         ordering.merge(self.cluster.exits_clock, warp.clock)
         self.cluster.gpu.changes += 1
         if not self.live_warps:
-            self.shared.is_released = True
             self.check_exit()
+            self.shared.release()
         if not self.cluster.live_warps:
             self.cluster.check_exit()
 

@@ -18,8 +18,7 @@ class SharedMemory(Region):
     def __init__(self, rank: int, size: int) -> None:
         start = addresses.in_cta(addresses.SHARED_WINDOW + addresses.SHARED_START, rank)
         super().__init__("shared memory", "shared", start, poisoned(size))
-        self.is_released = False
-        """Whether its CTA has exited."""
+        self._is_released = False
         # The records start coarse, which is quick, and are refined by the first narrower access.
         self._unit = CHUNK
         self._writes, self._reads, self._readers = np.zeros((3, -(-size // CHUNK)), np.int64)
@@ -77,8 +76,13 @@ class SharedMemory(Region):
 
         transfer.then(finish)
 
+    def release(self) -> None:
+        """Its CTA has exited. The arrays are large, and only the collector would free them."""
+        self._is_released, self._cells = True, {}
+        self.data = self._writes = self._reads = self._readers = poisoned(0)
+
     def _check_is_held(self, transfer: "Transfer") -> None:
-        if self.is_released:
+        if self._is_released:
             raise Fault(f"a block has exited while {transfer.name} was using its shared memory")
 
     def _check_after_writes(self, warp: "Warp", rows: np.ndarray, size: int, access: str) -> None:

@@ -1,5 +1,6 @@
 """How a warp steps through its instructions, diverges, waits and converges again."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING
@@ -12,7 +13,7 @@ from jax_gpumem._simulator.extensible import Extensible
 from jax_gpumem._simulator.faults import Fault, describe
 from jax_gpumem._simulator.lanes import WARP_SIZE, flags_of
 from jax_gpumem._simulator.ptx import Function, Statement
-from jax_gpumem._simulator.regions import Stack
+from jax_gpumem._simulator.regions import Region, Stack
 from jax_gpumem._simulator.registers import Registers
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ Waiting = Generator[object, None, None]
 # None goes on to the next instruction, and an index jumps there. Paths replace the current one.
 type Run = Callable[[Warp], int | list[Path] | Waiting | None]
 
-_POLLS_IN_A_TURN = 8
+_POLLS_IN_A_TURN = 4
 
 
 class Frame:
@@ -79,7 +80,7 @@ class Warp(Extensible):
         self.frame, self.at = Frame(self, self.gpu.program.kernel, None), 0
         self.registers = self.frame.registers
         self.paths = [Path(self.frame, 0, self.live)]
-        self._polls = 0
+        self._polls = collections.Counter[tuple[Region | None, bytes]]()
 
     def activate(self, lanes: int) -> None:
         self.active = lanes
@@ -153,15 +154,16 @@ class Warp(Extensible):
         if not self.live:
             self.check_exit()
             self.cta.retire(self)
+            self.registers.clear()  # Only the collector would free them, and late.
 
-    def poll(self, reason: str, *, is_global: bool = False) -> Waiting:
-        """Follows a look at what others may change. A warp that keeps looking lets them run."""
-        self._polls += 1
-        if self._polls % _POLLS_IN_A_TURN == 0:
-            self.gpu.is_polled |= is_global
+    def poll(self, region: Region | None = None, rows: bytes = b"") -> Waiting:
+        """Follows a look at those rows, or at the time. A warp that keeps on lets others run."""
+        self._polls[region, rows] += 1
+        if self._polls[region, rows] % _POLLS_IN_A_TURN == 0:
+            self.gpu.is_polled |= region is not None and region.space == "global"
             timeouts = self.gpu.timeouts
             while self.gpu.timeouts == timeouts:
-                yield reason
+                yield f"a change in {region.name}" if region else "time to pass"
 
     def stamp(self) -> int:
         statement = self.frame.function.statements[self.at]

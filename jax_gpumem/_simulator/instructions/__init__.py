@@ -19,4 +19,5 @@ from jax_gpumem._simulator.instructions import (  # noqa: F401
     moves,
     tensor_copies,
     wgmma,
+    wmma,
 )

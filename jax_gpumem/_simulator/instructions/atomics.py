@@ -99,6 +99,6 @@ def _atomic(op: Instruction) -> Run:
             write(warp, column)
         warp.gpu.changes += changed
         if writes and not changed:
-            yield from warp.poll(f"a change in {region.name}", is_global=region.space == "global")
+            yield from warp.poll(region, rows.tobytes())
 
     return run

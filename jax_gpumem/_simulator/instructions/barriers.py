@@ -27,24 +27,27 @@ class _Round:
         self._owner, self._cluster, self.threads = owner, cluster, threads
         self._arrived: set[Warp] = set()
         self._arrivals, self._clock = 0, cluster.new_clock()
+        self._has_everyone = False
         self.ayes = self.voters = 0
 
     def arrive(self, warp: Warp) -> None:
         self._arrived.add(warp)
         self._arrivals += WARP_SIZE  # However many of its lanes are left.
         ordering.merge(self._clock, warp.publish())
+        self.is_complete()  # Warps that exit from now on must not count.
 
     def is_complete(self) -> bool:
-        if self.threads is None:
-            return self._owner.live_warps <= self._arrived
-        return self._arrivals >= self.threads
+        if self.threads is not None:
+            return self._arrivals >= self.threads
+        if not self._has_everyone and self._owner.live_warps <= self._arrived:
+            self._has_everyone = True
+            ordering.merge(self._clock, self._cluster.exits_clock)
+        return self._has_everyone
 
     def wait(self, warp: Warp, name: str) -> Waiting:
         while not self.is_complete():
             yield name
         warp.acquire(self._clock)
-        if len(self._cluster.live_warps) < len(self._cluster.warps):
-            warp.acquire(self._cluster.exits_clock)
 
 
 class _Rounds(dict[int, _Round]):

@@ -1,6 +1,7 @@
 """Logic, shifts and bit fields."""
 
 import operator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -8,7 +9,12 @@ from jax_gpumem._simulator.decoding import Instruction, Run, instruction
 from jax_gpumem._simulator.dtypes import DTYPES
 from jax_gpumem._simulator.instructions.integers import lane_by_lane, width_of
 
-_LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert}
+_LOGIC: dict[str, Callable[..., np.ndarray]] = {
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+}
 # For each mode of `prmt` and each value of its selector, the selector of the default mode.
 _PERMUTATIONS = {
     "f4e": (0x3210, 0x4321, 0x5432, 0x6543),

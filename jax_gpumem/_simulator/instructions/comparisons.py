@@ -92,7 +92,11 @@ def _select(op: Instruction) -> Run:
     type_ = op.type()
     if register_dtype(type_) != DTYPES[type_]:
         type_ = f"b{type_[1:]}"
-    return op.elementwise(lambda a, b, which: np.where(which, a, b), type_, type_, type_, "pred")
+
+    def select(a: np.ndarray, b: np.ndarray, which: np.ndarray) -> np.ndarray:
+        return np.where(which, a, b)
+
+    return op.elementwise(select, type_, type_, type_, "pred")
 
 
 @instruction("slct")

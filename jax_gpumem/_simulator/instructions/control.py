@@ -46,8 +46,8 @@ def _branch_by_index(op: Instruction) -> Run:
 @instruction("call")
 def _call(op: Instruction) -> Run:
     op.ignore("uni")
-    operands = op.operands if isinstance(op.operands[0], list) else [[], *op.operands]
-    returned, name, passed = [*operands, []][:3]
+    returned = op.operands.pop(0) if isinstance(op.operands[0], list) else []
+    name, passed = op.operands[0], op.operands[1] if len(op.operands) > 1 else []
     results, arguments = list(map(op.find, returned)), list(map(op.find, passed))
     if not all(isinstance(x, Variable) for x in (*results, *arguments)):
         raise lacking("calls that pass registers")

@@ -7,12 +7,13 @@ import numpy as np
 
 from jax_gpumem._simulator.decoding import Instruction, Run, instruction
 from jax_gpumem._simulator.dtypes import DTYPES, INTEGERS, element_of, unpacked, unsigned
-from jax_gpumem._simulator.lanes import flags_of
+from jax_gpumem._simulator.lanes import flags_of, in_every_lane
 from jax_gpumem._simulator.ptx import Register
 from jax_gpumem._simulator.warp import Warp
 
 _PAIRS = "s16x2", "u16x2"
 _CARRY = Register("CC.CF", np.dtype(bool))
+_HALF, _LOW_HALF = (in_every_lane(x, DTYPES["u64"]) for x in (32, 2**32 - 1))
 
 
 def width_of(type_: str) -> int:
@@ -92,6 +93,8 @@ def _multiply(op: Instruction) -> Run:
     if half == "lo":
         low = operator.mul if op.name == "mul" else lambda a, b, c: a * b + c
         return op.elementwise(low, _signless(type_))
+    if op.name == "mul" and type_ == "u64":
+        return op.elementwise(_high_product, type_)
     if width == 64:
         return lane_by_lane(op, lambda a, b, c=0: (a * b >> shift) + c, type_)
     wide_type = f"{type_[0]}{2 * width}"
@@ -105,6 +108,13 @@ def _multiply(op: Instruction) -> Run:
     if op.name == "mul":
         return op.elementwise(product, result, type_, type_)
     return op.elementwise(lambda a, b, c: product(a, b) + c, result, type_, type_, result)
+
+
+def _high_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Of uint64. Every division by a constant is one of these, so it is worth keeping in NumPy."""
+    a_low, a_high, b_low, b_high = a & _LOW_HALF, a >> _HALF, b & _LOW_HALF, b >> _HALF
+    middle = a_high * b_low + (a_low * b_low >> _HALF)
+    return a_high * b_high + (middle >> _HALF) + (a_low * b_high + (middle & _LOW_HALF) >> _HALF)
 
 
 @instruction("mul24", "mad24")
@@ -142,6 +152,18 @@ def _extreme(op: Instruction) -> Run:
 @instruction("sad")
 def _absolute_difference(op: Instruction) -> Run:
     return op.elementwise(lambda a, b, c: np.maximum(a, b) - np.minimum(a, b) + c, op.type())
+
+
+@instruction("vabsdiff4.u32.u32.u32")
+def _absolute_differences_of_bytes(op: Instruction) -> Run:
+    adds = op.has("add")
+
+    def apply(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+        a, b = unpacked(a, DTYPES["u8"]), unpacked(b, DTYPES["u8"])
+        distances = np.maximum(a, b) - np.minimum(a, b)
+        return distances.sum(axis=1, dtype=c.dtype) + c if adds else distances.ravel().view(c.dtype)
+
+    return op.elementwise(apply, "u32")
 
 
 @instruction("dp4a", "dp2a")

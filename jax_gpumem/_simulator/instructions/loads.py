@@ -54,7 +54,7 @@ def _load(op: Instruction) -> Run:
         ):
             values[lanes] = region.cells(size)[rows]
         deliver(warp, values)
-        yield from warp.poll(f"a change in {region.name}", is_global=region.space == "global")
+        yield from warp.poll(region, rows.tobytes())
 
     if op.find(place.base) in op.program.kernel.parameters:
         return load_parameter

@@ -60,10 +60,15 @@ def accumulated(
         sums = blocks.transpose(2, 0, 4, 1, 3).reshape(-1, WARP_SIZE)
     if addends is not None:
         sums = sums + addends.view(DTYPES[type_])
+    result = rounded(sums, type_, saturates=saturates)
+    return result.view(np.uint32) if type_ == "f16" else result
+
+
+def rounded(sums: np.ndarray, type_: str, *, saturates: bool) -> np.ndarray:
+    """Narrows float64 sums to an accumulator's type."""
     if type_ in INTEGERS:
         sums = (sums.clip(-(2**31), 2**31 - 1) if saturates else sums).astype(np.int64)
-    result = sums.astype(DTYPES[type_])
-    return result.view(np.uint32) if type_ == "f16" else result
+    return sums.astype(DTYPES[type_])
 
 
 def register_type(type_: str) -> str:

@@ -19,7 +19,7 @@ def _move(op: Instruction) -> Run:
     if source in CLOCKS:
 
         def read_clock(warp: Warp) -> Waiting:
-            yield from warp.poll("time to pass")
+            yield from warp.poll()
             write(warp, read(warp))
 
         return read_clock
