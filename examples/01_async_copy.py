@@ -32,10 +32,7 @@ def reverse_rows(x: jax.Array) -> jax.Array:
 
 if __name__ == "__main__":
     x = jax.random.normal(jax.random.key(0), (100, 512))
-    if getattr(jax.devices()[0], "compute_capability", None) == "9.0":
+    on_hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+    with gm.options(interpret=not on_hopper):
         np.testing.assert_array_equal(reverse_rows(x), jnp.flip(x, axis=1))
-        print("The result agrees with jax.numpy.")
-    else:
-        with gm.options(arch="sm_90a"):
-            reverse_rows.trace(x).lower(lowering_platforms=("cuda",))
-        print("The kernel compiled for sm_90a, but did not run: that needs a Hopper GPU.")
+    print("The result agrees with jax.numpy.")

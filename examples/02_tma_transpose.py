@@ -61,10 +61,7 @@ def transpose(x: jax.Array) -> jax.Array:
 
 if __name__ == "__main__":
     x = jax.random.normal(jax.random.key(0), (100, 260))
-    if getattr(jax.devices()[0], "compute_capability", None) == "9.0":
+    on_hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+    with gm.options(interpret=not on_hopper):
         np.testing.assert_array_equal(transpose(x), jnp.transpose(x))
-        print("The result agrees with jax.numpy.")
-    else:
-        with gm.options(arch="sm_90a"):
-            transpose.trace(x).lower(lowering_platforms=("cuda",))
-        print("The kernel compiled for sm_90a, but did not run: that needs a Hopper GPU.")
+    print("The result agrees with jax.numpy.")

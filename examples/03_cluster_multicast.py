@@ -63,10 +63,7 @@ def scale(x: jax.Array, factors: jax.Array) -> jax.Array:
 if __name__ == "__main__":
     x = jax.random.normal(jax.random.key(0), (160, 64))
     factors = jnp.array([2.0, -1.0, 0.5, 3.0])
-    if getattr(jax.devices()[0], "compute_capability", None) == "9.0":
+    on_hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+    with gm.options(interpret=not on_hopper):
         np.testing.assert_array_equal(scale(x, factors), factors[:, None, None] * x)
-        print("The result agrees with jax.numpy.")
-    else:
-        with gm.options(arch="sm_90a"):
-            scale.trace(x, factors).lower(lowering_platforms=("cuda",))
-        print("The kernel compiled for sm_90a, but did not run: that needs a Hopper GPU.")
+    print("The result agrees with jax.numpy.")

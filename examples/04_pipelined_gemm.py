@@ -84,12 +84,9 @@ if __name__ == "__main__":
     # Small integers, whose products sum exactly in any order.
     a = jax.random.randint(jax.random.key(0), (300, 1000), -3, 4).astype(jnp.bfloat16)
     b = jax.random.randint(jax.random.key(1), (1000, 520), -3, 4).astype(jnp.bfloat16)
-    if getattr(jax.devices()[0], "compute_capability", None) == "9.0":
+    on_hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+    with gm.options(interpret=not on_hopper):
         np.testing.assert_array_equal(
             gemm(a, b), jnp.matmul(a, b, preferred_element_type=jnp.float32)
         )
-        print("The result agrees with jax.numpy.")
-    else:
-        with gm.options(arch="sm_90a"):
-            gemm.trace(a, b).lower(lowering_platforms=("cuda",))
-        print("The kernel compiled for sm_90a, but did not run: that needs a Hopper GPU.")
+    print("The result agrees with jax.numpy.")

@@ -109,11 +109,8 @@ def softmax(x: jax.Array, cluster: int = 8, threads: int = 256) -> jax.Array:
 if __name__ == "__main__":
     x = 3 * jax.random.normal(jax.random.key(0), (2, 32768), jnp.bfloat16)
     x = x.at[0, 5000:].set(-jnp.inf)  # This masks whole blocks, as attention would.
-    if getattr(jax.devices()[0], "compute_capability", None) == "9.0":
+    on_hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+    with gm.options(interpret=not on_hopper):
         expected = jax.nn.softmax(x.astype(jnp.float32))
         np.testing.assert_allclose(softmax(x).astype(jnp.float32), expected, rtol=2**-7)
-        print("The result agrees with jax.numpy.")
-    else:
-        with gm.options(arch="sm_90a"):
-            softmax.trace(x).lower(lowering_platforms=("cuda",))
-        print("The kernel compiled for sm_90a, but did not run: that needs a Hopper GPU.")
+    print("The result agrees with jax.numpy.")

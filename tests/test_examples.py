@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -27,13 +28,12 @@ def test_demo():
 @pytest.mark.slow
 @needs_cuda_tools
 @pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/[0-9]*.py")))
-def test_example(name):
-    printed = run_python(f"""
-        import runpy, warnings
+def test_example(name, capsys, simulated_kernels):
+    with warnings.catch_warnings():
         warnings.filterwarnings("error", "NVRTC")
-        runpy.run_path("examples/{name}", run_name="__main__")
-    """)
-    assert ("agrees with jax.numpy" if on_hopper() else "sm_90a, but did not run") in printed
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    assert "agrees with jax.numpy" in capsys.readouterr().out
+    assert bool(simulated_kernels) != on_hopper()
 
 
 @pytest.mark.slow
@@ -102,6 +102,7 @@ def test_the_expert_layer_and_its_gradients_equal_a_dense_one_s():
         ("docs/fp8.md", "quantize"),
         ("docs/fused.md", "gated_matmul"),
         ("docs/inspecting.md", "registers"),
+        ("docs/interpret.md", "races with an earlier"),
         ("docs/pallas.md", ""),
         ("docs/ragged.md", "ragged_dot"),
         ("docs/sharding.md", "one device's"),

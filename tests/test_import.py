@@ -15,7 +15,7 @@ def test_import_loads_the_launcher_and_nothing_of_cuda():
 
         libraries = pathlib.Path("/proc/self/maps").read_text()
         print(xla_bridge.backends_are_initialized(), "cuda.bindings" in sys.modules)
-        print("jax.experimental.pallas" in sys.modules)
+        print(bool({"jax.experimental.pallas", "jax_gpumem._simulator"} & sys.modules.keys()))
         print(*(name in libraries for name in ("libgpumem_launcher", "libcuda.so", "libnvrtc")))
         """
     )

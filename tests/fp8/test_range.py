@@ -73,12 +73,10 @@ def assert_close(found, left, right, tolerance):
 def test_any_scales(place, blocks, grouped):
     rng = np.random.default_rng(0)
     product = product_in(place, gm.scaled_ragged_dot if grouped else gm.scaled_matmul)
-    # The simulator runs in XLA's threads, where the CPU may take subnormals for zeros.
-    lowest = -126 if place == "simulated" else -149
     compared = 0
     for _ in range(1 if place == "simulated" else 20):
         kinds = zip(blocks, (E5M2, E4M3), strict=True)
-        sides = [extreme(rng, *x, (lowest, 127.9)) for x in kinds]
+        sides = [extreme(rng, *x, (-149, 127.9)) for x in kinds]
         (a, a_scales), (b, b_scales) = sides
         if grouped:
             found = product(a, b[None], a_scales, b_scales[None], np.int32([40]))
@@ -121,7 +119,7 @@ VALUES = np.full((2, 256), 448, E4M3)
 @pytest.mark.parametrize("shapes", [[(), ()], [(2, 2), (1, 1)], [(2, 2), (1, 2)]], ids=str)
 def test_either_operand_may_have_the_large_scale(place, shapes):
     product = product_in(place)
-    for pair in [(1e33, 1e-33), (1e38, 1e-40)][: 1 if place == "simulated" else 2]:
+    for pair in [(1e33, 1e-33), (1e38, 1e-40)]:
         one, other = (
             product(VALUES, VALUES, *(np.full(*x, F32) for x in zip(shapes, order, strict=True)))
             for order in (pair, pair[::-1])

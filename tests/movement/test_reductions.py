@@ -10,6 +10,7 @@ import pytest
 import jax_gpumem as gm
 from tests.helpers import BF16, F16, F32, assert_same, integers, on_cpu
 from tests.movement.data import assert_same_bits, indices_around, random_bits, reduced_at
+from tests.simulator.in_jax import HAS_NO_GPU
 
 pytestmark = pytest.mark.slow
 
@@ -67,8 +68,8 @@ def test_any_spread_of_indices(cuda, spread):
 
 @pytest.mark.parametrize("dtype", [BF16, F16])
 def test_sixteen_bit_sums_accumulate_in_float32(implementation, dtype):
-    ones, ids = np.ones((40_960, 128), dtype), np.full(40_960, 7)
-    zeros = np.zeros((399, 128), dtype)
+    ones, ids = np.ones((40_960, 8 if HAS_NO_GPU else 128), dtype), np.full(40_960, 7)
+    zeros = np.zeros((399, ones.shape[1]), dtype)
     expected = zeros.copy()
     expected[7] = 40_960
     _, pull_back = jax.vjp(lambda x: gm.take(x, ids, 0, implementation=implementation), zeros)
@@ -79,7 +80,8 @@ def test_sixteen_bit_sums_accumulate_in_float32(implementation, dtype):
 
 def test_segment_sum_is_accurate_and_repeats_its_bits(cuda):
     rng = np.random.default_rng(0)
-    rows, ids = rng.normal(size=(20_000, 64)).astype(F32), rng.zipf(1.5, 20_000) % 50
+    rows = rng.normal(size=(20_000, 4 if HAS_NO_GPU else 64)).astype(F32)
+    ids = rng.zipf(1.5, 20_000) % 50
     first, *others = (gm.segment_sum(rows, ids, 50, implementation=cuda) for _ in range(4))
     for other in others:
         assert_same_bits(other, first)

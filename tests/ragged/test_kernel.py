@@ -43,11 +43,11 @@ def test_every_element_forward_and_backward(place, case):
     check(*case)
 
 
-def test_gathered_rows(kernels):
+def test_gathered_rows(place):
     check_gathered((150, 24, 136), [3, 0, 135], config(128, 64, 2, cluster_n=2, stages=2))
 
 
-def test_summed_rows(kernels):
+def test_summed_rows(place):
     check_summed((90, 77, 24), [70, 0, 9], config(64, 128, ping_pong=True, stages=2), F16)
 
 
@@ -57,7 +57,7 @@ def test_a_gate_s_two_terms_are_one_product(place):
 
 
 @pytest.mark.parametrize("gathers", [False, True])
-def test_epilogues_and_gates(kernels, gathers):
+def test_epilogues_and_gates(place, gathers):
     check_fused((60, 72, 72), [5, 0, 40], config(128 if gathers else 64, 128), gathers=gathers)
 
 
@@ -144,7 +144,7 @@ BUGS = {
 @only_without_a_gpu
 @pytest.mark.parametrize("place", ["simulated"], indirect=True)
 @pytest.mark.parametrize(("edit", "check", "failure"), BUGS.values(), ids=BUGS)
-def test_a_planted_bug_is_found(kernels, edit_header, edit, check, failure):
+def test_a_planted_bug_is_found(place, edit_header, edit, check, failure):
     edit_header(*edit)
     with pytest.raises(failure[0], match=failure[1]):
         check((40, 8, 8), [9, 7, 9])

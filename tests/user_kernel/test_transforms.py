@@ -19,6 +19,7 @@ from tests.helpers import (
     needs_cuda_tools,
     on_cpu,
 )
+from tests.simulator.in_jax import HAS_NO_GPU
 
 pytestmark = needs_cuda_tools
 
@@ -71,14 +72,20 @@ def test_it_lowers_to_launches(name):
     assert launches_in(lower_for_hopper(program.function, *program.inputs)) >= 1
 
 
-@pytest.mark.gpu
+@pytest.fixture
+def on_any_machine():
+    with gm.options(interpret=HAS_NO_GPU):
+        yield
+
+
 @each_transformation
-def test_values(name):
+def test_values(on_any_machine, name):
+    if HAS_NO_GPU and name == "export":
+        pytest.skip("the simulator is a host callback, which JAX cannot export")
     checks.check(MULTIPLY, TRANSFORMATIONS[name], "cuda")
 
 
-@pytest.mark.gpu
-def test_eager_calls_and_aliasing_leave_the_argument_alone():
+def test_eager_calls_and_aliasing_leave_the_argument_alone(on_any_machine):
     x = jnp.asarray(X)
     assert_same(multiply(x, Y), 2 * X * Y)
     assert_same(multiply(x[:0], Y[:0]), X[:0])

@@ -52,6 +52,7 @@ def launch(monkeypatch):
 
         with jax.enable_x64(True), warnings.catch_warnings():
             warnings.filterwarnings("error", "NVRTC")
+            warnings.filterwarnings("ignore", "(?s)NVRTC.*Stack size")  # Recursion does this.
             # The barrier timeout's call does this.
             warnings.filterwarnings("ignore", "(?s)NVRTC.*wgmma.mma_async instructions are serial")
             if missing:
