@@ -3,11 +3,12 @@ import pytest
 
 from jax_gpumem._ops.attention import reference
 from tests.helpers import ON_CUDA
+from tests.simulator.in_jax import implementation_for
 
 
 @pytest.fixture(params=["xla", ON_CUDA])
 def implementation(request):
-    return request.param
+    yield from implementation_for(request.param)
 
 
 @pytest.fixture

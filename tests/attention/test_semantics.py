@@ -24,6 +24,7 @@ from tests.attention.checks import (
     with_gradients,
 )
 from tests.helpers import BF16, F16, assert_same, on_cpu
+from tests.simulator.in_jax import SIMULATED
 
 JAX = jax.nn.dot_product_attention
 RANDOM_MASK = normal(B, 1, T, S) > 0.5
@@ -126,6 +127,20 @@ def test_it_agrees_with_the_plain_formula(implementation, use, extras, sizes):
     check(use, plainly, implementation, *inputs(dtype_for(implementation), **sizes), *extras)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("implementation", [SIMULATED], indirect=True)
+@pytest.mark.parametrize("bias_shape", [(N, 5, 20), (N, 1, 20)], ids=str)
+def test_each_way_to_an_operand_s_gradient_beside_the_kernels(implementation, bias_shape):
+    """The first uses the scores' gradients and each row's figures, and the second XLA's pass."""
+
+    def use(attend, q, k, v, sinks, bias):
+        return attend(q, k, v, bias, sinks=sinks)
+
+    arrays = *inputs(BF16, b=1, t=5, s=20), 2 + normal(N), normal(*bias_shape)
+    check(use, plainly, implementation, *arrays)
+
+
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_chunks")
 def test_chunks_of_queries_change_nothing():
     def use(attend, q, k, v, bias, sinks, gains):

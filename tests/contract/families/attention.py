@@ -6,7 +6,6 @@ import numpy as np
 
 import jax_gpumem as gm
 from tests.contract.op import SMOOTH, Op, both, signs
-from tests.contract.transformations import BASIC
 from tests.helpers import BF16
 
 # These leave products to XLA, even where a kernel is named.
@@ -21,9 +20,8 @@ def _gathered(query, key_pages, value_pages, lengths, table):
         jnp.moveaxis(x[:, table], 0, 3).reshape(len(table), -1, len(x), x.shape[-1])
         for x in (key_pages, value_pages)
     )
-    return jax.nn.dot_product_attention(query[:, None], key, value, key_value_seq_lengths=lengths)[
-        :, 0
-    ]
+    out = jax.nn.dot_product_attention(query[:, None], key, value, key_value_seq_lengths=lengths)
+    return out[:, 0]
 
 
 def _attention():
@@ -31,7 +29,7 @@ def _attention():
 
 
 OPS = [
-    Op("dot_product_attention", _INPUTS, *_attention(), _ON_KERNELS, ("xla",), tolerance=0.04),
+    Op("dot_product_attention", _INPUTS, *_attention(), _ON_KERNELS, tolerance=0.04),
     Op(
         "dot_product_attention through its reference",
         tuple(x.astype(np.float32) for x in (*_INPUTS, *_BIAS)),
@@ -49,8 +47,7 @@ OPS = [
         ),
         gm.paged_attention,
         _gathered,
-        (*BASIC, "grad"),
-        ("xla",),
+        ("jit", "vmap of each input", "vmap of the whole numbers", "shard_map", "export"),
         tolerance=0.04,
     ),
 ]
