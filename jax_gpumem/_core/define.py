@@ -30,7 +30,7 @@ def define[O: Op](op: O) -> O:
     primitive.def_impl(functools.partial(checks.run_eagerly, op))
     checks.register(op)
     if op.as_jax_op:
-        jax_private.save_under_remat3(primitive, checkpoint.checkpoint_policy)
+        jax_private.save_under_remat3(primitive, checkpoint.checkpoint_policy, op.resume)
     if op.expansion:
         cuda = default = mlir.lower_fun(op.expansion, primitive.multiple_results)
     else:

@@ -263,10 +263,12 @@ def check_steps_of(primitive: Primitive, steps: Callable[..., Any]) -> None:
         rules[primitive] = rule
 
 
-def save_under_remat3(primitive: Primitive, translate: Callable[[Any], Any]) -> None:
+def save_under_remat3(
+    primitive: Primitive, translate: Callable[[Any], Any], resume: Callable[..., Any] | None
+) -> None:
     """`jax_remat3` consults a policy only for primitives that have a rule.
 
-    `translate` makes a policy recognise this one.
+    `translate` makes a policy recognise this one. `resume` is as in `Op`.
     """
     loss = "under jax_remat3 no policy can save jax_gpumem's products"
 
@@ -287,6 +289,8 @@ def save_under_remat3(primitive: Primitive, translate: Callable[[Any], Any]) -> 
                 return compute(*operands)
             with_tangent_of = _required("ad_checkpoint:primal_left_tangent_right", loss)
             kept = kept if home is None else jax.device_put(kept, home)
+            if resume:
+                return resume(kept, *operands, **params)
             return jax.tree.map(with_tangent_of, kept, compute(*operands))
 
         if jax.__version_info__ < (0, 12):

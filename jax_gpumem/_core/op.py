@@ -70,6 +70,11 @@ class Op:
     """What `explain` says where the shards run another op in its place."""
     as_jax_op: Callable[..., tuple[Primitive, Sequence[Any], dict[str, Any]]] | None = None
     """What a checkpoint policy is asked about, from the operands' types and the parameters."""
+    resume: Callable[..., Any] | None = None
+    """For an op whose derivative reads its results, which `jax_remat3` would compute again.
+
+    From saved results and the op's arguments, it gives those results with their derivatives.
+    """
     checked_like: str | None = None
     """The primitive of JAX's whose check for NaN applies to the result."""
     checked_steps: Callable[..., Any] | None = None

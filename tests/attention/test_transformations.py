@@ -74,6 +74,22 @@ def test_each_pass_runs_no_more_than_it_must(wrap, forward_passes):
     assert passes(function, *SMALL, SLOPES) == ["forward"] * forward_passes + ["backward"]
 
 
+@pytest.mark.slow
+def test_under_remat3_a_saved_result_is_not_computed_again():
+    def saving(function):
+        return jax.checkpoint(loss_of(function), policy=gm.dots_saveable)
+
+    expected = run(jax.grad(loss_of(layer), (0, 3)), *SMALL, SLOPES)
+    before = jax.config.jax_remat3
+    jax.config.update("jax_remat3", True)
+    try:
+        function = jax.value_and_grad(saving(layer), (0, 3))
+        assert passes(function, *SMALL, SLOPES) == ["forward", "backward"]
+        assert_close(run(function, *SMALL, SLOPES)[1], expected)
+    finally:
+        jax.config.update("jax_remat3", before)
+
+
 def test_an_operand_s_gradient_is_computed_only_if_it_is_used():
     def results(function):
         return gm.explain(function, *SMALL, SLOPES)[-1].signature.split(" -> ")[1].split()

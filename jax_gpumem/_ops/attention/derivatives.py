@@ -10,6 +10,8 @@ from itertools import compress
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad, partial_eval
 
 from jax_gpumem._core.op import OPS
@@ -26,10 +28,32 @@ from jax_gpumem._ops.attention.result_types import in_auto_axes_giving
 from jax_gpumem._ops.attention.scoring import Scoring
 
 
-def _jvp(
-    primals: Sequence[jax.Array], tangents: Sequence[Any], *, scoring: Scoring, **params: Any
-) -> tuple[Any, Any]:
-    results = attention_p(*primals, scoring=scoring, **params)
+def resume(saved: Sequence[jax.Array], *arguments: jax.Array, **params: Any) -> list[jax.Array]:
+    """The forward pass's `saved` results, with the derivatives that they had."""
+
+    def rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
+        d_results = _first_derivative(*primals, tangents[1], **params)
+        zeros = (SymbolicZero(x.aval) if _is_zero(x) else x for x in d_results)
+        return known(*primals), list(zeros)
+
+    known = jax.custom_jvp(lambda results, _: results)
+    known.defjvp(rule, symbolic_zeros=True)
+    return known(list(saved), arguments)
+
+
+def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    results = attention_p(*primals, **params)
+    return results, _first_derivative(results, primals, tangents, **params)
+
+
+def _first_derivative(
+    results: Sequence[jax.Array],
+    primals: Sequence[jax.Array],
+    tangents: Sequence[Any],
+    *,
+    scoring: Scoring,
+    **params: Any,
+) -> list[Any]:
     arrays, operands = primals[:3], primals[3:]
     moving = {
         i: x
@@ -38,10 +62,12 @@ def _jvp(
     }
     d_results: list[Any] = list(map(_zero, results))
     if moving or not all(map(_is_zero, tangents[:3])):
-        d_arrays = map(ad.instantiate_zeros, tangents[:3])
+        d_arrays = (
+            jnp.zeros_like(x) if _is_zero(y) else y for x, y in zip(arrays, tangents, strict=False)
+        )
         arguments = *arrays, *results, *d_arrays, *operands, *moving.values()
         (d_results[0],) = tangent_p(*arguments, scoring=scoring, moving=(*moving,), **params)
-    return results, d_results
+    return d_results
 
 
 def _transpose_tangent(
@@ -113,7 +139,7 @@ def _drop_unused_gradients(used: list[bool], *rest: Any) -> tuple[list[bool], An
 
 
 def _is_zero(tangent: Any) -> bool:
-    return type(tangent) is ad.Zero
+    return isinstance(tangent, ad.Zero | SymbolicZero)
 
 
 def _zero(primal: jax.Array) -> ad.Zero:

@@ -17,7 +17,7 @@ from jax_gpumem._core.op import Site, signature_of
 from jax_gpumem._core.request import Request
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm.op import numerics_for_policy
-from jax_gpumem._ops.attention import cuda
+from jax_gpumem._ops.attention import cuda, derivatives
 from jax_gpumem._ops.attention.axes import backward_axes, forward_axes, paged_axes
 from jax_gpumem._ops.attention.cudnn import Cudnn
 from jax_gpumem._ops.attention.primitive import (
@@ -119,6 +119,7 @@ class _AttentionOp(KernelOp[Problem]):
 class Forward(_AttentionOp):
     primitive = attention_p
     axes = staticmethod(forward_axes)
+    resume: Any = staticmethod(derivatives.resume)
     rewrites = REWRITES
 
     def result_types(self, *types: ShapedArray, **params: Any) -> list[ShapedArray]:
@@ -144,6 +145,8 @@ class Forward(_AttentionOp):
 class Paged(Forward):
     primitive = paged_p
     axes = staticmethod(paged_axes)
+    resume = None
+    rewrites = ()
 
     def in_xla(self, *arrays: jax.Array, **params: Any) -> list[jax.Array]:
         query, key_pages, value_pages, table, *operands = arrays
