@@ -29,7 +29,7 @@ def sources(card: Card) -> list[str]:
     paged = dataclasses.replace(problem, queries=1, pages=Pages(count=16, size=16))
     forward = [ForwardKernel(x, planner.plan_forward(x, card), card) for x in (problem, paged)]
     backward = BackwardKernels(problem, planner.plan_backward(problem, card, True), card, True)
-    entries = [x.entry_point() for x in (*forward, *backward.kernels)]
+    entries = [x.entry_point() for x in forward] + [x.entry_point() for x in backward.kernels]
     # Each defines this name, and all are compiled as one file.
     return [
         entry.source().replace("GeneratedScoring", f"GeneratedScoring{i}")
