@@ -32,9 +32,10 @@ def resume(saved: Sequence[jax.Array], *arguments: jax.Array, **params: Any) -> 
     """The forward pass's `saved` results, with the derivatives that they had."""
 
     def rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
-        d_results = _first_derivative(*primals, tangents[1], **params)
+        results, arrays = primals
+        d_results = _first_derivative(results, arrays, tangents[1], **params)
         zeros = (SymbolicZero(x.aval) if _is_zero(x) else x for x in d_results)
-        return known(*primals), list(zeros)
+        return known(results, arrays), list(zeros)
 
     known = jax.custom_jvp(lambda results, _: results)
     known.defjvp(rule, symbolic_zeros=True)
