@@ -5,21 +5,26 @@ import functools
 import math
 import threading
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from jax_gpumem._card import Card
+from jax_gpumem._cuda.launch import (
+    Bytes,
+    Dimension,
+    Im2colTensorMap,
+    Launch,
+    Parameter,
+    Pointer,
+    TiledTensorMap,
+)
 from jax_gpumem._host_call import call_on_host
 from jax_gpumem._simulator import addresses, scheduler
 from jax_gpumem._simulator.faults import Fault
 from jax_gpumem._simulator.machine import Gpu
 from jax_gpumem._simulator.regions import Region, poisoned
 from jax_gpumem._simulator.tensor_map import TensorMap
-
-if TYPE_CHECKING:
-    from jax_gpumem._cuda.launch import Im2colTensorMap, Launch, Parameter, TiledTensorMap
 
 # So few that each cluster of a persistent kernel has several tiles, even of a small result.
 _RESIDENT_CLUSTERS = 2
@@ -34,7 +39,7 @@ type _Array = np.ndarray | jax.ShapeDtypeStruct
 
 
 def stage(
-    launch: "Launch",
+    launch: Launch,
     card: Card,
     operands: Sequence[jax.Array],
     results: Sequence[jax.ShapeDtypeStruct],
@@ -47,7 +52,7 @@ def stage(
 
 
 def _run(
-    launch: "Launch",
+    launch: Launch,
     card: Card,
     results: Sequence[jax.ShapeDtypeStruct],
     aliases: Mapping[int, int],
@@ -78,34 +83,34 @@ def _names(kind: str, arrays: Sequence[_Array]) -> list[str]:
     return [f"{kind} {i} ({x.dtype}{list(x.shape)})" for i, x in enumerate(arrays)]
 
 
-def _encode(parameter: "Parameter", arrays: Sequence[_Array], buffers: Sequence[Region]) -> bytes:
-    given: Any = parameter
-    if parameter.kind == "bytes":
-        return given.value
-    array, address = arrays[given.buffer], buffers[given.buffer].start
-    if parameter.kind == "pointer":
+def _encode(parameter: Parameter, arrays: Sequence[_Array], buffers: Sequence[Region]) -> bytes:
+    if isinstance(parameter, Bytes):
+        return parameter.value
+    array, address = arrays[parameter.buffer], buffers[parameter.buffer].start
+    if isinstance(parameter, Pointer):
         return np.uint64(address).tobytes()
-    if parameter.kind == "dimension":
-        return np.uint32(array.shape[given.axis]).tobytes()
-    return _tensor_map(given, array, address).encode()
+    if isinstance(parameter, Dimension):
+        return np.uint32(array.shape[parameter.axis]).tobytes()
+    return _tensor_map(parameter, array, address).encode()
 
 
-def _tensor_map(
-    recipe: "TiledTensorMap | Im2colTensorMap", array: _Array, address: int
-) -> TensorMap:
-    given: Any = recipe
-    size, is_im2col = array.dtype.itemsize, recipe.kind == "im2col_map"
+def _tensor_map(recipe: TiledTensorMap | Im2colTensorMap, array: _Array, address: int) -> TensorMap:
+    if isinstance(recipe, TiledTensorMap):
+        box, corners = recipe.box, None
+    else:
+        box, corners = (recipe.channels, recipe.pixels), (recipe.lower_corner, recipe.upper_corner)
+    size = array.dtype.itemsize
     type_ = _ELEMENT_TYPES.get(recipe.element_type or "", f"u{8 * size}")
     return TensorMap(
         address=address,
         type="tf32" if recipe.round_to_tf32 else type_,
         sizes=tuple(array.shape[axis] for axis in recipe.axes),
         strides=tuple(size * math.prod(array.shape[axis + 1 :]) for axis in recipe.axes[1:]),
-        box=(given.channels, given.pixels) if is_im2col else given.box,
+        box=box,
         steps=recipe.steps or (1,) * len(recipe.axes),
         swizzle=recipe.swizzle_bytes,
         nan_fill=bool(recipe.nan_fill),
-        corners=(given.lower_corner, given.upper_corner) if is_im2col else None,
+        corners=corners,
     )
 
 
