@@ -34,5 +34,6 @@ target_compile_features(gpumem_launcher PRIVATE cxx_std_20)
 target_compile_options(gpumem_launcher PRIVATE -Wall -Wextra)
 target_include_directories(gpumem_launcher SYSTEM PRIVATE ${header_dirs})
 target_link_libraries(gpumem_launcher PRIVATE ${CMAKE_DL_LIBS})
-set_target_properties(gpumem_launcher PROPERTIES CXX_VISIBILITY_PRESET hidden)
+# As one translation unit, it parses XLA's and the standard headers once.
+set_target_properties(gpumem_launcher PROPERTIES CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON)
 install(TARGETS gpumem_launcher LIBRARY DESTINATION jax_gpumem/_ffi)

@@ -34,14 +34,15 @@ def report(tmp_path):
 
 
 # Sizes are M, N, K and the batch. A third tile reuses an accumulator, and with two stages, a third
-# block of K reuses a stage.
+# block of K reuses a stage. The time goes with the result's size, so most end just inside a tile.
 PRODUCTS = {
-    "one CTA, static, three tiles": ("mk,nk->mn", (384, 64, 192), ONE | STATIC),
+    "one CTA, static, three tiles": ("mk,nk->mn", (264, 64, 192), ONE | STATIC),
     "one CTA, dynamic, MN-major, tails": ("km,kn->mn", (264, 56, 64), ONE),
     "pair, static, MN-major, tails": ("km,kn->mn", (136, 264, 64), PAIR | STATIC),
-    "pair, dynamic, three tiles": ("mk,nk->mn", (144, 264, 192), PAIR),
+    "pair, dynamic, three tiles": ("mk,nk->mn", (136, 264, 192), PAIR),
     "pair, the default config": ("mk,kn->mn", (256, 256, 64), {}),
-    "two pairs share B": ("mk,kn->mn", (392, 128, 192), PAIR | {"cluster_m": 4}),
+    "pair, no rows for the second CTA": ("mk,kn->mn", (8, 128, 64), PAIR),
+    "two pairs share B": ("mk,kn->mn", (392, 72, 192), PAIR | {"cluster_m": 4}),
     "two pairs share A": ("km,nk->mn", (136, 136, 192), PAIR | {"cluster_n": 2}),
     "two single CTAs share A": ("mk,nk->mn", (128, 128, 192), ONE | {"cluster_n": 2}),
     "groups of K": ("mk,kn->mn", (136, 64, 384), PAIR | {"k_group_size": 2}),
@@ -128,7 +129,7 @@ BUGS = {
     ),
     "the halves of B are swapped": (
         ("load_ab.cuh", "Cluster::peer_cta_coord().v *", "(1 - Cluster::peer_cta_coord().v) *"),
-        "pair, the default config",
+        "pair, no rows for the second CTA",
         "equivalence_not_proven",
     ),
 }
@@ -137,4 +138,5 @@ BUGS = {
 @pytest.mark.parametrize(("edit", "product", "finding"), BUGS.values(), ids=BUGS)
 def test_a_planted_bug_is_found(report, edit_header, edit, product, finding):
     edit_header(*edit)
-    assert report(*PRODUCTS[product])["result"] == finding
+    found = report(*PRODUCTS[product], check_product=finding == "equivalence_not_proven")
+    assert found["result"] == finding
