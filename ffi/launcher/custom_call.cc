@@ -186,8 +186,8 @@ LaunchSpec decode_launch(const ffi::Dictionary& all, const ffi::RemainingArgs& o
   const size_t count = spec.setup.image.parameter_count;
   spec.parameters.reserve(count);
   for (size_t i = 0; i < count; ++i) {
-    spec.parameters.push_back(
-        decode_parameter(Attributes(all, "p" + std::to_string(i) + "_"), buffers));
+    const std::string number = std::to_string(i);
+    spec.parameters.push_back(decode_parameter(Attributes(all, "p" + number + "_"), buffers));
   }
   return spec;
 }

@@ -1,6 +1,6 @@
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_gpumem._core.arguments import array_like, dtype_of, static_integer
 from jax_gpumem._core.contraction import DEFAULT_PRECISION, Side
+from jax_gpumem._core.op import OPS
 from jax_gpumem._core.request import Request
 from jax_gpumem._core.shardings import can_use_auto_axes, in_auto_axes
 from jax_gpumem._errors import Obstacle
+from jax_gpumem._fusion.primitive import Products
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.op import gemm_request
 from jax_gpumem._ops.dense.reroute import call_rerouted
@@ -62,9 +64,9 @@ def _of_rows(
 ) -> jax.Array:
     lhs, rhs, group_sizes, lhs_indices = arrays
     if lhs_indices is not None:
-        call = prepare(request, lhs, rhs, group_sizes, lhs_indices, **numerics)
+        call, _ = prepare(request, lhs, rhs, group_sizes, lhs_indices, **numerics)
         if not xla_only:
-            return primitive.ragged_dot(call.lhs, call.rhs, *call.routing, **call.params)
+            return primitive.ragged_dot(call.lhs, *call.rhs, *call.routing, **call.params)
         (lhs,) = with_rows_gathered([call.lhs], Side.LHS, call.routing[1])
     operands = lhs, rhs, group_sizes
     return general(request, operands, Form.ROWS.dimension_numbers, numerics, xla_only)
@@ -123,7 +125,7 @@ def summed_ragged_dot(
     if preferred_element_type is not None:
         dtype_of(request.op, "preferred_element_type", preferred_element_type)
     numerics = {"precision": precision, "preferred_element_type": preferred_element_type}
-    call = prepare(request, lhs, rhs, group_sizes, None, **numerics)
+    call, _ = prepare(request, lhs, rhs, group_sizes, None, **numerics)
     ids = _row_indices(request, "segment_ids", segment_ids)
     if ids.shape != call.lhs.shape[:1]:
         raise ValueError(
@@ -136,23 +138,13 @@ def summed_ragged_dot(
             f"{request.op}'s num_segments must be at least 0 and below 2^31; got {size}"
         )
     params = call.params | {"indexed": Side.OUT, "segments": size}
-    return primitive.ragged_dot(call.lhs, call.rhs, *call.routing, ids, **params)
-
-
-class RaggedCall(NamedTuple):
-    """The primitive's operands and parameters, for a product of ragged rows."""
-
-    lhs: jax.Array
-    rhs: jax.Array
-    routing: tuple[jax.Array, ...]
-    params: dict[str, Any]
-    dtype: np.dtype
-    """The dtype of the result."""
+    return primitive.ragged_dot(call.lhs, *call.rhs, *call.routing, ids, **params)
 
 
 def prepare(
     request: Request, lhs: Any, rhs: Any, sizes: Any, lhs_indices: Any, **numerics: Any
-) -> RaggedCall:
+) -> tuple[Products, np.dtype]:
+    """A product of ragged rows, and the dtype of its result."""
     jax_function = functools.partial(lax.ragged_dot, **numerics)
     result, params = _resolved(request, jax_function, (lhs, rhs, sizes))
     lhs, rhs, sizes = map(jnp.asarray, (lhs, rhs, sizes))
@@ -161,7 +153,8 @@ def prepare(
     if lhs_indices is not None:
         routing += (_row_indices(request, "lhs_indices", lhs_indices),)
         params["indexed"] = Side.LHS
-    return RaggedCall(lhs, rhs, routing, params | {"form": Form.ROWS}, result.dtype)
+    op: Any = OPS[primitive.ragged_p]
+    return Products(op, lhs, [rhs], params | {"form": Form.ROWS}, routing), result.dtype
 
 
 def _check_ranks(request: Request, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> None:

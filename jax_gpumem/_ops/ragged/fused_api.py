@@ -10,8 +10,7 @@ from jax_gpumem._fusion.api import accumulator_dtype, check_callable, fuse_tree,
 from jax_gpumem._fusion.primitive import Products
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.op import gemm_request
-from jax_gpumem._ops.ragged.api import RaggedCall, prepare
-from jax_gpumem._ops.ragged.op import RAGGED
+from jax_gpumem._ops.ragged.api import prepare
 from jax_gpumem._options import Implementation
 
 
@@ -35,8 +34,8 @@ def fused_ragged_dot(
     check_callable("epilogue", epilogue)
     request = gemm_request("fused_ragged_dot", implementation, config)
     numerics = {"precision": precision, "preferred_element_type": preferred_element_type}
-    call = prepare(request, lhs, rhs, group_sizes, lhs_indices, **numerics)
-    return fuse_tree(_products(call), lambda sums: epilogue(sums, *operands), call.dtype)
+    call, dtype = prepare(request, lhs, rhs, group_sizes, lhs_indices, **numerics)
+    return fuse_tree(_widened(call, dtype), lambda sums: epilogue(sums, *operands), dtype)
 
 
 def gated_ragged_dot(
@@ -61,12 +60,12 @@ def gated_ragged_dot(
     request = gemm_request("gated_ragged_dot", implementation, config)
     numerics = {"precision": precision, "preferred_element_type": preferred_element_type}
     w_gate, w_up = gate_and_up(w_gate, w_up)
-    call = prepare(request, x, w_gate, group_sizes, lhs_indices, **numerics)
-    return fuse_tree(_products(call, w_up), lambda gate, up: activation(gate) * up, call.dtype)
+    call, dtype = prepare(request, x, w_gate, group_sizes, lhs_indices, **numerics)
+    return fuse_tree(_widened(call, dtype, w_up), lambda gate, up: activation(gate) * up, dtype)
 
 
-def _products(call: RaggedCall, *more_rhs: jax.Array) -> Products:
-    lhs, *rest = varying_alike(call.lhs, call.rhs, *more_rhs, *call.routing)
+def _widened(call: Products, dtype: DTypeLike, *more_rhs: jax.Array) -> Products:
+    lhs, *rest = varying_alike(call.lhs, *call.rhs, *more_rhs, *call.routing)
     count = 1 + len(more_rhs)
-    wide = {"preferred_element_type": accumulator_dtype(call.dtype, call.lhs, call.rhs)}
-    return Products(RAGGED, lhs, rest[:count], call.params | wide, rest[count:])
+    wide = {"preferred_element_type": accumulator_dtype(dtype, call.lhs, *call.rhs)}
+    return Products(call.op, lhs, rest[:count], call.params | wide, rest[count:])
