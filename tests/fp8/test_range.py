@@ -91,6 +91,11 @@ def test_any_scales(place, blocks, grouped):
 BLOCKS = {
     "the scales' product overflows": ([30, 70, 0], [60, 65, 0], [1, 2**-9, 1]),
     "the scales' product underflows": ([-70, -40, -60], [-75, -40, -60], [448, 0, 0]),
+    "the scales' product just fits": (
+        [127 + np.log2(1.875)] * 3,
+        [np.log2(0.75)] * 3,
+        [3 / 32, 0, 0],
+    ),
     "a row's largest scale meets zeros": ([0, 127, -120], [20], [0, 0, 1]),
     "a column's largest scale meets zeros": ([20], [127, 0, -120], [0, 0, 1]),
     "a scale per column waits for an extreme block": ([60, 64, 62], [-100], [1, 1, 1]),
@@ -109,7 +114,9 @@ def test_terms_that_fit_though_their_scales_are_far_apart(place, case):
         own[-1] = np.exp2(np.float64(last))
     left, right = (dequantized(values, x, STRIP if x.shape[1] > 1 else ROW) for x in scales)
     found = product_in(place)(values, values, *scales)
-    np.testing.assert_allclose(found, left @ right.T, rtol=tolerance_in(place))
+    with np.errstate(over="ignore"):
+        exact = (left @ right.T).astype(F32)
+    np.testing.assert_allclose(found, exact, rtol=tolerance_in(place))
 
 
 VALUES = np.full((2, 256), 448, E4M3)

@@ -22,7 +22,7 @@ GPUMEM_DEVICE float add_with_any_scales(float sum, float a, float b, float part)
   const float larger = fabsf(a) > fabsf(b) ? a : b;
   const float smaller = fabsf(a) > fabsf(b) ? b : a;
   const float size = smaller == 0 ? 1 : fabsf(a * b);
-  const bool fits = size >= 0x1p-126F && size < 0x1p127F;
+  const bool fits = size >= 0x1p-126F && size <= 0x1.fffffep127F;
   return fmaf(fits ? a * b : smaller, part * (fits ? 1 : larger), sum);
 }
 
