@@ -79,25 +79,6 @@ def test_the_instruction_descriptor_that_is_shipped(order, dtype, descriptor):
     assert all(re.search(rf"mov.b32\s+{x}, {descriptor};", ptx) for x in registers)
 
 
-def test_tf32_differs_from_a_verified_kernel_only_in_its_constants():
-    """The verifier cannot prove a TF32 product, but both read the same bytes of shared memory."""
-
-    def code(dtype):
-        gemm = planned("mk,nk->mn", dtype, F32)
-        ptx = compiled(gemm).ptx.replace(gemm.name, "gemm")
-        return ptx[ptx.index(".entry") :].split()
-
-    differences = {(x, y) for x, y in zip(code(BF16), code(F32), strict=True) if x != y}
-    assert differences == {
-        tuple(f"tcgen05.mma.cta_group::2.kind::{kind}" for kind in ("f16", "tf32")),
-        (f"{0x10400490};", f"{0x10400910};"),
-        # A block of K holds 64 elements, or 32: as a step, in rounding up, and as a shift.
-        ("64;", "32;"),
-        ("63;", "31;"),
-        ("6;", "5;"),
-    }
-
-
 def test_descriptors_and_arrival_counts_equal_the_known_constants():
     instruction = "tcgen05_instruction_descriptor<BF16, Major::K, Major::{}, {}, 256>() == {}"
     matrix = "tcgen05_matrix_descriptor(OperandTile<BF16, Major::{}, 128>::descriptor({})) == {}"

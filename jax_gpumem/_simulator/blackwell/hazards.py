@@ -6,6 +6,8 @@ Since each of those is a fault, an access can move its data as soon as it is iss
 import dataclasses
 from collections.abc import Hashable
 
+import numpy as np
+
 from jax_gpumem._simulator import ordering
 from jax_gpumem._simulator.decoding import Instruction, Run, instruction
 from jax_gpumem._simulator.faults import Fault
@@ -31,6 +33,10 @@ def _fence_before(op: Instruction) -> Run:
 @instruction("tcgen05.fence::after_thread_sync")
 def _fence_after(op: Instruction) -> Run:
     return lambda warp: ordering.merge(warp.state(_Fences).after_sync, warp.clock)
+
+
+def _has_seen(clock: ordering.Clock, stamp: int) -> bool:
+    return not ordering.unordered(np.array(stamp), clock)
 
 
 @dataclasses.dataclass
@@ -59,15 +65,15 @@ class Access:
         is_pipelined = is_mma and self.pipeline == later.pipeline
         if not is_pipelined:
             self.check_is_complete(warp, name)
-        is_same_thread = self.transfer.warp is warp and self.transfer.lanes == later.transfer.lanes
+        is_same_thread = self.transfer.warp is warp and self.transfer.lanes & later.transfer.lanes
         if is_same_thread and (is_pipelined or not is_mma):
             return
         # A commit does the work of the fence before the synchronisation.
         stamp = self.transfer.stamp() if is_mma and self._is_complete_for(warp) else self._fence()
         unordered = f"{name} is not ordered after an earlier {self.transfer.name}"
-        if ordering.unordered(stamp, warp.clock):
+        if not _has_seen(warp.clock, stamp):
             raise self._fault(f"{unordered}; a tcgen05.fence::before_thread_sync after that")
-        if ordering.unordered(stamp, warp.state(_Fences).after_sync):
+        if not _has_seen(warp.state(_Fences).after_sync, stamp):
             raise self._fault(f"{unordered}; a tcgen05.fence::after_thread_sync")
 
     def supersedes(self, earlier: "Access") -> bool:
@@ -76,7 +82,7 @@ class Access:
         return self.writes or (not earlier.writes and ours == its)
 
     def _is_complete_for(self, warp: Warp) -> bool:
-        return not ordering.unordered(self.transfer.stamp(), warp.clock)
+        return _has_seen(warp.clock, self.transfer.stamp())
 
     def _fence(self) -> int:
         """The stamp of its warp's first `before_thread_sync` after it."""

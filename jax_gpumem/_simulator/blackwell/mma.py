@@ -69,7 +69,7 @@ class _Mma:
             raise Fault("A and D must start at the same lane of tensor memory")
         block, memory = self._block(address, _COLUMNS_OF_A), cta.state(TensorMemory)
         memory.use(self.transfer, block, writes=False, pipeline=self._pipeline)
-        return _values(memory.data[block.index], self.product.a)
+        return _values(memory.data[block.selection], self.product.a)
 
     def b_transposed(self, descriptor: int) -> np.ndarray:
         rows = self.product.n // len(self.ctas)
@@ -82,7 +82,7 @@ class _Mma:
             sums = np.concatenate(np.hsplit(sums, 2))
         block, memory = self._block(self._accumulator, sums.shape[1]), cta.state(TensorMemory)
         memory.use(self.transfer, block, writes=True, pipeline=self._pipeline)
-        (lanes, columns), dtype = block.index, DTYPES[self.product.sum_type]
+        (lanes, columns), dtype = block.selection, DTYPES[self.product.sum_type]
         # A 16-bit sum has a cell to itself, and is its low half.
         if scale is not None:
             addends = memory.data[lanes, columns].astype(unsigned(dtype), copy=False).view(dtype)

@@ -33,8 +33,8 @@ class Block(NamedTuple):
         return sum(row << lane // LANE_GROUP * COLUMNS for lane in self.first_lanes)
 
     @property
-    def index(self) -> tuple[np.ndarray, slice]:
-        """Into `TensorMemory.data`."""
+    def selection(self) -> tuple[np.ndarray, slice]:
+        """An index into `TensorMemory.data`."""
         return _lanes_from(self.first_lanes), slice(self.columns.start, self.columns.stop)
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import jax_gpumem as gm
 from jax_gpumem._card import Card
+from tests.helpers import on_cpu
 from tests.library.run.launching import KERNELS, Written
 
 # For each architecture, the major compute capabilities that run it.
@@ -59,8 +60,10 @@ def launch(monkeypatch):
                 with gm.options(arch=arch):
                     call.trace(arrays).lower(lowering_platforms=("cuda",))
                 pytest.skip(f"compiled for {arch}, but running needs {missing}")
-            with gm.options() if has_card_for(arch) else gm.options(arch=arch, interpret=True):
+            if has_card_for(arch):
                 return [np.asarray(result) for result in call(arrays)]
+            with gm.options(arch=arch, interpret=True):
+                return on_cpu(call, arrays)
 
     return run
 
