@@ -39,6 +39,7 @@ SEGMENTS = np.repeat(np.arange(3, dtype=np.int32), [130, 20, 140]).reshape(1, 1,
 SINKS = np.array([1.5, -np.inf, 1e9, -3], np.float32).reshape(1, -1, 1, 1)
 SPARSE = (RNG.random((1, 2, 140, 300)) < 0.3) & (np.arange(300) < 100)
 SPARSE[0, 1, 135] = False
+BLOCKY = (RNG.random((2, 1, 130, 144)) < 0.5) | (np.arange(144) < 96)
 # Three rows are not ordinary: two are hugely biased, and one lies below the fill.
 ROW_BIASES = np.zeros((1, 1, 70, 1), np.float32)
 ROW_BIASES[0, 0, [3, 20, 40], 0] = -1e9, 1e9, -3e38
@@ -46,7 +47,7 @@ ROW_BIASES[0, 0, [3, 20, 40], 0] = -1e9, 1e9, -3e38
 QUICK = {
     "causal": Case((1, 200, 200, 2, 1, 64), causal),
     "empty rows": Case((1, 140, 300, 2, 2, 16), lambda i, j, seen: seen, operands=(SPARSE,)),
-    "decoding in parts": decoding(2, 1, 600, 4, 1, 32, lengths=[333, 0], tiling={"parts": 2}),
+    "decoding in parts": decoding(2, 1, 600, 4, 1, 32, lengths=[333, 0]),
     "pages": decoding(2, 2, 144, 2, 1, 64, lengths=[37, 144], page_size=16),
 }
 THOROUGH = {
@@ -90,12 +91,19 @@ THOROUGH = {
     "huge biases": Case((1, 70, 200, 1, 1, 32), causal, lambda x, i, j, b: x + b, (ROW_BIASES,)),
     "a fill that counts": Case((1, 70, 200, 1, 1, 32), causal, scoring={"fill": -2.0}),
     "very negative rows": Case((1, 64, 70, 1, 1, 32), score=lambda x, i, j: x - 200),
-    "three consumers": Case(
-        (1, 400, 200, 1, 1, 64), causal, tiling={"consumers": 3, "ping_pong": False, "columns": 64}
+    "staged bias and mask": Case(
+        (2, 130, 144, 2, 1, 32),
+        lambda i, j, bias, seen: seen,
+        lambda score, i, j, bias, seen: score + bias.astype(np.float32),
+        (RNG.normal(size=(1, 2, 130, 144)).astype(jnp.float16), BLOCKY),
     ),
-    "rows in registers": Case(
-        (3, 130, 130, 1, 1, 64), tiling={"rows_in_registers": True, "columns": 64}
+    "staged float32 bias": Case(
+        (1, 104, 200, 1, 1, 256),
+        score=lambda score, i, j, bias: score + bias,
+        operands=(RNG.normal(size=(1, 1, 104, 200)).astype(np.float32),),
     ),
+    "tiles from a counter": Case((3, 130, 130, 1, 1, 16), causal, tiling={"is_dynamic": True}),
+    "many sequences": decoding(5, 1, 200, 6, 2, 64, lengths=[200, 0, 33, 128, 1]),
     "few queries": Case((1, 20, 200, 6, 2, 128), lambda i, j: j <= i + 180),
     "decoding with sinks": decoding(
         1, 3, 520, 4, 1, 256, lengths=[100], operands=(SINKS,), scoring={"sinks": 1}

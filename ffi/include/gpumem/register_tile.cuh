@@ -178,6 +178,13 @@ struct RegisterTile : WgmmaAccumulator<N> {
   // are `stride` elements apart, and each starts at a multiple of 8 bytes.
   template <Dtype Type>
   GPUMEM_DEVICE void store(void* origin, u64 stride, u32 rows) const {
+    store<Type>([&](u32 row) { return row < rows; },
+                [&](u32 row) { return static_cast<u16*>(origin) + row * stride; });
+  }
+
+  // The same, for each row for which is_stored(row), to address_of(row).
+  template <Dtype Type, class IsStored, class AddressOf>
+  GPUMEM_DEVICE void store(IsStored is_stored, AddressOf address_of) const {
     const u32 lane = lane_index();
     const bool is_odd = lane % 2 != 0;
     RowValues::for_each([&](TilePlace at) {
@@ -190,8 +197,8 @@ struct RegisterTile : WgmmaAccumulator<N> {
         const u32 got = __shfl_xor_sync(~0U, is_odd ? left : right, 1);
         pieces[i] = {is_odd ? got : left, is_odd ? right : got};
       }
-      if (at.row() >= rows) return;
-      u16* row = static_cast<u16*>(origin) + at.row() * stride;
+      if (!is_stored(at.row())) return;
+      auto* row = reinterpret_cast<u16*>(address_of(at.row()));
       auto* own = reinterpret_cast<Vector<u32, 2>*>(row) + lane % 2 * 2 + lane % 4 / 2;
 #pragma unroll
       for (u32 i = 0; i != N / 16; ++i) own[4 * i] = pieces[i];

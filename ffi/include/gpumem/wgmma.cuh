@@ -38,6 +38,9 @@ struct RegisterOperand {
   static constexpr u32 kSteps = Steps;
 
   // Reads the first steps of a K-major OperandTile, from its row `first_row` on.
+  //
+  // In a loop that makes another operand, read it in each pass. ptxas 13.0 can give the new operand
+  // the registers of one that is only carried round the loop; 13.5 does not.
   template <class Tile>
   static GPUMEM_DEVICE RegisterOperand from(const Tile& tile, u32 first_row) {
     static_assert(Tile::kType == Type && Tile::kOrder == Major::K && Tile::kSteps >= Steps,

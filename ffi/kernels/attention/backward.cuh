@@ -117,7 +117,7 @@ class Backward {
     for_each_step<Config>(in.shape, in.scoring, tile, is_exact, [&](const Step& step) {
       const u32 at[] = {kKeysAreRows ? step.head : key_head, step.first(), tile.batch};
       constexpr u32 kFirstBytes = kStepBytes + (kKeysAreRows ? sizeof(Groups) : 0);
-      writer.send_first(step, kFirstBytes, [&](u32 stage, Mbarrier& full) {
+      writer.send_first(in.scoring, tile, step, kFirstBytes, [&](u32 stage, Mbarrier& full) {
         load_panels(shared.stages.first[stage], in.first, full, at);
         if constexpr (kKeysAreRows) load_groups(stage, full, step);
       });
@@ -170,12 +170,14 @@ class Backward {
     StageReader<Config, kArrays> reader(shared.stages, first_row);
     Scores scores{in.shape, in.scoring, {}, {}, first_row};
     detail::If<kKeysAreRows, ColumnStatistics, RowStatistics> queries;
-    const auto read_statistics = [&](u32 stage) {
-      if constexpr (!kKeysAreRows) queries.read(shared.groups[stage], first_row);
+    const auto release = [&] {
+      reader.first.release();
+      if constexpr (Config::kForValues) reader.second.release();
     };
 
 #pragma unroll 1
-    while (reader.next_tile(scores.tile, read_statistics)) {
+    while (reader.next_tile(scores)) {
+      if constexpr (!kKeysAreRows) queries.read(shared.groups[reader.tile_stage()], first_row);
       Gradient of_rows;
       Gradient of_values;
       bool has_sums = false;
@@ -184,12 +186,16 @@ class Backward {
         Products weights;
         Products cotangents;
         const u32 first = reader.first.acquire();
-        reader.template start_product<0>(weights, shared.stages.first[first]);
+        reader.start_product(weights, 0, shared.stages.first[first]);
+        if constexpr (Config::kOverlaps) {  // The last step's products are still running.
+          wgmma_wait<1>();
+          if (has_sums) release();
+        }
         const u32 second = reader.second.acquire();
         if constexpr (Config::kForRows) {
-          reader.template start_product<1>(cotangents, shared.stages.second[second]);
+          reader.start_product(cotangents, 1, shared.stages.second[second]);
         }
-        scores.step = reader.step_in(first);
+        reader.read_step(scores, first);
         if constexpr (kKeysAreRows) queries.groups = shared.groups[first];
 
         wgmma_wait<kArrays - 1>(weights);
@@ -215,15 +221,20 @@ class Backward {
           Operand of_scores = weights.template as_operand<Config::kType>();
           wgmma_start(of_rows, of_scores, shared.stages.first[first].transposed(), has_sums);
         }
-        if (scores.step.is(Step::kLast)) reader.finish_rows();
+        if (scores.step.is(Step::kLast)) reader.release_tile();
 
-        wgmma_wait<0>();
-        if constexpr (Config::kForRows) of_rows.pin();
-        if constexpr (Config::kForValues) of_values.pin();
-        reader.first.release();
-        if constexpr (Config::kForValues) reader.second.release();
+        if constexpr (!Config::kOverlaps) {
+          wgmma_wait<0>();
+          release();
+        }
         has_sums = true;
       } while (!scores.step.is(Step::kLast));
+      if constexpr (Config::kOverlaps) {
+        wgmma_wait<0>();
+        release();
+      }
+      if constexpr (Config::kForRows) of_rows.pin();
+      if constexpr (Config::kForValues) of_values.pin();
 
       if constexpr (Config::kForRows) {
         of_rows.map([&](float x, TilePlace) { return x * in.shape.scale; });

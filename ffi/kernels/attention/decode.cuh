@@ -1,8 +1,7 @@
-// Attention for a few queries over a long cache, which memory bounds.
+// Attention for few queries over a long cache, where there are too few tiles to fill the card.
 //
-// One tile packs the heads of a group, so that each key is read once. The CTAs of a cluster take
-// the tile's steps in turn, whatever the length in use, and then merge their results through each
-// other's shared memory.
+// The CTAs of a cluster take one tile's steps in turn, whatever the length in use, and then merge
+// their results through each other's shared memory.
 #pragma once
 
 #include "attention/forward_loop.cuh"
@@ -17,43 +16,13 @@
 
 namespace gpumem::kernels::attention {
 
-// Keys and values in pages of `PageSize` tokens. `table` lists `width` pages for each sequence.
-template <class Config, u32 PageSize>
-struct PagedCache {
-  static constexpr bool kHoldsGarbage = true;
-  static constexpr u32 kBoxTokens = gcd(PageSize, Config::kColumns);
-  static constexpr u32 kBoxes = Config::kColumns / kBoxTokens;
-
-  GPUMEM_DEVICE void load(auto& columns, const TensorMap& map, Mbarrier& full, const Tile& tile,
-                          const Step& step) const {
-    const auto token = [&](u32 box) { return step.first() + box * kBoxTokens; };
-    // All the numbers are asked for before any is needed.
-    i32 listed[kBoxes];
-#pragma unroll
-    for (u32 box = 0; box < kBoxes; ++box) {
-      listed[box] = __ldg(table + u64{tile.batch} * width + min(token(box) / PageSize, width - 1));
-    }
-#pragma unroll
-    for (u32 box = 0; box < kBoxes; ++box) {
-      const u32 page = min(static_cast<u32>(max(listed[box], 0)), pages - 1);
-      load_panels<Config::kEviction>(columns, map, full,
-                                     {token(box) % PageSize, page, tile.head / Config::kGroup},
-                                     box * kBoxTokens);
-    }
-  }
-
-  const i32* table;
-  u32 width;
-  u32 pages;
-};
-
 template <class Config>
 class Decode {
   using Inputs = ForwardInputs<Config>;
   using Scoring = Config::Scoring;
   using Result = ForwardConsumer<Config>::Result;
   static constexpr u32 kParts = Config::kParts;
-  static constexpr u32 kRows = Config::kTileTokens * Config::kTileHeads;
+  static constexpr u32 kRows = kTileRows<Config>;
   static constexpr u32 kQuadsPerRow = Config::kHeadSize / 4;
   static constexpr u32 kThreads = kWarpgroupSize + kWarpSize;
 

@@ -1,5 +1,7 @@
 // Attention's forward pass: a persistent, warp-specialised kernel.
 //
+// With few queries, a tile packs the heads of a group into its rows, so that each key is read once.
+//
 // Only a tile's result shows whether its queries were ordinary. So a CTA first takes all its tiles
 // the fast way, and then does again, the exact way, any that were not.
 #pragma once
@@ -75,12 +77,13 @@ class Forward {
 
   static GPUMEM_DEVICE bool was_ordinary(const Tile& tile, const Shape& shape,
                                          const ForwardOutputs& out) {
-    const u32 end = min(tile.first + Config::kTileTokens, tile.live_queries);
-    const float* maxima = out.maxima + out.index_of(shape, {tile.batch, tile.head});
     bool all = true;
 #pragma unroll 1
-    for (u32 query = tile.first + lane_index(); query < end; query += kWarpSize) {
-      all = all && is_ordinary<Scoring>(maxima[query], shape);
+    for (u32 row = lane_index(); row < kTileRows<Config>; row += kWarpSize) {
+      const Position at = position_of<Config>(tile, {}, row, 0);
+      if (at.query < tile.live_queries) {
+        all &= is_ordinary<Scoring>(out.maxima[out.index_of(shape, at)], shape);
+      }
     }
     return __all_sync(~0U, all) != 0;
   }
@@ -89,26 +92,36 @@ class Forward {
                                     u32 first_row) {
     ForwardConsumer<Config> consumer(shared.stages, shared.turns, in, first_row);
     bool all_ordinary = true;
-    const auto finish = [&](const Tile& tile, Result& result, const RowSummary& rows) {
-      // The shuffle keeps the arithmetic on addresses out of the steps that do not finish a tile.
-      const u32 first = warp_uniform(tile.first) + first_row;
-      const u32 batch = warp_uniform(tile.batch);
-      const auto is_live = [&](TilePlace at) { return first + at.row() < tile.live_queries; };
+    const auto finish = [&](Tile tile, Result& result, const RowSummary& rows) {
+      // The shuffles keep the arithmetic on addresses out of the steps that do not finish a tile.
+      tile.first = warp_uniform(tile.first);
+      tile.batch = warp_uniform(tile.batch);
+      const auto position = [&](u32 row) {
+        return position_of<Config>(tile, {}, first_row + row, 0);
+      };
+      const auto is_before = [&](u32 row, u32 end) {
+        return (kTileRows<Config> % kWgmmaM == 0 || row < kTileRows<Config>) &&
+               position(row).query < end;
+      };
       RowValues shares;
       RowValues::for_each([&](TilePlace at) {
+        const bool is_live = is_before(at.row(), tile.live_queries);
         shares[at] = fast_reciprocal(rows.sums[at]);
-        all_ordinary &= !is_live(at) || is_ordinary<Scoring>(rows.maxima[at], in.shape);
-        if (lane_index() % 4 == 0 && first + at.row() < in.shape.queries) {
-          out.write_summary(in.shape, {batch, tile.head, first + at.row()}, is_live(at),
-                            rows.maxima[at], rows.sums[at]);
+        all_ordinary &= !is_live || is_ordinary<Scoring>(rows.maxima[at], in.shape);
+        if (lane_index() % 4 == 0 && is_before(at.row(), in.shape.queries)) {
+          out.write_summary(in.shape, position(at.row()), is_live, rows.maxima[at], rows.sums[at]);
         }
       });
       result.map([&](float x, TilePlace at) {
-        return !Scoring::kHasQueryLengths || is_live(at) ? x * shares[at] : 0;
+        const bool is_live = !Scoring::kHasQueryLengths || is_before(at.row(), tile.live_queries);
+        return is_live ? x * shares[at] : 0;
       });
-      result.template store<Config::kType>(out.result.at(batch, first, tile.head),
-                                           out.result.token_stride,
-                                           max(in.shape.queries, first) - first);
+      const auto address_of = [&](u32 row) {
+        const Position at = position(row);
+        return out.result.at(at.batch, at.query, at.head);
+      };
+      result.template store<Config::kType>(
+          [&](u32 row) { return is_before(row, in.shape.queries); }, address_of);
     };
 
 #pragma unroll 1

@@ -1,6 +1,7 @@
 // Both ends of the forward pass's main loop, which the persistent and the decoding kernel share.
 #pragma once
 
+#include "attention/caches.cuh"
 #include "attention/geometry.cuh"
 #include "attention/online_softmax.cuh"
 #include "attention/schedule.cuh"
@@ -12,8 +13,7 @@
 
 namespace gpumem::kernels::attention {
 
-// Maps have the coordinates (feature, head, token, batch), or (feature, slot, page, head) for
-// pages.
+// The map of queries has the coordinates (feature, head, token, batch).
 template <class Config>
 struct ForwardInputs {
   const TensorMap& queries;
@@ -24,42 +24,38 @@ struct ForwardInputs {
   typename Config::Cache cache;
 };
 
-// Keys and values that lie in the order of their tokens.
+// Whether a trimmed cache can do without `keys` keys of a step, from `first` on.
 template <class Config>
-struct DenseCache {
-  static constexpr bool kHoldsGarbage = false;
-
-  GPUMEM_DEVICE void load(auto& columns, const TensorMap& map, Mbarrier& full, const Tile& tile,
-                          const Step& step) const {
-    load_panels<Config::kEviction>(columns, map, full,
-                                   {tile.head / Config::kGroup, step.first(), tile.batch});
-  }
-};
+GPUMEM_DEVICE bool are_hidden(const Shape& shape, const auto& scoring, const Tile& tile,
+                              const Step& step, u32 first, u32 keys) {
+  return step.is(Step::kMasked) && (Config::Cache::kHoldsGarbage || !step.is(Step::kExact)) &&
+         !visibility_of<Config>(shape, scoring, tile, step, first, keys).some;
+}
 
 template <class Config>
 class ForwardProducer {
   using Shared = Stages<Config, 1>;
-  static constexpr u32 kTileBytes =
-      Config::kTileTokens * Config::kTileHeads * Shared::Rows::kPanels * kSwizzleRowBytes;
-  static constexpr u32 kStepBytes = sizeof(typename Shared::Columns);
+  using Cache = Config::Cache;
+  static constexpr u32 kTokenBytes = Shared::Rows::kPanels * kSwizzleRowBytes;
 
  public:
   GPUMEM_DEVICE ForwardProducer(Shared& shared, const ForwardInputs<Config>& in)
       : shared_(shared), in_(in), writer_(shared) {}
 
   GPUMEM_DEVICE void send(const Tile& tile, bool is_exact, u32 part = 0, u32 parts = 1) {
-    writer_.send_tile(tile, kTileBytes, [&](u32 stage, Mbarrier& full) {
+    writer_.send_tile(tile, kTileRows<Config> * kTokenBytes, [&](u32 stage, Mbarrier& full) {
       load_panels(shared_.rows[stage][0], in_.queries, full, {tile.head, tile.first, tile.batch});
     });
     // Values follow one step behind their keys, since that is the order in which they are used.
     Step previous{Step::kLast, 0};
     const auto send_values = [&] {
-      writer_.send_second(kStepBytes, [&](u32 stage, Mbarrier& full) {
+      writer_.send_second(bytes_of(previous), [&](u32 stage, Mbarrier& full) {
         in_.cache.load(shared_.second[stage], in_.values, full, tile, previous);
       });
     };
-    const auto send_step = [&](const Step& step) {
-      writer_.send_first(step, kStepBytes, [&](u32 stage, Mbarrier& full) {
+    const auto send_step = [&](Step step) {
+      if constexpr (Cache::kTrimmed) step.boxes = needed_boxes(tile, step);
+      writer_.send_first(in_.scoring, tile, step, bytes_of(step), [&](u32 stage, Mbarrier& full) {
         in_.cache.load(shared_.first[stage], in_.keys, full, tile, step);
       });
       if (!previous.is(Step::kLast)) send_values();
@@ -73,6 +69,18 @@ class ForwardProducer {
   GPUMEM_DEVICE void send_end() { writer_.send_end(); }
 
  private:
+  GPUMEM_DEVICE u32 needed_boxes(const Tile& tile, const Step& step) const {
+    const u32 first = lane_index() * Cache::kBoxTokens;
+    return __ballot_sync(
+        ~0U, first < Config::kColumns &&
+                 !are_hidden<Config>(in_.shape, in_.scoring, tile, step, first, Cache::kBoxTokens));
+  }
+
+  static GPUMEM_DEVICE u32 bytes_of(const Step& step) {
+    return kTokenBytes *
+           (Cache::kTrimmed ? __popc(step.boxes) * Cache::kBoxTokens : Config::kColumns);
+  }
+
   Shared& shared_;
   const ForwardInputs<Config>& in_;
   StageWriter<Config, 1> writer_;
@@ -99,13 +107,13 @@ class ForwardConsumer {
   // Consumes tiles up to the end. finish(tile, result, summary) gets each one's weighted values,
   // which are yet to be divided by the sums.
   GPUMEM_DEVICE void run(bool is_exact, bool counts_sinks, auto finish) {
-    if (!next_tile()) return;
+    if (!reader_.next_tile(scores_)) return;
     OnlineSoftmax<Config> softmax;
     RegisterTile<Config::kColumns> products;
     Result result;
 
     u32 stage = reader_.first.acquire();
-    reader_.template start_product<0>(products, shared_.first[stage]);
+    reader_.start_product(products, 0, shared_.first[stage]);
     softmax.start(scores_, is_exact, counts_sinks);
     take_softmax<0>(softmax, products, stage);
     auto weights = products.template as_operand<Config::kType>();
@@ -117,11 +125,11 @@ class ForwardConsumer {
     while (true) {
       tile = scores_.tile;
       const bool ends_tile = scores_.step.is(Step::kLast);
-      if (ends_tile && !next_tile()) break;
+      if (ends_tile && !reader_.next_tile(scores_)) break;
 
       stage = reader_.first.acquire();
       if constexpr (Config::kPingPong) turn_.wait();
-      reader_.template start_product<0>(products, shared_.first[stage]);
+      reader_.start_product(products, 0, shared_.first[stage]);
       wgmma_start(result, weights, shared_.second[values].transposed(), has_result);
       if constexpr (Config::kPingPong) turn_.pass();
 
@@ -151,36 +159,37 @@ class ForwardConsumer {
   }
 
  private:
-  GPUMEM_DEVICE bool next_tile() {
-    return reader_.next_tile(scores_.tile, [](u32) {});
-  }
-
   // `Pending` products were started after the one that this waits for.
   template <u32 Pending>
   GPUMEM_DEVICE RowValues take_softmax(OnlineSoftmax<Config>& softmax,
                                        RegisterTile<Config::kColumns>& products, u32 stage) {
-    scores_.step = reader_.step_in(stage);
+    constexpr bool kReadsStage = Config::Scoring::staged_bytes(true) > 0;
+    reader_.read_step(scores_, stage);
     wgmma_wait<Pending>(products);
-    reader_.first.release();
-    if (scores_.step.is(Step::kLast)) reader_.finish_rows();
-    return softmax.step(products, scores_);
+    if constexpr (!kReadsStage) reader_.first.release();
+    if (scores_.step.is(Step::kLast)) reader_.release_tile();
+    const RowValues decay = softmax.step(products, scores_);
+    if constexpr (kReadsStage) reader_.first.release();  // The softmax's shuffles follow all reads.
+    return decay;
   }
 
   // The stage that holds the values of the step whose softmax was taken last.
   GPUMEM_DEVICE u32 next_values() {
     const u32 stage = reader_.second.acquire();
-    if constexpr (Config::Cache::kHoldsGarbage) {
+    if constexpr (Config::Cache::kTrimmed) {
       if (scores_.step.is(Step::kMasked)) clear_hidden_values(shared_.second[stage]);
     }
     return stage;
   }
 
-  // A weight of zero would not get rid of a NaN.
+  // A weight of zero would not get rid of a NaN, in the cache or left over in shared memory.
   GPUMEM_DEVICE void clear_hidden_values(Shared::Columns& values) const {
     static_assert(Config::kConsumers == 1 && Config::kColumns <= kWarpgroupSize);
-    const auto& [shape, scoring, tile, step, first_row] = scores_;
+    const auto& [shape, scoring, tile, step, first_row, staged] = scores_;
     const u32 key = threadIdx.x;
-    if (key < Config::kColumns && !visibility_of<Config>(shape, scoring, tile, step, key, 1).some) {
+    const bool was_loaded = (step.boxes >> key / Config::Cache::kBoxTokens & 1) != 0;
+    if (key < Config::kColumns &&
+        (!was_loaded || are_hidden<Config>(shape, scoring, tile, step, key, 1))) {
       for (u32 byte = 0; byte < values.kPanels * kSwizzleRowBytes; byte += 16) {
         *reinterpret_cast<Vector<u32, 4>*>(values.rows[0] + values.offset_of(key, byte)) = {};
       }

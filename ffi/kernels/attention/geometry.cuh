@@ -39,7 +39,7 @@ struct alignas(16) Tile {
   u32 live_queries;  // Later queries give zeros, or do not exist.
 };
 
-struct alignas(8) Step {
+struct Step {
   // A step starts at a multiple of 16 tokens, which leaves the low bits for these.
   static constexpr u32 kMasked = 1;  // Some of its scores may be hidden.
   static constexpr u32 kExact = 2;   // Some of its queries are not ordinary: see scores.cuh.
@@ -50,7 +50,8 @@ struct alignas(8) Step {
   GPUMEM_DEVICE bool is(u32 flags) const { return (word & flags) != 0; }
 
   u32 word;
-  u32 head;
+  u32 head;   // Of its queries, where those are the columns.
+  u32 boxes;  // When decoding, a bit for each run of keys that was loaded.
 };
 
 // A 16-bit array of [batch, tokens, heads, features] in global memory. Strides count elements.
@@ -64,6 +65,9 @@ struct TokenArray {
   u64 token_stride;
   u64 head_stride;
 };
+
+template <class Config>
+inline constexpr u32 kTileRows = Config::kTileTokens * Config::kTileHeads;
 
 // Where a row and a column of a step lie. A decoding tile packs several heads into its rows.
 template <class Config>

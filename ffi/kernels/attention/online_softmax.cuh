@@ -48,6 +48,11 @@ class OnlineSoftmax {
       factor = kLog2e;
     }
 
+    if constexpr (kTileRows<Config> <= 8) {
+      // No thread's second row exists, and a constant lets the compiler drop the work on it.
+      tile.map([](float x, TilePlace at) { return at.own_row() == 0 ? x : 0; });
+    }
+
     const RowValues highest = tile.row_max();
     RowValues decay;
     RowValues::for_each([&](TilePlace at) {

@@ -10,15 +10,17 @@ namespace gpumem::kernels::attention {
 
 // A *line* is one head of one sequence. Tiles are numbered in sections of a few lines, whose
 // streamed tokens fit in L2 together. Within a section, those that a causal mask makes longest come
-// first.
+// first. The last section may be wider, so that it has enough short tiles to even out the CTAs'
+// work.
 template <class Config>
 struct TileOrder {
   GPUMEM_DEVICE u32 count() const { return lines * tiles_per_line; }
 
   GPUMEM_DEVICE Tile tile(u32 number, const Shape& shape, const Config::Scoring& scoring) const {
     constexpr u32 kHeadsPerLine = Config::kKeysAreRows ? Config::kGroup : Config::kTileHeads;
-    const u32 first_line = number / (section_lines * tiles_per_line) * section_lines;
-    const u32 width = min(section_lines, lines - first_line);
+    const u32 first_line =
+        min(number / (section_lines * tiles_per_line) * section_lines, last_section);
+    const u32 width = first_line == last_section ? lines - first_line : section_lines;
     const u32 in_section = number - first_line * tiles_per_line;
     const u32 rank = in_section / width;
     const u32 head = (first_line + in_section % width) * kHeadsPerLine;
@@ -31,17 +33,18 @@ struct TileOrder {
   u32 lines;
   u32 tiles_per_line;
   u32 section_lines;
+  u32 last_section;  // Its first line.
 };
 
 // Calls visit(number) for this CTA's share of `count` tiles. With a `counter`, which starts at
-// zero, a CTA takes the next tile whenever it is free. Otherwise they are dealt back and forth.
+// zero, a CTA takes the next tile whenever it is free. Otherwise they are dealt in turn.
 template <class Visit>
 GPUMEM_DEVICE void for_each_tile(u32 count, u32* counter, Visit visit) {
 #pragma unroll 1
   for (u32 number = blockIdx.x; number < count;) {
     visit(number);
     if (counter == nullptr) {
-      number += 2 * (gridDim.x - number % gridDim.x) - 1;
+      number += gridDim.x;
     } else {
       number = gridDim.x + warp_uniform(lane_index() == 0 ? atomicAdd(counter, 1) : 0);
     }
@@ -58,11 +61,11 @@ struct Visibility {
 template <class Config>
 GPUMEM_DEVICE Visibility visibility_of(const Shape& shape, const auto& scoring, const Tile& tile,
                                        const Step& step, u32 first_column, u32 columns) {
-  constexpr u32 kRows = Config::kTileTokens * Config::kTileHeads;
   constexpr u32 kQueries = Config::kKeysAreRows ? Config::kColumns : Config::kTileTokens;
   constexpr u32 kKeys = Config::kKeysAreRows ? Config::kTileTokens : Config::kColumns;
   const Position first = position_of<Config>(tile, step, 0, first_column);
-  const Position end = position_of<Config>(tile, step, kRows - 1, first_column + columns - 1);
+  const Position end =
+      position_of<Config>(tile, step, kTileRows<Config> - 1, first_column + columns - 1);
   const Position last{end.batch, end.head, min(end.query, shape.queries - 1),
                       min(end.key, shape.keys - 1)};
   const Position block{first.batch, first.head / Config::kTileHeads, first.query / kQueries,
@@ -93,8 +96,9 @@ GPUMEM_DEVICE void for_each_step(const Shape& shape, const auto& scoring, const 
 #pragma unroll 1
   for (u32 base = part; base < kHeads * blocks; base += kWarpSize * parts) {
     const u32 index = base + lane_index() * parts;
-    const u32 head = kHeads > 1 ? index / blocks : 0;
-    Step own{(index - head * blocks) * Config::kColumns, tile.head + head};
+    // Start where a causal mask hides nothing, so that a line's tiles read the same tokens at once.
+    const u32 block = Config::kKeysAreRows ? blocks - 1 - index / kHeads : index;
+    Step own{block * Config::kColumns, tile.head + index % kHeads};
     bool is_needed = false;
     if (index < kHeads * blocks) {
       const auto [some, all] =

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "attention/geometry.cuh"
+#include "attention/score_operands.cuh"
 #include "gemm/scalar_math.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/fast_math.cuh"
@@ -27,25 +28,6 @@ GPUMEM_DEVICE u32 live_queries(const Shape& shape, const auto& scoring, u32 batc
   return min(static_cast<u32>(max(scoring.query_length({.batch = batch}), 0)), shape.queries);
 }
 
-// An operand of the generated functions. Bit i of `Axes` is set if it varies along axis i of
-// [batch, heads, queries, keys].
-template <class Bits, u32 Axes>
-struct Broadcast {
-  // Positions past the last token are never used, and get its value.
-  GPUMEM_DEVICE Bits operator[](const Position& at) const {
-    u64 index = (Axes & 1) != 0 ? at.batch : 0;
-    if constexpr ((Axes & 2) != 0) index = index * heads + at.head;
-    if constexpr ((Axes & 4) != 0) index = index * queries + min(at.query, queries - 1);
-    if constexpr ((Axes & 8) != 0) index = index * keys + min(at.key, keys - 1);
-    return __ldg(data + index);
-  }
-
-  const Bits* data;
-  u32 heads;
-  u32 queries;
-  u32 keys;
-};
-
 // Runs a generated function on one element. It is written for two, and the compiler drops the
 // other.
 template <class Function, u32 Results = 1, class... Bits>
@@ -65,8 +47,15 @@ template <class Config>
 struct StepScores {
   using Scoring = Config::Scoring;
 
-  GPUMEM_DEVICE Position position(TilePlace at) const {
-    return position_of<Config>(tile, step, first_row + at.row(), at.column());
+  GPUMEM_DEVICE Element position(TilePlace at) const {
+    const Position whole = position_of<Config>(tile, step, first_row + at.row(), at.column());
+    const u32 row = first_row + TilePlace{0}.row();
+    const u32 column = TilePlace{0}.column();
+    const u32 down = at.own_row() * 8;
+    const u32 across = at.own_column() / 2 * 8;
+    const u32 odd = at.own_column() % 2;
+    if constexpr (Config::kKeysAreRows) return {whole, column + odd, row, across, down, false};
+    return {whole, row, column, down, across + odd, true};
   }
 
   // Rows past the last token are never stored, so they need no check.
@@ -78,16 +67,16 @@ struct StepScores {
 
   GPUMEM_DEVICE bool is_visible(TilePlace at) const {
     // The mask comes first, or its loads would each stand behind a branch.
-    return scoring.sees(position(at)) && exists(at);
+    return scoring.sees(position(at), *staged) && exists(at);
   }
 
   GPUMEM_DEVICE float unmasked(float product, TilePlace at) const {
-    return scoring.score(__fmul_rn(product, shape.scale), position(at));
+    return scoring.score(__fmul_rn(product, shape.scale), position(at), *staged);
   }
 
   GPUMEM_DEVICE float exact(float product, TilePlace at) const {
     const float score = unmasked(product, at);
-    const float masked = scoring.sees(position(at)) ? score : shape.fill;
+    const float masked = scoring.sees(position(at), *staged) ? score : shape.fill;
     return exists(at) ? masked : -kInfinity;
   }
 
@@ -101,7 +90,7 @@ struct StepScores {
 
   // The derivative of the score by the scaled product.
   GPUMEM_DEVICE float slope(float product, TilePlace at) const {
-    return scoring.slope(__fmul_rn(product, shape.scale), position(at));
+    return scoring.slope(__fmul_rn(product, shape.scale), position(at), *staged);
   }
 
   const Shape& shape;
@@ -109,6 +98,7 @@ struct StepScores {
   Tile tile;
   Step step;
   u32 first_row;
+  const Scoring::Staged* staged;
 };
 
 }  // namespace gpumem::kernels::attention

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "attention/geometry.cuh"
+#include "attention/scores.cuh"
 #include "gpumem/cluster.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/pipeline.cuh"
@@ -39,6 +40,7 @@ struct Stages {
   Rows rows[Config::kTileStages][TileArrays];
   Columns first[Config::kFirstStages];
   Columns second[Config::kSecondStages];
+  Config::Scoring::Staged staged[Config::kFirstStages];
   Tile tiles[Config::kTileStages];
   Step steps[Config::kFirstStages];
   Ring<Config::kTileStages> tile_ring;
@@ -80,8 +82,17 @@ class StageWriter {
     send_tile(Tile::end(), 0, [](u32, Mbarrier&) {});
   }
 
-  GPUMEM_DEVICE void send_first(const Step& step, u32 bytes, auto load) {
-    send(first_, bytes, [&](u32 stage) { shared_.steps[stage] = step; }, load);
+  // This adds the blocks that the scoring stages.
+  GPUMEM_DEVICE void send_first(const Config::Scoring& scoring, const Tile& tile, const Step& step,
+                                u32 bytes, auto load) {
+    const bool with_mask = step.is(Step::kMasked | Step::kExact);
+    const auto load_all = [&](u32 stage, Mbarrier& full) {
+      load(stage, full);
+      scoring.stage(shared_.staged[stage], full, position_of<Config>(tile, step, 0, 0), with_mask);
+    };
+    send(
+        first_, bytes + scoring.staged_bytes(with_mask),
+        [&](u32 stage) { shared_.steps[stage] = step; }, load_all);
   }
 
   GPUMEM_DEVICE void send_second(u32 bytes, auto load) {
@@ -104,12 +115,10 @@ class StageWriter {
   Shared::template Ring<Config::kSecondStages>::Producer second_;
 };
 
-// A consumer warpgroup's end. It multiplies its 64 rows of the tile, from shared memory or from a
-// copy in registers.
+// A consumer warpgroup's end. It multiplies its own 64 rows of the tile.
 template <class Config, u32 TileArrays>
 class StageReader {
   using Shared = Stages<Config, TileArrays>;
-  using Copy = RegisterOperand<Config::kType, Shared::kFeatureSteps>;
 
  public:
   GPUMEM_DEVICE StageReader(Shared& shared, u32 first_row)
@@ -119,62 +128,46 @@ class StageReader {
         tiles_(shared.tile_ring),
         first_row_(first_row) {}
 
-  // False at the end. `read(stage)` takes whatever else the tile's stage holds.
-  GPUMEM_DEVICE bool next_tile(Tile& tile, auto read) {
+  // False at the end.
+  GPUMEM_DEVICE bool next_tile(StepScores<Config>& scores) {
     tile_stage_ = tiles_.acquire();
-    tile = shared_.tiles[tile_stage_];
-    tile.first = warp_uniform(tile.first);
-    if (tile.is_end()) {
-      release_tile();
-      return false;
-    }
-    read(tile_stage_);
-    if constexpr (Config::kRowsInRegisters) {
-#pragma unroll
-      for (u32 i = 0; i < TileArrays; ++i) {
-        copies_[i] = Copy::from(shared_.rows[tile_stage_][i], first_row_);
-      }
-      release_tile();
-    }
-    return true;
+    scores.tile = shared_.tiles[tile_stage_];
+    scores.tile.first = warp_uniform(scores.tile.first);
+    if (scores.tile.is_end()) release_tile();
+    return !scores.tile.is_end();
   }
 
-  // Call once the tile's last products with its rows have finished.
-  GPUMEM_DEVICE void finish_rows() {
-    if constexpr (!Config::kRowsInRegisters) release_tile();
+  GPUMEM_DEVICE u32 tile_stage() const { return tile_stage_; }
+
+  // Call once the last products with the tile's rows have finished.
+  GPUMEM_DEVICE void release_tile() {
+    __syncwarp();
+    tiles_.release();
   }
 
-  GPUMEM_DEVICE Step step_in(u32 stage) const {
-    const Step step = shared_.steps[stage];
-    return {warp_uniform(step.word), step.head};
+  GPUMEM_DEVICE void read_step(StepScores<Config>& scores, u32 stage) const {
+    scores.step = shared_.steps[stage];
+    scores.step.word = warp_uniform(scores.step.word);
+    scores.staged = &shared_.staged[stage];
   }
 
-  // Starts the product of the tile's array `Array` with `columns`, over the features.
-  template <u32 Array>
-  GPUMEM_DEVICE void start_product(RegisterTile<Config::kColumns>& product,
+  // Starts the product of one of the tile's arrays with `columns`, over the features.
+  GPUMEM_DEVICE void start_product(RegisterTile<Config::kColumns>& product, u32 array,
                                    const Shared::Columns& columns) {
-    if constexpr (Config::kRowsInRegisters) {
-      wgmma_start(product, copies_[Array], columns, false);
-    } else {
-      wgmma_start<Shared::kFeatureSteps>(product, shared_.rows[tile_stage_][Array], first_row_,
-                                         columns, false);
-    }
+    // Hoisted out of the loop, the rows' descriptors would take registers that it cannot spare.
+    asm volatile("" : "+r"(first_row_));
+    wgmma_start<Shared::kFeatureSteps>(product, shared_.rows[tile_stage_][array], first_row_,
+                                       columns, false);
   }
 
   Shared::template Ring<Config::kFirstStages>::Consumer first;
   Shared::template Ring<Config::kSecondStages>::Consumer second;
 
  private:
-  GPUMEM_DEVICE void release_tile() {
-    __syncwarp();
-    tiles_.release();
-  }
-
   Shared& shared_;
   Shared::template Ring<Config::kTileStages>::Consumer tiles_;
   u32 first_row_;
   u32 tile_stage_ = 0;
-  Copy copies_[TileArrays];
 };
 
 // Runs produce() in one warp and consume(first_row) in each consumer warpgroup, which get the

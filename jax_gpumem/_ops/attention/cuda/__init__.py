@@ -5,9 +5,8 @@ from jax_gpumem._core.kernel_op import Plan
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._ops.attention.cuda import planner
 from jax_gpumem._ops.attention.cuda.backward import BackwardKernels
+from jax_gpumem._ops.attention.cuda.expressions import functions_of
 from jax_gpumem._ops.attention.cuda.forward import ForwardKernel
-from jax_gpumem._ops.attention.cuda.scoring_code import ScoringCode
-from jax_gpumem._ops.attention.cuda.tiling import Pass
 from jax_gpumem._ops.attention.problem import Problem
 
 _LARGEST_HEAD = 256
@@ -30,20 +29,19 @@ def check(problem: Problem) -> None:
     tokens = problem.batch * problem.heads * max(problem.queries, problem.keys // 16)
     if max(tokens, problem.keys) > _MOST_TOKENS:
         raise Obstacle("the arrays have more tokens than the kernels can number in 32 bits")
-    ScoringCode(problem).check()
+    functions_of(problem.scoring).check()
 
 
 def forward(problem: Problem, card: Card) -> Plan:
     """Its function takes q, k, v, any page table, and the operands."""
     tiling = planner.plan_forward(problem, card)
-    notes = ""
-    if tiling.kind is Pass.DECODE:
-        notes = "; the decoding kernel runs"
-        notes += f", with the keys split into {tiling.parts} parts" * (tiling.parts > 1)
+    notes = "; a tile packs the heads of a group" * (tiling.tile_heads > 1)
+    notes += f"; the keys are split into {tiling.parts} parts" * (tiling.parts > 1)
     return Plan(ForwardKernel(problem, tiling, card), lambda: _WINS, notes=notes)
 
 
 def backward(problem: Problem, card: Card, with_scores: bool) -> Plan:
     """Its function takes q, k, v, the forward pass's results, the cotangent, and the operands."""
+    _ = functions_of(problem.scoring).slope  # A derivative that the kernels lack is an Obstacle.
     tilings = planner.plan_backward(problem, card, with_scores)
     return Plan(BackwardKernels(problem, tilings, card, with_scores), lambda: _WINS)

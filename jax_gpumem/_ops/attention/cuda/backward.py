@@ -12,6 +12,7 @@ from jax_gpumem._card import Card
 from jax_gpumem._cuda.entry_point import Argument, EntryPoint, braced, pointer, u32
 from jax_gpumem._ops.attention.cuda.kernel import (
     COUNTER,
+    NO_COUNTER,
     Members,
     Stored,
     TiledKernel,
@@ -141,11 +142,12 @@ class GradientKernel(TiledKernel):
             braced(*maps, shape_argument(problem), scoring.argument(7), statistics),
             braced(of_rows, written.get("dv", _UNUSED), of_scores),
             self.order_argument(),
-            pointer("u32", "counter", counter),
+            pointer("u32", "counter", counter) if tiling.is_dynamic else NO_COUNTER,
         ]
         members: Members = {
             "kForRows": of_rows is not _UNUSED,
             "kForValues": "dv" in written,
+            "kOverlaps": tiling.overlaps,
             "kForScores": self.with_scores,
         }
         source = scoring.source(with_slope=of_rows is not _UNUSED)

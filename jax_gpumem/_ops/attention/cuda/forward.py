@@ -73,8 +73,9 @@ class ForwardKernel(TiledKernel):
         pages, columns = self.problem.pages, self.tiling.columns
         if pages is None:
             _, key, value = stored_arrays(self.problem)
-            maps = [key.tensor_map("k", 1, columns), value.tensor_map("v", 2, columns)]
-            return "DenseCache<Config>", maps, braced()
+            tokens = self.tiling.box_tokens or columns
+            maps = [key.tensor_map("k", 1, tokens), value.tensor_map("v", 2, tokens)]
+            return f"DenseCache<Config, {tokens}>", maps, braced()
         box = math.gcd(pages.size, columns), 1, 1
         maps = [panel_map(name, i, (3, 2, 1, 0), box) for i, name in enumerate("kv", 1)]
         sizes = u32("width", self.problem.keys // pages.size), u32("pages", pages.count)

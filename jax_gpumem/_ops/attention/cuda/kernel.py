@@ -114,7 +114,7 @@ class TiledKernel:
         tiling = self.tiling
         sides = tiling.tile_tokens, tiling.columns
         queries, keys = sides[::-1] if tiling.kind.keys_are_rows else sides
-        return ScoringCode(self.problem, (1, tiling.tile_heads, queries, keys))
+        return ScoringCode(self.problem, (1, tiling.tile_heads, queries, keys), tiling.staged)
 
     @property
     def shared_bytes(self) -> int:
@@ -122,17 +122,18 @@ class TiledKernel:
 
     def order_argument(self) -> Argument:
         problem, tiling = self.problem, self.tiling
-        lines, section = tiling.lines(problem), 1
-        # With no mask, all tiles are alike. With one, a wide section lets the longest go first.
-        if problem.scoring.mask or problem.scoring.query_lengths is not None:
-            streamed = (
-                problem.queries * problem.group if tiling.kind.keys_are_rows else problem.keys
-            )
-            section = max(_SECTION_BYTES // (4 * streamed * problem.head_size), 1)
-            section *= 1 if tiling.kind.keys_are_rows else problem.group // tiling.tile_heads
-            # Sections of one size leave no short one at the end.
-            section = math.ceil(lines / math.ceil(lines / section))
-        sizes = {"lines": lines, "tiles": tiling.tiles_per_line(problem), "section": section}
+        lines, tiles = tiling.lines(problem), tiling.tiles_per_line(problem)
+        section, last_section = 1, lines - 1
+        if tiling.is_dynamic:
+            # Lines of queries share their keys, and a line of keys meets a whole group's queries.
+            streamed = problem.keys * tiling.tile_heads / problem.group
+            if tiling.kind.keys_are_rows:
+                streamed = problem.queries * problem.group
+            section = min(max(int(_SECTION_BYTES / (4 * streamed * problem.head_size)), 1), lines)
+            # Under a causal mask, two tiles for each SM take as long as the longest does alone.
+            wanted = math.ceil(2 * self.card.sm_count / tiles)
+            last_section = max(lines - wanted, 0) // section * section
+        sizes = {"lines": lines, "tiles": tiles, "section": section, "last_section": last_section}
         return braced(*(u32(*item) for item in sizes.items()))
 
     def describe(
@@ -149,7 +150,6 @@ class TiledKernel:
             "kTileTokens": tiling.tile_tokens,
             "kTileHeads": tiling.tile_heads,
             "kColumns": tiling.columns,
-            "kRowsInRegisters": tiling.rows_in_registers,
             "kTileStages": tiling.tile_stages,
             "kFirstStages": first_stages,
             "kSecondStages": second_stages,

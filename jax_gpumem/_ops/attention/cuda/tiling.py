@@ -38,22 +38,28 @@ class Pass(enum.Enum):
 class Tiling:
     kind: Pass
     consumers: int
-    """Warpgroups, each with 64 rows."""
+    """One or two warpgroups, each with 64 rows."""
     columns: int
     """The tokens in a step."""
-    rows_in_registers: bool = False
     tile_stages: int = 1
     buffers: int = 8
     """The most that the two streamed arrays have between them, if shared memory allows."""
-    ping_pong: bool = False
+    staged: tuple[int, ...] = ()
+    """The scoring's operands whose blocks come through shared memory."""
     is_dynamic: bool = False
     """Whether CTAs take tiles from a counter."""
     ctas_per_sm: int = 1
     is_tight: bool = False
     """Whether two consumers need every register that the producer can spare."""
-    # Only for decoding:
+    ping_pong: bool = False
+    """In the forward pass, whether two consumers take turns to start their products."""
+    overlaps: bool = False
+    """In the backward pass, whether a step starts before the last one's products have finished."""
+    # For few queries:
     tile_heads: int = 1
     packed_tokens: int = 0
+    box_tokens: int = 0
+    """If given, a step loads only those runs of this many keys that are visible."""
     parts: int = 1
     """The CTAs that share a tile's keys."""
 
@@ -68,14 +74,12 @@ class Tiling:
 
     @property
     def producer_registers(self) -> int:
-        return 32 if self.consumers == 3 else 24 if self.is_tight else 40
+        return 24 if self.is_tight else 40
 
     @property
     def consumer_registers(self) -> int:
-        """Where registers move. The CTA starts with the most that each of its threads can have."""
-        warpgroups = self.consumers + 1
-        total = 512 // warpgroups // 8 * 8 * warpgroups
-        return (total - self.producer_registers) // self.consumers
+        """For two consumers. A CTA of three warpgroups starts with 168 for each thread."""
+        return (3 * 168 - self.producer_registers) // 2
 
     def lines(self, problem: Problem) -> int:
         heads = problem.key_heads if self.kind.keys_are_rows else problem.heads // self.tile_heads
@@ -88,31 +92,47 @@ class Tiling:
     def tiles(self, problem: Problem) -> int:
         return self.lines(problem) * self.tiles_per_line(problem)
 
+    def fits(self, problem: Problem, card: Card) -> bool:
+        return self.shared_bytes(problem, (2, 2)) <= self._room(card)
+
     def stages(self, problem: Problem, card: Card) -> tuple[int, int]:
         """Of the first streamed array and of the second."""
-        # Each further CTA on an SM takes a kilobyte for the system.
-        room = (card.shared_bytes + _KIB) // self.ctas_per_sm - _KIB
-        for buffers in range(self.buffers, 2, -1):
-            stages = buffers - buffers // 2, buffers // 2
-            if self.shared_bytes(problem, stages) <= room:
-                return stages
-        return 1, 1
+        options = ((n - n // 2, n // 2) for n in range(self.buffers, 3, -1))
+        return next(x for x in options if self.shared_bytes(problem, x) <= self._room(card))
 
     def shared_bytes(self, problem: Problem, stages: tuple[int, int]) -> int:
-        row_bytes = 2 * round_up(problem.head_size, PANEL_FEATURES)
+        """At least the size of the kernel's `Shared`, which checks that."""
         rows = self.tile_stages * self.kind.tile_arrays * self.consumers * WARPGROUP_ROWS
-        if self.kind is Pass.FORWARD:
-            extra = 32
-        elif self.kind is Pass.DECODE:
-            extra = (
-                self.tile_heads * self.tile_tokens * 4 * (problem.head_size + self.parts + 2) + 32
-            )
-        elif self.kind is Pass.QUERIES:
-            extra = self.tile_stages * self.tile_tokens * STATISTICS_BYTES
-        else:
-            extra = stages[0] * self.columns * STATISTICS_BYTES
+        tokens = (
+            (rows + sum(stages) * self.columns) * 2 * round_up(problem.head_size, PANEL_FEATURES)
+        )
+        scores = self.tile_tokens * self.columns
+        staged = sum(
+            round_up(scores * problem.operands[i].dtype.itemsize, _KIB) for i in self.staged
+        )
         barriers = _KIB
-        return (rows + sum(stages) * self.columns) * row_bytes + barriers + round_up(extra, _KIB)
+        return (
+            tokens
+            + stages[0] * staged
+            + barriers
+            + round_up(self._own_bytes(problem, stages), _KIB)
+        )
+
+    def _own_bytes(self, problem: Problem, stages: tuple[int, int]) -> int:
+        """What this kind of kernel has beside its stages."""
+        turns = 32
+        if self.kind is Pass.FORWARD:
+            return turns
+        if self.kind is Pass.DECODE:
+            floats = problem.head_size + self.parts + 2
+            return self.tile_heads * self.tile_tokens * 4 * floats + turns
+        if self.kind is Pass.QUERIES:
+            return self.tile_stages * self.tile_tokens * STATISTICS_BYTES
+        return stages[0] * self.columns * STATISTICS_BYTES
+
+    def _room(self, card: Card) -> int:
+        # Each further CTA on an SM takes a kilobyte for the system.
+        return (card.shared_bytes + _KIB) // self.ctas_per_sm - _KIB
 
 
 def round_up(value: int, step: int) -> int:
