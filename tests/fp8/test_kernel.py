@@ -163,8 +163,8 @@ def test_uniform_data_is_as_accurate_as_in_cublas_s_precise_mode(place):
 # By name: the header, a text in it, what replaces that, and how the check fails.
 BUGS = {
     "a stage does not wait for its scales": (
-        ("block_scales.cuh", "detail::arrive_after_async_copies(producer.full(stage).address());"),
-        "producer.full(stage).arrive();",
+        ("block_scales.cuh", "detail::arrive_after_async_copies(landed_[stage].address());"),
+        "landed_[stage].arrive();",
         jax.errors.JaxRuntimeError,
     ),
     "a fragment's lower row takes the upper's scale": (

@@ -119,6 +119,20 @@ def test_terms_that_fit_though_their_scales_are_far_apart(place, case):
     np.testing.assert_allclose(found, exact, rtol=tolerance_in(place))
 
 
+@pytest.mark.slow
+@only_without_a_gpu
+@pytest.mark.parametrize("place", ["simulated"], indirect=True)
+def test_only_an_extreme_scale_sends_the_rest_of_its_tile_to_the_slow_loop(place, edit_header):
+    """Here the slow loop adds nothing, so each result counts the blocks of the fast one."""
+    edit_header("fp8_main_loop.cuh", ": add_with_any_scales(sum, a, b, part.values[i])", ": sum")
+    a, b = np.ones((5 * 64, DEPTH), E4M3), np.ones((64, DEPTH), E4M3)
+    scales = np.ones((5, 64, 3), F32)
+    scales[0, -1, 0], scales[1, -1, 1], scales[2, -1, 2] = 2.0**64, -(2.0**-64), np.inf
+    scales[3, -1] = 0, 2.0**63, 2.0**-63
+    found = product_in(place)(a, b, scales.reshape(-1, 3), np.ones((64, 3), F32))
+    np.testing.assert_array_equal(found[::64, 0] / 128, [0, 1, 2, 3, 3])
+
+
 VALUES = np.full((2, 256), 448, E4M3)
 
 

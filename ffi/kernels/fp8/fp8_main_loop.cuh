@@ -31,10 +31,6 @@ template <class Config, u32 Slabs>
 class StageScales {
   using Scales = BlockScales<Config>;
   using OfColumns = typename Scales::B;
-  // How many scales a lane inspects. Those that are deferred may be of any size.
-  static constexpr u32 kSampledRows = Slabs * kWgmmaM / kWarpSize;
-  static constexpr u32 kSampledColumns =
-      OfColumns::kStep == 1 && !Config::kDefersB ? Config::kTileN / kWarpSize : 1;
 
  public:
   // Scales per column would take too many registers, so they are read from the stage when used.
@@ -50,31 +46,15 @@ class StageScales {
     }
     // If ptxas saw that all lanes read the same, it would stall here to fill uniform registers.
     if constexpr (!kStaysInStage) of_columns_ = scales.b[detail::indivisible(stage)];
-#pragma unroll
-    for (u32 i = 0; i < kSampledRows; ++i) {
-      sample_[i] = scales.a[stage].of_row(first_row + lane_index() * kSampledRows + i);
-    }
-#pragma unroll
-    for (u32 i = 0; i < kSampledColumns; ++i) {
-      const u32 column = (lane_index() * kSampledColumns + i) * OfColumns::kStep;
-      sample_[kSampledRows + i] = scales.b[stage].of_row(column % Config::kTileN);
-    }
+    if constexpr (OfColumns::kStep > 0) careful_blocks_ = scales.careful_blocks[stage];
   }
 
-  // Whether all the warpgroup's scales are zero, or within 2^-63 and 2^63. Each of its warps looks
-  // at them all, so the four agree.
-  GPUMEM_DEVICE bool are_moderate() const {
-    if constexpr (OfColumns::kStep == 0) return true;
-    // This orders floats by magnitude, but puts zero last.
-    const auto rank = [](float x) { return __float_as_uint(x) * 2 - 1; };
-    float largest = fabsf(sample_[0]);
-    u32 lowest_rank = rank(sample_[0]);
-#pragma unroll
-    for (u32 i = 1; i < kSampledRows + kSampledColumns; ++i) {
-      largest = fmaxf(largest, fabsf(sample_[i]));
-      lowest_rank = min(lowest_rank, rank(sample_[i]));
-    }
-    return __ballot_sync(~0U, largest > 0x1p63F || lowest_rank < rank(0x1p-63F)) == 0;
+  // One comparison stops both at the tile's end and at an extreme scale.
+  GPUMEM_DEVICE bool continues_fast_loop(u32 blocks_left) const {
+    if constexpr (OfColumns::kStep == 0) return blocks_left > 0;
+    // These floats are ordered as their bits are. To compare integers, ptxas would use a uniform
+    // register, and stall to fill it.
+    return __uint_as_float(blocks_left) > __uint_as_float(careful_blocks_);
   }
 
   // Adds `part`, which has a slab's columns from `first_column` on. The fast way leaves out the
@@ -126,7 +106,7 @@ class StageScales {
   float of_rows_[Slabs][2];
   detail::If<kStaysInStage, u8, OfColumns> of_columns_{};
   const OfColumns* in_stage_;
-  float sample_[kSampledRows + kSampledColumns];
+  u32 careful_blocks_ = 0;
 };
 
 template <class Config>
@@ -136,7 +116,8 @@ struct Fp8MainLoop {
   static constexpr bool kHasScales = Config::kScaleStepA > 0;
   // One operand's scales may be the same all along K, and wait until the fast loop has ended.
   static constexpr bool kDefers = Config::kDefersA || Config::kDefersB;
-  static constexpr u32 kCopyingThreads = kHasScales ? kWarpSize : 0;
+  // One thread arrives for all of a stage's scales.
+  static constexpr u32 kCopyingThreads = kHasScales ? 1 : 0;
   static_assert(!Config::kPingPong && Config::kHeldChunks == 0,
                 "this loop has neither registers nor time to spare, and never calls `overlap`");
 
@@ -156,7 +137,7 @@ struct Fp8MainLoop {
     WgmmaAccumulator<kWidth> part;
     u32 blocks_left = k_blocks;
 #pragma unroll 1
-    for (bool is_fast = next.are_moderate(); is_fast && blocks_left > 0; --blocks_left) {
+    for (; next.continues_fast_loop(blocks_left); --blocks_left) {
       const Factors factors = next;
       const u32 a = shared_address(&buffers[stage].a);
       const u32 b = shared_address(&buffers[stage].b);
@@ -176,8 +157,6 @@ struct Fp8MainLoop {
         factors.add(totals[slab], part, slab, column, /*is_fast=*/true);
       }
       if (Factors::kStaysInStage && (!kDefers || blocks_left > 1)) release(consumer);
-      // Here the scales have long arrived. Before the wait above, the warp would stall for them.
-      is_fast = next.are_moderate();
     }
     if constexpr (kDefers) {
       if (blocks_left < k_blocks) next.apply_deferred(totals);

@@ -64,6 +64,7 @@ class HopperGemm {
       Operands::prefetch_maps(a, b);
       Epilogue::prefetch_maps(c);
       if constexpr (Config::kPingPong) shared.turns.init();
+      if constexpr (MainLoop::kCopyingThreads > 0) shared.main_loop.init();
       shared.pipeline.init();
     }
     sync_after_barrier_init<typename Config::Cluster>();
@@ -75,9 +76,10 @@ class HopperGemm {
       if (producer_warp < Operands::kLoadingWarps) {
         load_tiles<Operands>(shared.pipeline, scheduler, shared.stages, a, b, shape);
       } else if constexpr (MainLoop::kCopyingThreads > 0) {
-        if (producer_warp == Operands::kLoadingWarps) {
-          shared.main_loop.produce(shared.pipeline, scheduler, main_loop_sources, shape);
-        }
+        static_assert(Operands::kLoadingWarps + MainLoop::Buffers::kWarps <= kWarpsPerWarpgroup,
+                      "the producer's warpgroup has too few warps");
+        shared.main_loop.produce(producer_warp - Operands::kLoadingWarps, shared.pipeline,
+                                 scheduler, main_loop_sources, shape);
       }
     } else {
       if constexpr (kMovesRegisters) warpgroup_claim_registers<kConsumerRegisters>();

@@ -47,7 +47,8 @@ concept SplittableOperands =
 
 // A main loop multiplies a tile's stages into a warpgroup's registers, and calls `overlap` once for
 // each. Any inputs of its own go from its `Sources` to its `Buffers` in shared memory: if it has
-// `kCopyingThreads`, one more producer warp runs `Buffers::produce`.
+// `kCopyingThreads`, one thread calls `Buffers::init`, and the producer's spare warps run
+// `Buffers::produce`, which needs `Buffers::kWarps` of them.
 template <class T, class Operands, class Accumulators>
 concept GemmMainLoop =
     requires(SamplePipeline::Consumer reader, Operands::Buffers& stages, T::Buffers& own,

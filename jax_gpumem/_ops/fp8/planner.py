@@ -41,7 +41,8 @@ def scale_bytes(config: GemmConfig, steps: tuple[int, int]) -> int:
     assert config.stages is not None
     tiles = zip((config.tile_m, config.tile_n), steps, strict=True)
     stage = sum(math.ceil(extent / step / 2) * 8 if step else 8 for extent, step in tiles)
-    return (config.stages * (stage + 16) + 32) // 1024 * 1024
+    # A stage also has three barriers, and a word that says whether a scale is extreme.
+    return (config.stages * (stage + 28) + 36) // 1024 * 1024
 
 
 def complete(
