@@ -23,7 +23,7 @@ from tests.attention.checks import (
     run,
     with_gradients,
 )
-from tests.helpers import BF16, F32, spec
+from tests.helpers import BF16, F32, needs_cuda_tools, spec
 from tests.simulator.in_jax import pretend_to_have
 
 JAX = jax.nn.dot_product_attention
@@ -99,7 +99,7 @@ def test_on_the_card(keywords):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("queries", [1, 3, S])
+@pytest.mark.parametrize("queries", [2, 3, S])
 def test_it_gives_the_same_bits_on_every_run(queries):
     arrays = inputs(BF16, b=16, t=queries, s=2048, n=8, k=2, h=128)
     keywords = {"key_value_seq_lengths": np.arange(16, dtype=np.int32) * 131}
@@ -146,6 +146,31 @@ def test_what_it_might_get_wrong_stays_with_xla(keywords, sizes, reason):
     assert reason in entry.reason
     with pytest.raises(gm.UnsupportedError, match=f'implementation="cudnn": .*{reason}'):
         gm.explain(functools.partial(ours("cudnn"), **keywords), *arrays)
+
+
+@pytest.mark.usefixtures("on_ampere")
+def test_a_single_query_goes_to_it_only_by_name():
+    arrays = inputs(BF16, t=1, s=S)
+    (entry,) = gm.explain(ours(None), *arrays)
+    assert (entry.implementation, "vary from run to run" in entry.reason) == ("xla", True)
+    assert [x.implementation for x in gm.explain(ours("cudnn"), *arrays)] == ["cudnn"]
+
+
+@needs_cuda_tools
+@pytest.mark.usefixtures("on_ampere")
+@pytest.mark.parametrize(("is_causal", "forward"), [(False, "cudnn"), (True, "cuda")])
+def test_on_hopper_it_takes_only_a_long_forward_pass_with_no_mask(is_causal, forward):
+    function = with_gradients(functools.partial(ours(None), is_causal=is_causal))
+    with gm.options(arch="sm_90a"):
+        entries = gm.explain(function, *[spec(1, 2048, 1, 8)] * 3)
+    assert [x.implementation for x in entries] == [forward, "cuda"]
+
+
+@pytest.mark.gpu
+def test_our_gradients_take_its_forward_pass():
+    check(
+        lambda attend, *arrays: attend(*arrays), JAX, None, *inputs(BF16, 1, 2048, 2050, 2, 1, 64)
+    )
 
 
 @pytest.mark.usefixtures("on_ampere")

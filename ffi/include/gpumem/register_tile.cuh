@@ -201,7 +201,7 @@ struct RegisterTile : WgmmaAccumulator<N> {
       auto* row = reinterpret_cast<u16*>(address_of(at.row()));
       auto* own = reinterpret_cast<Vector<u32, 2>*>(row) + lane % 2 * 2 + lane % 4 / 2;
 #pragma unroll
-      for (u32 i = 0; i != N / 16; ++i) own[4 * i] = pieces[i];
+      for (u32 i = 0; i != N / 16; ++i) own[u64{4} * i] = pieces[i];
       if constexpr (N % 16 != 0) {
         reinterpret_cast<u32*>(row + N - 8)[lane % 4] =
             rounded_pair<Type>(N / 4 - 2 + at.own_row());
@@ -214,7 +214,7 @@ struct RegisterTile : WgmmaAccumulator<N> {
   GPUMEM_DEVICE u32 rounded_pair(u32 pair) const {
     static_assert(size_of(Type) == 2, "a tile rounds to BF16 or F16");
     using Half = detail::If<Type == Dtype::BF16, BFloat16, Float16>;
-    return Half::pack(this->values[2 * pair], this->values[2 * pair + 1]);
+    return Half::pack((*this)[TilePlace{2 * pair}], (*this)[TilePlace{2 * pair + 1}]);
   }
 };
 

@@ -37,7 +37,6 @@ class Decode {
     Vector<float, 4> results[kRows][kQuadsPerRow];
     Summary summaries[kRows];
     float shares[kRows][kParts];  // What each part is multiplied by.
-    Turns turns;
   };
   static_assert(Config::kConsumers == 1 && kRows <= kWgmmaM, "one warpgroup takes all the rows");
   static_assert(Config::kSharedBytes >= sizeof(Shared), "the host gives too little shared memory");
@@ -57,7 +56,7 @@ class Decode {
     __syncthreads();
 
     ForwardProducer<Config> producer(shared.stages, in);
-    ForwardConsumer<Config> consumer(shared.stages, shared.turns, in, 0);
+    ForwardConsumer<Config> consumer(shared.stages, in, 0);
     const auto keep = [&](const Tile&, const Result& result, const RowSummary& rows) {
       keep_part(shared, result, rows);
     };
@@ -72,7 +71,7 @@ class Decode {
       sync_parts();
       // Every CTA reads the same summaries, and so decides alike.
       const bool is_usual = threadIdx.x >= kRows || weigh_parts(shared, in.shape, out, tile, part);
-      if (__syncthreads_and(is_usual) != 0 || is_exact) break;
+      if (__syncthreads_and(is_usual ? 1 : 0) != 0 || is_exact) break;
       sync_parts();
     }
     merge_parts(shared, in.shape, out, tile, part);

@@ -12,7 +12,6 @@
 #include "attention/stages.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/shared_memory.cuh"
-#include "gpumem/turns.cuh"
 
 namespace gpumem::kernels::attention {
 
@@ -24,7 +23,6 @@ class Forward {
 
   struct Shared {
     Stages<Config, 1> stages;
-    Turns turns;
     u32 needs_exact;
   };
   static_assert(Config::kSharedBytes >= sizeof(Shared), "the host gives too little shared memory");
@@ -39,7 +37,6 @@ class Forward {
       prefetch_tensor_map(in.keys);
       prefetch_tensor_map(in.values);
       shared.stages.init();
-      shared.turns.init();
       shared.needs_exact = 0;
     }
     __syncthreads();
@@ -82,15 +79,15 @@ class Forward {
     for (u32 row = lane_index(); row < kTileRows<Config>; row += kWarpSize) {
       const Position at = position_of<Config>(tile, {}, row, 0);
       if (at.query < tile.live_queries) {
-        all &= is_ordinary<Scoring>(out.maxima[out.index_of(shape, at)], shape);
+        all &= is_ordinary<Scoring>(out.maxima[ForwardOutputs::index_of(shape, at)], shape);
       }
     }
-    return __all_sync(~0U, all) != 0;
+    return __ballot_sync(~0U, !all) == 0;
   }
 
   static GPUMEM_DEVICE void consume(Shared& shared, const Inputs& in, const ForwardOutputs& out,
                                     u32 first_row) {
-    ForwardConsumer<Config> consumer(shared.stages, shared.turns, in, first_row);
+    ForwardConsumer<Config> consumer(shared.stages, in, first_row);
     bool all_ordinary = true;
     const auto finish = [&](Tile tile, Result& result, const RowSummary& rows) {
       // The shuffles keep the arithmetic on addresses out of the steps that do not finish a tile.

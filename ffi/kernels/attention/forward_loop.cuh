@@ -9,7 +9,6 @@
 #include "attention/stages.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/fence.cuh"
-#include "gpumem/turns.cuh"
 
 namespace gpumem::kernels::attention {
 
@@ -47,7 +46,7 @@ class ForwardProducer {
       load_panels(shared_.rows[stage][0], in_.queries, full, {tile.head, tile.first, tile.batch});
     });
     // Values follow one step behind their keys, since that is the order in which they are used.
-    Step previous{Step::kLast, 0};
+    Step previous{.word = Step::kLast};
     const auto send_values = [&] {
       writer_.send_second(bytes_of(previous), [&](u32 stage, Mbarrier& full) {
         in_.cache.load(shared_.second[stage], in_.values, full, tile, previous);
@@ -88,7 +87,6 @@ class ForwardProducer {
 
 // Each pass of the loop starts one step's scores together with the weighted values of the step
 // before, and takes the softmax while the latter run. It goes on in this way from tile to tile.
-// Two warpgroups also take turns, so that one's softmax hides under the other's products.
 template <class Config>
 class ForwardConsumer {
   using Shared = Stages<Config, 1>;
@@ -97,12 +95,10 @@ class ForwardConsumer {
  public:
   using Result = RegisterTile<Config::kHeadSize>;
 
-  GPUMEM_DEVICE ForwardConsumer(Shared& shared, Turns& turns, const ForwardInputs<Config>& in,
-                                u32 first_row)
+  GPUMEM_DEVICE ForwardConsumer(Shared& shared, const ForwardInputs<Config>& in, u32 first_row)
       : shared_(shared),
         reader_(shared, first_row),
-        turn_(turns, first_row / kWgmmaM % 2),
-        scores_{in.shape, in.scoring, {}, {}, first_row} {}
+        scores_{.shape = in.shape, .scoring = in.scoring, .first_row = first_row} {}
 
   // Consumes tiles up to the end. finish(tile, result, summary) gets each one's weighted values,
   // which are yet to be divided by the sums.
@@ -128,10 +124,8 @@ class ForwardConsumer {
       if (ends_tile && !reader_.next_tile(scores_)) break;
 
       stage = reader_.first.acquire();
-      if constexpr (Config::kPingPong) turn_.wait();
       reader_.start_product(products, 0, shared_.first[stage]);
       wgmma_start(result, weights, shared_.second[values].transposed(), has_result);
-      if constexpr (Config::kPingPong) turn_.pass();
 
       RowSummary summary;
       if (ends_tile) {
@@ -200,7 +194,6 @@ class ForwardConsumer {
 
   Shared& shared_;
   StageReader<Config, 1> reader_;
-  Turns::Player turn_;
   StepScores<Config> scores_;
 };
 

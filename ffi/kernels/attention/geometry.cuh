@@ -73,10 +73,15 @@ inline constexpr u32 kTileRows = Config::kTileTokens * Config::kTileHeads;
 template <class Config>
 GPUMEM_DEVICE Position position_of(const Tile& tile, const Step& step, u32 row, u32 column) {
   if constexpr (Config::kKeysAreRows) {
-    return {tile.batch, step.head, step.first() + column, tile.first + row};
+    return {.batch = tile.batch,
+            .head = step.head,
+            .query = step.first() + column,
+            .key = tile.first + row};
   } else {
-    return {tile.batch, tile.head + row % Config::kTileHeads, tile.first + row / Config::kTileHeads,
-            step.first() + column};
+    return {.batch = tile.batch,
+            .head = tile.head + row % Config::kTileHeads,
+            .query = tile.first + row / Config::kTileHeads,
+            .key = step.first() + column};
   }
 }
 

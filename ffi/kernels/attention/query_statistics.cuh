@@ -1,12 +1,9 @@
-// The first kernel of the backward pass: what the others need to know of each query.
+// What the gradients' kernels need to know of each query, and how they read it.
 #pragma once
 
 #include "attention/geometry.cuh"
-#include "attention/scores.cuh"
 #include "gpumem/common.cuh"
-#include "gpumem/fast_math.cuh"
-#include "gpumem/half.cuh"
-#include "gpumem/reduce.cuh"
+#include "gpumem/register_tile.cuh"
 
 namespace gpumem::kernels::attention {
 
@@ -31,80 +28,42 @@ struct QueryStatistics {
   u32 groups;
 };
 
-template <class Config>
-class PrepareStatistics {
-  using Half = detail::If<Config::kType == Dtype::BF16, BFloat16, Float16>;
-  using Piece = Vector<Half, 8>;
-  static constexpr u32 kLanesPerQuery = 8;
-  static constexpr u32 kQueriesAtOnce = kWarpSize / kLanesPerQuery;
-
- public:
-  // Each warp makes one group. It also clears the later kernels' counters of tiles.
-  template <u32 Counters>
-  static GPUMEM_DEVICE void run(const TokenArray& result, const TokenArray& cotangent,
-                                const float* maxima, const float* sums, const Shape& shape,
-                                const Config::Scoring& scoring, const QueryStatistics& out,
-                                u32* const (&counters)[Counters]) {
-    if (blockIdx.x == 0 && threadIdx.x == 0) {
-#pragma unroll
-      for (u32 i = 0; i < Counters; ++i) *counters[i] = 0;
-    }
-    const u32 number = blockIdx.x * (blockDim.x / kWarpSize) + warp_index();
-    const u32 head = number % shape.heads;
-    const u32 first = number / shape.heads % out.groups * QueryGroup::kSize;
-    const u32 batch = number / shape.heads / out.groups;
-    if (batch >= shape.batch) return;
-    const u32 live = live_queries(shape, scoring, batch);
-    const u64 index = out.index_of(shape, batch, head, first);
-    QueryGroup& group = out.data[index];
-
-    const u32 lane = lane_index();
-    const bool is_live = lane < QueryGroup::kSize && first + lane < live;
-    const u64 own = u64{batch * shape.heads + head} * shape.queries + first + lane;
-    const float maximum = is_live ? maxima[own] : 0;
-    const float sum = is_live ? sums[own] : 1;
-
-    float dots[QueryGroup::kSize / kQueriesAtOnce];
-#pragma unroll
-    for (u32 i = 0; i < QueryGroup::kSize / kQueriesAtOnce; ++i) {
-      const u32 query = first + i * kQueriesAtOnce + lane / kLanesPerQuery;
-      dots[i] =
-          own_dot(result.at(batch, query, head), cotangent.at(batch, query, head), query < live);
-    }
-#pragma unroll
-    for (u32 i = 0; i < QueryGroup::kSize / kQueriesAtOnce; ++i) {
-      const float dot = warp_reduce<kLanesPerQuery>(dots[i], Sum{});
-      if (lane % kLanesPerQuery == 0) group.dots[i * kQueriesAtOnce + lane / kLanesPerQuery] = dot;
-    }
-
-    const bool is_usual = !is_live || is_ordinary<typename Config::Scoring>(maximum, shape);
-    if (lane < QueryGroup::kSize) {
-      group.shifts[lane] = fast_log2(sum) + (is_usual ? maximum * kLog2e : 0);
-      group.offsets[lane] = is_usual ? 0 : maximum;
-    }
-    const bool all_usual = __all_sync(~0U, is_usual) != 0;
-    if (lane == 0) out.needs_exact[index] = all_usual ? 0 : 1;
+// The statistics of the queries that are a tile's rows, in registers.
+struct RowStatistics {
+  GPUMEM_DEVICE void read(const QueryGroup* groups, u32 first_row) {
+    RowValues::for_each([&](TilePlace at) {
+      const QueryGroup& group = groups[(first_row + at.row()) / QueryGroup::kSize];
+      const u32 i = at.row() % QueryGroup::kSize;
+      shifts[at] = group.shifts[i];
+      offsets[at] = group.offsets[i];
+      dots[at] = group.dots[i];
+    });
   }
 
- private:
-  // This lane's share of the dot product of two rows.
-  static GPUMEM_DEVICE float own_dot(const u16* left, const u16* right, bool exists) {
-    const auto read = [&](const u16* row, u32 piece) {
-      const bool is_inside = exists && piece < Config::kHeadSize / 8;
-      const uint4 bits = is_inside ? __ldg(reinterpret_cast<const uint4*>(row) + piece) : uint4{};
-      return to_floats(bit_cast<Piece>(bits));
-    };
-    float dot = 0;
-#pragma unroll
-    for (u32 first = 0; first < Config::kHeadSize / 8; first += kLanesPerQuery) {
-      const u32 piece = first + lane_index() % kLanesPerQuery;
-      const auto x = read(left, piece);
-      const auto y = read(right, piece);
-#pragma unroll
-      for (u32 i = 0; i < 8; ++i) dot = fmaf(x[i], y[i], dot);
-    }
-    return dot;
+  GPUMEM_DEVICE float shift(TilePlace at) const { return shifts[at]; }
+  GPUMEM_DEVICE float offset(TilePlace at) const { return offsets[at]; }
+  GPUMEM_DEVICE float dot(TilePlace at) const { return dots[at]; }
+
+  RowValues shifts;
+  RowValues offsets;
+  RowValues dots;
+};
+
+// Those of a step's columns would take too many registers, and are read when they are used.
+struct ColumnStatistics {
+  GPUMEM_DEVICE float shift(TilePlace at) const { return pick(group(at).shifts, at); }
+  GPUMEM_DEVICE float offset(TilePlace at) const { return pick(group(at).offsets, at); }
+  GPUMEM_DEVICE float dot(TilePlace at) const { return pick(group(at).dots, at); }
+
+  GPUMEM_DEVICE const QueryGroup& group(TilePlace at) const { return groups[at.index / 8]; }
+  // A thread's columns come in pairs, which one load fetches.
+  static GPUMEM_DEVICE float pick(const float* values, TilePlace at) {
+    const float2 pair =
+        reinterpret_cast<const float2*>(values)[at.index / 4 % 2 * 4 + lane_index() % 4];
+    return at.index % 2 == 0 ? pair.x : pair.y;
   }
+
+  const QueryGroup* groups;
 };
 
 }  // namespace gpumem::kernels::attention

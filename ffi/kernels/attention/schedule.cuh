@@ -66,10 +66,14 @@ GPUMEM_DEVICE Visibility visibility_of(const Shape& shape, const auto& scoring, 
   const Position first = position_of<Config>(tile, step, 0, first_column);
   const Position end =
       position_of<Config>(tile, step, kTileRows<Config> - 1, first_column + columns - 1);
-  const Position last{end.batch, end.head, min(end.query, shape.queries - 1),
-                      min(end.key, shape.keys - 1)};
-  const Position block{first.batch, first.head / Config::kTileHeads, first.query / kQueries,
-                       first.key / kKeys};
+  const Position last{.batch = end.batch,
+                      .head = end.head,
+                      .query = min(end.query, shape.queries - 1),
+                      .key = min(end.key, shape.keys - 1)};
+  const Position block{.batch = first.batch,
+                       .head = first.head / Config::kTileHeads,
+                       .query = first.query / kQueries,
+                       .key = first.key / kKeys};
   const auto bounds = scoring.mask_bounds(first, last, block);
   const bool exists = Config::kKeysAreRows ? end.query < tile.live_queries
                                            : end.key < shape.keys && last.query < tile.live_queries;
@@ -91,14 +95,14 @@ GPUMEM_DEVICE void for_each_step(const Shape& shape, const auto& scoring, const 
 
   // A step waits here until it is known whether another follows. If nothing is visible, this one
   // stays: it lies past the last token, so it reads no memory and adds nothing.
-  Step waiting{round_up(tokens, Step::kAlignment) | Step::kMasked, tile.head};
+  Step waiting{.word = round_up(tokens, Step::kAlignment) | Step::kMasked, .head = tile.head};
   bool has_found = false;
 #pragma unroll 1
   for (u32 base = part; base < kHeads * blocks; base += kWarpSize * parts) {
     const u32 index = base + lane_index() * parts;
     // Start where a causal mask hides nothing, so that a line's tiles read the same tokens at once.
     const u32 block = Config::kKeysAreRows ? blocks - 1 - index / kHeads : index;
-    Step own{block * Config::kColumns, tile.head + index % kHeads};
+    Step own{.word = block * Config::kColumns, .head = tile.head + index % kHeads};
     bool is_needed = false;
     if (index < kHeads * blocks) {
       const auto [some, all] =

@@ -29,8 +29,9 @@ struct Broadcast {
     u64 index = (Axes & 1) != 0 ? at.batch : 0;
     if constexpr ((Axes & 2) != 0) index = index * heads + at.head;
     if constexpr ((Axes & 4) != 0) index = index * queries + min(at.query, queries - 1);
-    if constexpr ((Axes & 8) != 0) index = index * keys + min(at.key, keys - 1);
-    return __ldg(data + index);
+    if constexpr ((Axes & 8) == 0) return __ldg(data + index);
+    const Bits* row = data + index * keys;
+    return __ldg(row + min(at.key, keys - 1));
   }
 
   const Bits* data;

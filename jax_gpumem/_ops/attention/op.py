@@ -1,5 +1,6 @@
 """The records of attention's primitives."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm.op import numerics_for_policy
 from jax_gpumem._ops.attention import cuda, derivatives
 from jax_gpumem._ops.attention.axes import backward_axes, forward_axes, paged_axes
+from jax_gpumem._ops.attention.cuda.planner import cudnn_is_faster
 from jax_gpumem._ops.attention.cudnn import Cudnn
 from jax_gpumem._ops.attention.primitive import (
     SAVED,
@@ -128,12 +130,25 @@ class Forward(_AttentionOp):
     def in_xla(self, *arrays: jax.Array, **params: Any) -> list[jax.Array]:
         return _attention(arrays[:3], arrays[3:], params).forward()
 
+    def choose(self, site: Site) -> Choice:
+        ours, card = super().choose(site), site.target.card
+        if site.request.implementation is None and ours.implementation == "cuda" and card:
+            problem = self.describe(site)
+            with contextlib.suppress(Obstacle):
+                if cudnn_is_faster(problem):
+                    function = self.on_cudnn(site, problem, card)
+                    return Choice("cudnn", "it is faster where nothing is masked", function)
+        return ours
+
     def plan(self, task: Task[Problem]) -> Plan:
         return cuda.forward(task.problem, task.card)
 
     def on_cudnn(self, site: Site, problem: Problem, card: Card) -> Function:
-        if site.target.is_export and site.request.implementation is None:
-            raise Obstacle("JAX does not export calls to cuDNN")
+        if site.request.implementation is None:
+            if site.target.is_export:
+                raise Obstacle("JAX does not export calls to cuDNN")
+            if problem.queries == 1:
+                raise Obstacle("cuDNN's bits for a single query vary from run to run")
         return Cudnn.of(problem, card).forward
 
     def as_jax_op(self, *types: Any, **params: Any) -> Any:

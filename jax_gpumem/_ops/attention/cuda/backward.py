@@ -74,7 +74,7 @@ class BackwardKernels:
         counters = (pointer("u32", f"counter{i}", out + 2 + i) for i in range(len(self.tilings)))
         return EntryPoint(
             name="gpumem_attention_statistics",
-            headers=["attention/query_statistics.cuh"],
+            headers=["attention/prepare_statistics.cuh"],
             definitions=definitions(problem, scoring.source(), {}, "PrepareStatistics"),
             arguments=[
                 query.token_array("out", 0),

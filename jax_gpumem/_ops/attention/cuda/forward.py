@@ -59,7 +59,6 @@ class ForwardKernel(TiledKernel):
         members: Members = {
             "Cache": cache_type,
             "kEviction": f"CacheEviction::EVICT_{'FIRST' if is_read_once else 'NORMAL'}",
-            "kPingPong": tiling.ping_pong,
             "kParts": tiling.parts,
         }
         if tiling.kind is Pass.DECODE:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from jax_gpumem._card import Card
 from jax_gpumem._ops.attention.cuda.expressions import functions_of, operands_of
@@ -16,66 +17,80 @@ from jax_gpumem._ops.attention.cuda.tiling import (
 from jax_gpumem._ops.attention.problem import Problem
 from jax_gpumem._ops.attention.scoring import is_dense
 
-# By the largest head size that each serves: the widest step for which a consumer has registers.
+# By the largest head size that each serves: the widest step for which a consumer has registers,
+# and the same where a score or a mask has operands, or a score has a function.
 _WIDEST_STEPS = {
-    Pass.FORWARD: {128: 128, 192: 96, 256: 80},
-    Pass.QUERIES: {128: 128, 192: 80, 256: 48},
-    Pass.KEYS_AND_VALUES: {64: 96, 96: 80, 128: 64},
-    Pass.KEYS: {192: 80, 256: 48},
-    Pass.VALUES: {256: 80},
+    Pass.FORWARD: {128: (128, 128), 192: (96, 96), 256: (80, 64)},
+    Pass.QUERIES: {64: (128, 128), 128: (128, 96), 192: (80, 64), 256: (48, 48)},
+    Pass.KEYS_AND_VALUES: {64: (128, 96), 96: (80, 64), 128: (64, 64)},
+    Pass.KEYS: {192: (80, 64), 256: (48, 48)},
+    Pass.VALUES: {256: (80, 80)},
 }
-# From this many keys on, a causal mask wastes little of a still wider step.
-_LONG = 4096
+# Small heads have registers for a still wider forward step. That pays where it covers all the keys,
+# or where there are so many that a causal mask wastes little of it.
+_WIDER_STEP, _MANY_KEYS = 208, 4096
 _MOST_PARTS = 8
 
 
 def plan_forward(problem: Problem, card: Card) -> Tiling:
     if problem.pages or problem.queries < WARPGROUP_ROWS:
         return _plan_packed(problem, card)
-    tiling = _persistent(Pass.FORWARD, problem, card)
-    is_plain = problem.scoring.score is None and not problem.operands
-    if problem.head_size <= 64 and is_plain and not 192 < problem.keys < _LONG:
-        tiling = dataclasses.replace(tiling, columns=_fitted(192, problem.keys))
-    # Taking turns pays where a step's products and its softmax take about as long.
-    takes_turns = tiling.consumers == 2 and 64 * 128 < problem.head_size * tiling.columns <= 128**2
-    is_tight = problem.head_size > 192
-    return dataclasses.replace(tiling, ping_pong=takes_turns, is_tight=is_tight)
+    widest = _widest_step(Pass.FORWARD, problem)
+    if problem.head_size <= 64 and _is_plain(problem):
+        if problem.keys <= _WIDER_STEP:
+            widest = _WIDER_STEP
+        elif problem.keys >= _MANY_KEYS:
+            widest = 192
+    return _persistent(Pass.FORWARD, problem, card, widest, is_tight=problem.head_size > 192)
 
 
 def plan_backward(problem: Problem, card: Card, with_scores: bool) -> list[Tiling]:
-    size = problem.head_size
-    # The scores' own gradient takes a third array of registers.
-    of_queries = _persistent(Pass.QUERIES, problem, card, narrowing=2 if with_scores else 1)
-    if size > 128:
-        return [of_queries, *(_persistent(x, problem, card) for x in (Pass.KEYS, Pass.VALUES))]
-    of_keys = _persistent(Pass.KEYS_AND_VALUES, problem, card)
-    return [
-        dataclasses.replace(of_queries, overlaps=True),
-        dataclasses.replace(of_keys, overlaps=size <= 64),
-    ]
+    is_large = problem.head_size > 128
+    # The scores' own gradient keeps a third array in registers.
+    widest = _widest_step(Pass.QUERIES, problem) * (2 if with_scores else 3) // 3
+    tilings = [_persistent(Pass.QUERIES, problem, card, widest, overlaps=not is_large)]
+    for kind in (Pass.KEYS, Pass.VALUES) if is_large else (Pass.KEYS_AND_VALUES,):
+        widest = _widest_step(kind, problem)
+        tilings.append(_persistent(kind, problem, card, widest, is_tight=not is_large))
+    return tilings
 
 
-def _persistent(kind: Pass, problem: Problem, card: Card, narrowing: int = 1) -> Tiling:
+def cudnn_is_faster(problem: Problem) -> bool:
+    """In the forward pass. With no blocks to skip, it was 5 to 9% ahead on long sequences."""
+    is_unmasked = problem.scoring.mask is None and not problem.operands
+    return is_unmasked and problem.head_size <= 128 and min(problem.queries, problem.keys) >= 2048
+
+
+def _is_plain(problem: Problem) -> bool:
+    scoring = problem.scoring
+    return scoring.score is None and all(x.shape[2:] == (1, 1) for x in problem.operands)
+
+
+def _widest_step(kind: Pass, problem: Problem) -> int:
+    plain, other = next(x for size, x in _WIDEST_STEPS[kind].items() if problem.head_size <= size)
+    return plain if _is_plain(problem) else other
+
+
+def _persistent(kind: Pass, problem: Problem, card: Card, widest: int, **fields: Any) -> Tiling:
+    """Narrows the step, and then gives up staging, until shared memory has room."""
     rows, streamed = problem.queries, problem.keys
     if kind.keys_are_rows:
         rows, streamed = streamed, rows
-    widest = next(x for size, x in _WIDEST_STEPS[kind].items() if problem.head_size <= size)
     consumers = 1 if rows <= WARPGROUP_ROWS else 2
 
     def options() -> Iterator[Tiling]:
         for staged in _stageable(problem), ():
             # A staged block's rows are a multiple of 32 bytes.
             step = STEP_ALIGNMENT * (2 if staged and not kind.keys_are_rows else 1)
-            for columns in range(widest // narrowing // step * step, 0, -step):
-                narrowed = Tiling(kind, consumers, _fitted(columns, streamed, step), staged=staged)
-                yield dataclasses.replace(narrowed, tile_stages=2)
-                yield narrowed
+            for most in range(widest // step * step, 0, -step):
+                columns = _fitted(most, streamed, step)
+                for tile_stages in 2, 1:
+                    yield Tiling(kind, consumers, columns, tile_stages, staged=staged, **fields)
 
     tiling = next(x for x in options() if x.fits(problem, card))
     is_uneven = problem.scoring.mask is not None or problem.scoring.query_lengths is not None
-    return dataclasses.replace(
-        tiling, is_dynamic=is_uneven and tiling.tiles(problem) > card.sm_count
-    )
+    is_dynamic = is_uneven and tiling.tiles(problem) > card.sm_count
+    return dataclasses.replace(tiling, is_dynamic=is_dynamic)
 
 
 def _stageable(problem: Problem) -> tuple[int, ...]:
@@ -89,7 +104,7 @@ def _stageable(problem: Problem) -> tuple[int, ...]:
     )
 
 
-def _fitted(columns: int, tokens: int, step: int = STEP_ALIGNMENT) -> int:
+def _fitted(columns: int, tokens: int, step: int) -> int:
     """The narrowest step that covers `tokens` in no more steps than `columns` would."""
     return round_up(math.ceil(tokens / math.ceil(tokens / columns)), step)
 
@@ -98,28 +113,28 @@ def _plan_packed(problem: Problem, card: Card) -> Tiling:
     """For few queries. Memory bounds it, so it keeps as many bytes in flight as it can."""
     heads = max(x for x in range(1, WARPGROUP_ROWS + 1) if problem.group % x == 0)
     tokens = min(1 << (problem.queries - 1).bit_length(), WARPGROUP_ROWS // heads)
-    size = problem.head_size
-    columns = 128 if size <= 64 else 64
+    is_small = problem.head_size <= 64
+    # Smaller boxes than these cost more to issue than they save.
+    columns, box_tokens = (128, 32) if is_small else (64, 64)
     tiling = Tiling(
-        Pass.FORWARD, 1, columns, buffers=16, tile_heads=heads, packed_tokens=tokens, box_tokens=32
+        Pass.FORWARD,
+        1,
+        columns,
+        buffers=16,
+        tile_heads=heads,
+        packed_tokens=tokens,
+        box_tokens=box_tokens,
     )
 
     tiles, parts = tiling.tiles(problem), 1
-    while (
-        parts < _MOST_PARTS
-        and tiles * parts < card.sm_count
-        and 4 * parts * columns <= problem.keys
-    ):
+    # A part gets an SM of its own, and at least two steps.
+    while 2 * parts <= min(_MOST_PARTS, card.sm_count / tiles, problem.keys / (2 * columns)):
         parts *= 2
     if parts > 1:
         tiling = dataclasses.replace(tiling, kind=Pass.DECODE, parts=parts)
-    options = [tiling, dataclasses.replace(tiling, columns=32)]
-    if size <= 128:
-        has_own_sm = tiles * parts <= card.sm_count
-        options.insert(
-            0,
-            dataclasses.replace(tiling, columns=128)
-            if has_own_sm
-            else dataclasses.replace(tiling, ctas_per_sm=2),
-        )
+    changes: list[dict[str, Any]] = [{}, {"columns": 32, "box_tokens": 32}]
+    if problem.head_size <= 128:
+        shares_sm = [{"ctas_per_sm": 2, "tile_stages": n} for n in (2, 1) if n == 1 or is_small]
+        changes[:0] = shares_sm if tiles > card.sm_count else [{"columns": 128}]
+    options = (dataclasses.replace(tiling, **x) for x in changes)
     return next(x for x in options if x.fits(problem, card))

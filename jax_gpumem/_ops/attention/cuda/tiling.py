@@ -51,8 +51,6 @@ class Tiling:
     ctas_per_sm: int = 1
     is_tight: bool = False
     """Whether two consumers need every register that the producer can spare."""
-    ping_pong: bool = False
-    """In the forward pass, whether two consumers take turns to start their products."""
     overlaps: bool = False
     """In the backward pass, whether a step starts before the last one's products have finished."""
     # For few queries:
@@ -120,12 +118,10 @@ class Tiling:
 
     def _own_bytes(self, problem: Problem, stages: tuple[int, int]) -> int:
         """What this kind of kernel has beside its stages."""
-        turns = 32
         if self.kind is Pass.FORWARD:
-            return turns
+            return 4
         if self.kind is Pass.DECODE:
-            floats = problem.head_size + self.parts + 2
-            return self.tile_heads * self.tile_tokens * 4 * floats + turns
+            return self.tile_heads * self.tile_tokens * 4 * (problem.head_size + self.parts + 2)
         if self.kind is Pass.QUERIES:
             return self.tile_stages * self.tile_tokens * STATISTICS_BYTES
         return stages[0] * self.columns * STATISTICS_BYTES
