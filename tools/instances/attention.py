@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -16,6 +17,7 @@ from jax_gpumem._ops.attention.scoring import Scoring
 def sources(card: Card) -> list[str]:
     if card.has_tmem:
         return []
+    bias = jax.ShapeDtypeStruct((1, 1, 256, 256), np.float32)
     problem = Problem(
         batch=1,
         queries=256,
@@ -24,9 +26,12 @@ def sources(card: Card) -> list[str]:
         key_heads=2,
         head_size=64,
         dtype=np.dtype(jnp.bfloat16),
-        scoring=Scoring.trace(1, score=lambda x, i, j: jnp.tanh(x), mask=lambda i, j: j <= i),
+        scoring=Scoring.trace(
+            1, [bias], lambda x, i, j, b: jnp.tanh(x + b), lambda i, j, b: j <= i
+        ),
+        operands=(bias,),
     )
-    paged = dataclasses.replace(problem, queries=1, pages=Pages(count=16, size=16))
+    paged = dataclasses.replace(problem, queries=1, keys=4096, pages=Pages(count=16, size=16))
     forward = [ForwardKernel(x, planner.plan_forward(x, card), card) for x in (problem, paged)]
     backward = BackwardKernels(problem, planner.plan_backward(problem, card, True), card, True)
     entries = [x.entry_point() for x in forward] + [x.entry_point() for x in backward.kernels]

@@ -199,7 +199,7 @@ struct RegisterTile : WgmmaAccumulator<N> {
       }
       if (!is_stored(at.row())) return;
       auto* row = reinterpret_cast<u16*>(address_of(at.row()));
-      auto* own = reinterpret_cast<Vector<u32, 2>*>(row) + lane % 2 * 2 + lane % 4 / 2;
+      auto* own = reinterpret_cast<Vector<u32, 2>*>(row) + (lane % 2 * 2 + lane % 4 / 2);
 #pragma unroll
       for (u32 i = 0; i != N / 16; ++i) own[u64{4} * i] = pieces[i];
       if constexpr (N % 16 != 0) {

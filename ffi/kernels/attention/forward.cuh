@@ -74,15 +74,16 @@ class Forward {
 
   static GPUMEM_DEVICE bool was_ordinary(const Tile& tile, const Shape& shape,
                                          const ForwardOutputs& out) {
-    bool all = true;
+    u32 unusual = 0;
 #pragma unroll 1
     for (u32 row = lane_index(); row < kTileRows<Config>; row += kWarpSize) {
       const Position at = position_of<Config>(tile, {}, row, 0);
       if (at.query < tile.live_queries) {
-        all &= is_ordinary<Scoring>(out.maxima[ForwardOutputs::index_of(shape, at)], shape);
+        unusual +=
+            is_ordinary<Scoring>(out.maxima[ForwardOutputs::index_of(shape, at)], shape) ? 0 : 1;
       }
     }
-    return __ballot_sync(~0U, !all) == 0;
+    return __reduce_or_sync(~0U, unusual) == 0;
   }
 
   static GPUMEM_DEVICE void consume(Shared& shared, const Inputs& in, const ForwardOutputs& out,

@@ -45,7 +45,8 @@ struct Broadcast {
 // loads.
 template <class Bits, u32 Axes, u32 Queries, u32 Keys>
 class StagedBlock {
-  static constexpr u32 kRowBytes = Keys * sizeof(Bits);
+  static constexpr u32 kSize = sizeof(Bits);
+  static constexpr u32 kRowBytes = Keys * kSize;
   using Bytes = OperandTile<Dtype::E4M3, Major::K, Queries, gcd(kRowBytes, 128), kRowBytes>;
 
  public:
@@ -55,7 +56,7 @@ class StagedBlock {
     for (u32 panel = 0; panel < Bytes::kPanels; ++panel) {
       cp_async_bulk_tensor_shared_cluster_global(
           bytes_.rows[panel * Queries], map, full,
-          {static_cast<i32>(first.key + panel * Bytes::kSwizzleBytes / sizeof(Bits)),
+          {static_cast<i32>(first.key + panel * Bytes::kSwizzleBytes / kSize),
            static_cast<i32>(first.query), (Axes & 2) != 0 ? static_cast<i32>(first.head) : 0,
            (Axes & 1) != 0 ? static_cast<i32>(first.batch) : 0});
     }
@@ -63,13 +64,13 @@ class StagedBlock {
 
   GPUMEM_DEVICE Bits operator[](const Element& at) const {
     constexpr u32 kWidth = Bytes::kSwizzleBytes;
-    const u32 byte = at.known_key / 2 * 2 * sizeof(Bits);
-    const u32 own = Bytes::offset_of(at.own_query, at.own_key * sizeof(Bits)) ^ byte % kWidth;
+    const u32 byte = at.known_key / 2 * 2 * kSize;
+    const u32 own = Bytes::offset_of(at.own_query, at.own_key * kSize) ^ byte % kWidth;
     const u8* address = bytes_.rows[byte / kWidth * Queries + at.known_query] + own;
     if (!at.has_paired_keys) return *reinterpret_cast<const Bits*>(address);
     using Pair = detail::If<sizeof(Bits) == 1, u16, detail::If<sizeof(Bits) == 2, u32, u64>>;
     const Pair pair = *reinterpret_cast<const Pair*>(address);
-    return static_cast<Bits>(pair >> at.known_key % 2 * 8 * sizeof(Bits));
+    return static_cast<Bits>(pair >> at.known_key % 2 * 8 * kSize);
   }
 
  private:
