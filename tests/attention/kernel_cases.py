@@ -30,6 +30,9 @@ class Case:
     orders: tuple = (TOKENS_FIRST,) * 3
     tiling: dict = dataclasses.field(default_factory=dict)
     """Replaces fields of the planner's tilings."""
+    means: tuple = (0, 0, 0, 0)
+    spreads: tuple = (1, 1, 1, 1)
+    """Of the `inputs`."""
     page_size: int = 0
     has_gradients: bool = True
     with_scores: bool = False
@@ -57,7 +60,7 @@ class Case:
     def forward_kernel(self):
         problem = self.problem
         tiling = dataclasses.replace(planner.plan_forward(problem, CARD), **self.tiling)
-        return ForwardKernel(problem, tiling, CARD)
+        return ForwardKernel(problem, tiling, CARD, self.has_gradients)
 
     def backward_kernels(self):
         problem = self.problem
@@ -71,17 +74,16 @@ class Case:
         of_queries, of_keys = (batch, queries, heads, size), (batch, keys, key_heads, size)
         rng = np.random.default_rng(0)
         shapes = of_queries, of_keys, of_keys, of_queries
-        return [rng.normal(size=shape).astype(self.dtype) for shape in shapes]
+        drawn = zip(self.means, self.spreads, shapes, strict=True)
+        return [rng.normal(*x).astype(self.dtype) for x in drawn]
 
     def run(self, q, k, v, cotangent):
         """The result, the logarithm of each row's sum, and any gradients."""
         cache = self._as_pages(k, v) if self.page_size else (k, v)
-        out, maxima, sums = self.forward_kernel()(q, *cache, *self.operands)
+        saved = out, maxima, sums, *_ = self.forward_kernel()(q, *cache, *self.operands)
         results = {"out": out, "log_sums": maxima + jnp.log(sums)}
         if self.has_gradients:
-            gradients = self.backward_kernels()(
-                q, k, v, out, maxima, sums, cotangent, *self.operands
-            )
+            gradients = self.backward_kernels()(q, k, v, *saved, cotangent, *self.operands)
             results |= zip(("dq", "dk", "dv", "d_scores"), gradients, strict=False)
         return results
 
@@ -135,7 +137,11 @@ class Case:
             # JAX's own rounding sets the tolerance, except where it happens to be exact.
             error = np.nanmax(np.abs(rounded[name] - exact[name]), initial=0)
             np.testing.assert_allclose(
-                np.asarray(array, np.float32), exact[name], 1e-5, 3 * error + 1e-4, err_msg=name
+                np.asarray(array, np.float32),
+                exact[name],
+                1e-5,
+                3 * error + 1e-4 * min(self.spreads),
+                err_msg=name,
             )
 
     def _as_pages(self, *arrays):

@@ -158,19 +158,15 @@ def test_a_single_query_goes_to_it_only_by_name():
 
 @needs_cuda_tools
 @pytest.mark.usefixtures("on_ampere")
-@pytest.mark.parametrize(("is_causal", "forward"), [(False, "cudnn"), (True, "cuda")])
-def test_on_hopper_it_takes_only_a_long_forward_pass_with_no_mask(is_causal, forward):
-    function = with_gradients(functools.partial(ours(None), is_causal=is_causal))
-    with gm.options(arch="sm_90a"):
-        entries = gm.explain(function, *[spec(1, 2048, 1, 8)] * 3)
-    assert [x.implementation for x in entries] == [forward, "cuda"]
+def test_on_hopper_it_takes_only_a_long_forward_pass_with_no_mask_and_no_gradient():
+    def chosen(function, tokens):
+        with gm.options(arch="sm_90a"):
+            return [x.implementation for x in gm.explain(function, *[spec(1, tokens, 1, 8)] * 3)]
 
-
-@pytest.mark.gpu
-def test_our_gradients_take_its_forward_pass():
-    check(
-        lambda attend, *arrays: attend(*arrays), JAX, None, *inputs(BF16, 1, 2048, 2050, 2, 1, 64)
-    )
+    assert chosen(ours(None), 2048) == ["cudnn"]
+    assert chosen(ours(None), 1024) == ["cuda"]
+    assert chosen(functools.partial(ours(None), is_causal=True), 2048) == ["cuda"]
+    assert chosen(with_gradients(ours(None)), 2048) == ["cuda", "cuda"]
 
 
 @pytest.mark.usefixtures("on_ampere")

@@ -1,5 +1,6 @@
 """The values of the CUDA kernels, on the card or in the simulator."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -34,6 +35,9 @@ def decoding(*sizes, lengths, mask=within_length, operands=(), **fields):
 def capped(score, *_):
     return 3 * jnp.tanh(score * (1 / 3))
 
+
+with_scaled_gradient = jax.custom_jvp(lambda x, factor: x)
+with_scaled_gradient.defjvps(lambda tangent, _, x, factor: tangent * factor, None)
 
 SEGMENTS = np.repeat(np.arange(3, dtype=np.int32), [130, 20, 140]).reshape(1, 1, 1, -1)
 SINKS = np.array([1.5, -np.inf, 1e9, -3], np.float32).reshape(1, -1, 1, 1)
@@ -102,6 +106,18 @@ THOROUGH = {
         score=lambda score, i, j, bias: score + bias,
         operands=(RNG.normal(size=(1, 1, 104, 200)).astype(np.float32),),
     ),
+    "keys and values with a mean": Case((1, 130, 130, 1, 1, 64), means=(0, 2, 2, 0)),
+    "the same in parts": Case((1, 4, 300, 1, 1, 128), means=(0, 2, 2, 0)),
+    "a large scale and tiny gradients": Case(
+        (1, 64, 64, 1, 1, 16), scoring={"scale": 40}, dtype=jnp.float16, spreads=(0.1, 0.1, 1, 2e-5)
+    ),
+    "an operand that only a derivative reads": Case(
+        (1, 64, 64, 1, 1, 16),
+        lambda i, j, factor: factor > 0,
+        lambda score, i, j, factor: with_scaled_gradient(score, factor),
+        (np.full((1, 1, 64, 64), 2, np.float32),),
+    ),
+    "a scale that rounds to zero": Case((1, 64, 64, 1, 1, 16), causal, scoring={"scale": 1e-50}),
     "tiles from a counter": Case((3, 130, 130, 1, 1, 16), causal, tiling={"is_dynamic": True}),
     "many sequences": decoding(5, 1, 200, 6, 2, 64, lengths=[200, 0, 33, 128, 1]),
     "few queries": Case((1, 20, 200, 6, 2, 128), lambda i, j: j <= i + 180),

@@ -60,22 +60,22 @@ class Backward {
  private:
   static GPUMEM_DEVICE void send(Shared& shared, auto& writer, const Inputs& in, const Tile& tile) {
     constexpr u32 kTileBytes =
-        sizeof(shared.stages.rows[0]) + (kKeysAreRows ? 0 : sizeof(shared.groups[0]));
+        sizeof(shared.stages.rows[0]) + (kKeysAreRows ? 0 : sizeof(shared.slices[0]));
     constexpr u32 kStepBytes = sizeof(shared.stages.first[0]);
     const u32 key_head = tile.head / Config::kGroup;
-    const auto group_of = [&](const Step& step) {
+    const auto slice_of = [&](const Step& step) {
       const Position at = position_of<Config>(tile, step, 0, 0);
       return in.statistics.index_of(in.shape, at.batch, at.head, at.query);
     };
-    const auto load_groups = [&](u32 stage, Mbarrier& full, const Step& step) {
-      cp_async_bulk_shared_cluster_global(shared.groups[stage], in.statistics.data + group_of(step),
-                                          sizeof(shared.groups[0]), full);
+    const auto load_slices = [&](u32 stage, Mbarrier& full, const Step& step) {
+      cp_async_bulk_shared_cluster_global(shared.slices[stage], in.statistics.data + slice_of(step),
+                                          sizeof(shared.slices[0]), full);
     };
     const auto is_exact = [&](const Step& step) {
       u32 any = 0;
 #pragma unroll
-      for (u32 i = 0; i < Shared::kGroups; ++i) {
-        any |= __ldg(in.statistics.needs_exact + group_of(step) + i);
+      for (u32 i = 0; i < Shared::kSlices; ++i) {
+        any |= __ldg(in.statistics.needs_exact + slice_of(step) + i);
       }
       return any != 0;
     };
@@ -85,14 +85,14 @@ class Backward {
       load_panels(shared.stages.rows[stage][0], in.rows, full, at);
       if constexpr (Shared::kArrays > 1)
         load_panels(shared.stages.rows[stage][1], in.other_rows, full, at);
-      if constexpr (!kKeysAreRows) load_groups(stage, full, {});
+      if constexpr (!kKeysAreRows) load_slices(stage, full, {});
     });
     for_each_step<Config>(in.shape, in.scoring, tile, is_exact, [&](const Step& step) {
       const u32 at[] = {kKeysAreRows ? step.head : key_head, step.first(), tile.batch};
-      constexpr u32 kFirstBytes = kStepBytes + (kKeysAreRows ? sizeof(shared.groups[0]) : 0);
+      constexpr u32 kFirstBytes = kStepBytes + (kKeysAreRows ? sizeof(shared.slices[0]) : 0);
       writer.send_first(in.scoring, tile, step, kFirstBytes, [&](u32 stage, Mbarrier& full) {
         load_panels(shared.stages.first[stage], in.first, full, at);
-        if constexpr (kKeysAreRows) load_groups(stage, full, step);
+        if constexpr (kKeysAreRows) load_slices(stage, full, step);
       });
       writer.send_second(kStepBytes, [&](u32 stage, Mbarrier& full) {
         load_panels(shared.stages.second[stage], in.second, full, at);

@@ -28,12 +28,12 @@ struct BackwardOutputs {
 template <class Config>
 struct BackwardShared {
   static constexpr u32 kArrays = Config::kForRows ? 2 : 1;
-  static constexpr u32 kGroups =
-      (Config::kKeysAreRows ? Config::kColumns : Config::kTileTokens) / QueryGroup::kSize;
+  static constexpr u32 kSlices =
+      (Config::kKeysAreRows ? Config::kColumns : Config::kTileTokens) / QuerySlice::kSize;
 
   Stages<Config, kArrays> stages;
   // The statistics travel with the queries.
-  QueryGroup groups[Config::kKeysAreRows ? Config::kFirstStages : Config::kTileStages][kGroups];
+  QuerySlice slices[Config::kKeysAreRows ? Config::kFirstStages : Config::kTileStages][kSlices];
 };
 
 template <class Config>
@@ -58,7 +58,7 @@ class BackwardConsumer {
 #pragma unroll 1
     while (reader_.next_tile(scores_)) {
       if constexpr (!kKeysAreRows) {
-        queries_.read(shared_.groups[reader_.tile_stage()], scores_.first_row);
+        queries_.read(shared_.slices[reader_.tile_stage()], scores_.first_row);
       }
       Gradient of_rows;
       Gradient of_values;
@@ -72,7 +72,7 @@ class BackwardConsumer {
 
       if constexpr (Config::kForRows) {
         of_rows.pin();
-        of_rows.map([&](float x, TilePlace) { return x * scores_.shape.scale; });
+        if constexpr (!Config::kScalesEarly) scale(of_rows);
         store(of_rows, out_.of_rows);
       }
       if constexpr (Config::kForValues) {
@@ -93,7 +93,7 @@ class BackwardConsumer {
     const auto& second = shared_.stages.second[reader_.second.acquire()];
     if constexpr (Config::kForRows) reader_.start_product(cotangents, 1, second);
     reader_.read_step(scores_, stage);
-    if constexpr (kKeysAreRows) queries_.groups = shared_.groups[stage];
+    if constexpr (kKeysAreRows) queries_.slices = shared_.slices[stage];
 
     wgmma_wait<Shared::kArrays - 1>(weights);
     Operand probabilities;
@@ -114,11 +114,16 @@ class BackwardConsumer {
       if constexpr (!Config::kForValues) reader_.second.release();
       weights.map([&](float x, TilePlace at) { return x * (cotangents[at] - queries_.dot(at)); });
       if constexpr (Config::kForScores) store_scores(weights, slopes);
+      if constexpr (Config::kScalesEarly) scale(weights);
       Operand of_scores = weights.template as_operand<Config::kType>();
       wgmma_start(of_rows, of_scores, first.transposed(), has_sums);
     }
     if (scores_.step.is(Step::kLast)) reader_.release_tile();
     if constexpr (!kOverlaps) finish_step<0>();
+  }
+
+  GPUMEM_DEVICE void scale(auto& tile) const {
+    tile.scale_rows({scores_.shape.scale, scores_.shape.scale});
   }
 
   // Waits for all but the newest `Pending` products, and frees the stages that the rest were using.
@@ -135,7 +140,7 @@ class BackwardConsumer {
   // scores' own gradient is wanted, the `slopes` stay apart.
   template <u32 Flag>
   GPUMEM_DEVICE void recompute(Products& weights, Operand& probabilities, Products& slopes) const {
-    Products plain;
+    Products unrounded;
     weights.map([&](float product, TilePlace at) {
       const bool is_visible = Flag == 0 || scores_.is_visible(at);
       if constexpr (Flag == Step::kExact) {
@@ -143,19 +148,19 @@ class BackwardConsumer {
         const float exponent = fmaf(above, kLog2e, -queries_.shift(at));
         // A huge score may not have been rounded as it was in the forward pass.
         const float probability = fast_exp2(exponent > 0 ? 0 : exponent);
-        plain[at] = scores_.exists(at) ? probability : 0;
+        unrounded[at] = scores_.exists(at) ? probability : 0;
       } else {
         const float score = scores_.fast(product, at);
         const float probability =
             fast_exp2(fmaf(score, scores_.fast_factor(), -queries_.shift(at)));
-        plain[at] = is_visible ? probability : 0;
+        unrounded[at] = is_visible ? probability : 0;
       }
       const float slope = scores_.slope(product, at);
       slopes[at] = is_visible ? slope : 0;
-      const float weight = Config::kForScores ? plain[at] : plain[at] * slope;
+      const float weight = Config::kForScores ? unrounded[at] : unrounded[at] * slope;
       return is_visible ? weight : 0;
     });
-    probabilities = plain.template as_operand<Config::kType>();
+    probabilities = unrounded.template as_operand<Config::kType>();
   }
 
   // Writes the cotangent of the scores, and turns it into that of the scaled products.

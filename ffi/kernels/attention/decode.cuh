@@ -70,11 +70,12 @@ class Decode {
           [&](u32) { consumer.run(is_exact, part == 0, keep); });
       sync_parts();
       // Every CTA reads the same summaries, and so decides alike.
-      const bool is_usual = threadIdx.x >= kRows || weigh_parts(shared, in.shape, out, tile, part);
-      if (__syncthreads_and(is_usual ? 1 : 0) != 0 || is_exact) break;
+      const bool ordinary = threadIdx.x >= kRows || weigh_parts(shared, in.shape, out, tile, part);
+      if (__syncthreads_and(ordinary ? 1 : 0) != 0 || is_exact) break;
       sync_parts();
     }
     merge_parts(shared, in.shape, out, tile, part);
+    __syncwarp();
     if constexpr (kParts > 1) cluster_sync_relaxed();  // No CTA leaves while a peer reads it.
   }
 
@@ -137,7 +138,7 @@ class Decode {
   // Each CTA adds up a share of the result, in the order of the parts.
   static GPUMEM_DEVICE void merge_parts(const Shared& shared, const Shape& shape,
                                         const ForwardOutputs& out, const Tile& tile, u32 own_part) {
-    using Half = detail::If<Config::kType == Dtype::BF16, BFloat16, Float16>;
+    using Half = HalfOf<Config>;
 #pragma unroll 1
     for (u32 i = threadIdx.x * kParts + own_part; i < kRows * kQuadsPerRow;
          i += kThreads * kParts) {
@@ -153,8 +154,17 @@ class Decode {
         for (u32 j = 0; j < 4; ++j) sum[j] = fmaf(term[j], shared.shares[row][part], sum[j]);
       }
       if (at.query >= tile.live_queries) sum = {};
-      auto* quads = reinterpret_cast<Vector<Half, 4>*>(out.result.at(at.batch, at.query, at.head));
-      quads[quad] = from_floats<Half>(sum);
+      const auto write = [&](const TokenArray& array) {
+        const Vector<Half, 4> rounded = from_floats<Half>(sum);
+        reinterpret_cast<Vector<Half, 4>*>(array.at(at.batch, at.query, at.head))[quad] = rounded;
+        return to_floats(rounded);
+      };
+      const Vector<float, 4> written = write(out.result);
+      if constexpr (Config::kWithRemainder) {
+#pragma unroll
+        for (u32 j = 0; j < 4; ++j) sum[j] -= written[j];
+        write(out.remainder);
+      }
     }
   }
 };

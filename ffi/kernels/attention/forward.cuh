@@ -74,16 +74,45 @@ class Forward {
 
   static GPUMEM_DEVICE bool was_ordinary(const Tile& tile, const Shape& shape,
                                          const ForwardOutputs& out) {
-    u32 unusual = 0;
+    u32 others = 0;
 #pragma unroll 1
     for (u32 row = lane_index(); row < kTileRows<Config>; row += kWarpSize) {
       const Position at = position_of<Config>(tile, {}, row, 0);
       if (at.query < tile.live_queries) {
-        unusual +=
+        others +=
             is_ordinary<Scoring>(out.maxima[ForwardOutputs::index_of(shape, at)], shape) ? 0 : 1;
       }
     }
-    return __reduce_or_sync(~0U, unusual) == 0;
+    return __reduce_or_sync(~0U, others) == 0;
+  }
+
+  // Writes the result and any remainder, from column `First` on. Taking few columns at a time keeps
+  // few rounded values in registers.
+  template <u32 First = 0>
+  static GPUMEM_DEVICE void store(const Result& result, const ForwardOutputs& out, auto is_stored,
+                                  auto position) {
+    using Half = HalfOf<Config>;
+    constexpr u32 kLeft = Config::kHeadSize - First;
+    constexpr u32 kWidth = Config::kWithRemainder && kLeft > 64 ? 64 : kLeft;
+    RegisterTile<kWidth> part{};
+    part.map([&](float, TilePlace at) { return result.values[First / 2 + at.index]; });
+    const auto write = [&](const TokenArray& array) {
+      part.template store<Config::kType>(is_stored, [&](u32 row) {
+        const Position at = position(row);
+        return array.at(at.batch, at.query, at.head) + First;
+      });
+    };
+    write(out.result);
+    if constexpr (Config::kWithRemainder) {
+#pragma unroll
+      for (u32 i = 0; i < kWidth / 2; i += 2) {
+        const auto rounded = Half::unpack(Half::pack(part.values[i], part.values[i + 1]));
+        part.values[i] -= rounded[0];
+        part.values[i + 1] -= rounded[1];
+      }
+      write(out.remainder);
+    }
+    if constexpr (kWidth < kLeft) store<First + kWidth>(result, out, is_stored, position);
   }
 
   static GPUMEM_DEVICE void consume(Shared& shared, const Inputs& in, const ForwardOutputs& out,
@@ -114,12 +143,7 @@ class Forward {
         const bool is_live = !Scoring::kHasQueryLengths || is_before(at.row(), tile.live_queries);
         return is_live ? x * shares[at] : 0;
       });
-      const auto address_of = [&](u32 row) {
-        const Position at = position(row);
-        return out.result.at(at.batch, at.query, at.head);
-      };
-      result.template store<Config::kType>(
-          [&](u32 row) { return is_before(row, in.shape.queries); }, address_of);
+      store(result, out, [&](u32 row) { return is_before(row, in.shape.queries); }, position);
     };
 
 #pragma unroll 1

@@ -133,7 +133,7 @@ class ForwardConsumer {
         softmax.start(scores_, is_exact, counts_sinks);
       }
       const RowValues decay = take_softmax<1>(softmax, products, stage);
-      // This barrier's loop also keeps ptxas from moving the next wait to before the softmax.
+      // It waits in a loop, which also keeps ptxas from moving the next wait to before the softmax.
       values = next_values();
       wgmma_wait<0>(result);
       reader_.second.release();
@@ -214,6 +214,7 @@ struct ForwardOutputs {
   TokenArray result;
   float* maxima;
   float* sums;
+  TokenArray remainder;  // What rounding took from the result, if the Config asks for it.
 };
 
 }  // namespace gpumem::kernels::attention

@@ -11,6 +11,9 @@
 
 namespace gpumem::kernels::attention {
 
+template <class Config>
+using HalfOf = detail::If<Config::kType == Dtype::BF16, BFloat16, Float16>;
+
 struct Shape {
   u32 batch;
   u32 heads;

@@ -71,7 +71,9 @@ class OnlineSoftmax {
 
   GPUMEM_DEVICE RowSummary summary() const {
     RowSummary rows{.maxima = {}, .sums = sums_.across_lanes(Sum{})};
-    RowValues::for_each([&](TilePlace at) { rows.maxima[at] = offsets_[at] + peaks_[at] * kLn2; });
+    RowValues::for_each([&](TilePlace at) {
+      rows.maxima[at] = offsets_[at] + (offsets_[at] == kInfinity ? 0 : peaks_[at] * kLn2);
+    });
     return rows;
   }
 

@@ -8,7 +8,7 @@
 namespace gpumem::kernels::attention {
 
 // For 16 queries, so that one bulk copy brings all that a tile or a step needs.
-struct alignas(16) QueryGroup {
+struct alignas(16) QuerySlice {
   static constexpr u32 kSize = Step::kAlignment;
 
   // A probability is 2^((score - offset) * log2(e) - shift). An ordinary query has no offset.
@@ -17,26 +17,26 @@ struct alignas(16) QueryGroup {
   float dots[kSize];  // Of the result with its cotangent.
 };
 
-// Both arrays are [batch, heads, groups], with spare groups for a tile that overhangs.
+// Both arrays are [batch, heads, slices], with spare slices for a tile that overhangs.
 struct QueryStatistics {
   GPUMEM_DEVICE u64 index_of(const Shape& shape, u32 batch, u32 head, u32 query) const {
-    return u64{batch * shape.heads + head} * groups + query / QueryGroup::kSize;
+    return u64{batch * shape.heads + head} * slices + query / QuerySlice::kSize;
   }
 
-  QueryGroup* data;
+  QuerySlice* data;
   u8* needs_exact;
-  u32 groups;
+  u32 slices;
 };
 
 // The statistics of the queries that are a tile's rows, in registers.
 struct RowStatistics {
-  GPUMEM_DEVICE void read(const QueryGroup* groups, u32 first_row) {
+  GPUMEM_DEVICE void read(const QuerySlice* slices, u32 first_row) {
     RowValues::for_each([&](TilePlace at) {
-      const QueryGroup& group = groups[(first_row + at.row()) / QueryGroup::kSize];
-      const u32 i = at.row() % QueryGroup::kSize;
-      shifts[at] = group.shifts[i];
-      offsets[at] = group.offsets[i];
-      dots[at] = group.dots[i];
+      const QuerySlice& slice = slices[(first_row + at.row()) / QuerySlice::kSize];
+      const u32 i = at.row() % QuerySlice::kSize;
+      shifts[at] = slice.shifts[i];
+      offsets[at] = slice.offsets[i];
+      dots[at] = slice.dots[i];
     });
   }
 
@@ -51,11 +51,11 @@ struct RowStatistics {
 
 // Those of a step's columns would take too many registers, and are read when they are used.
 struct ColumnStatistics {
-  GPUMEM_DEVICE float shift(TilePlace at) const { return pick(group(at).shifts, at); }
-  GPUMEM_DEVICE float offset(TilePlace at) const { return pick(group(at).offsets, at); }
-  GPUMEM_DEVICE float dot(TilePlace at) const { return pick(group(at).dots, at); }
+  GPUMEM_DEVICE float shift(TilePlace at) const { return pick(slice(at).shifts, at); }
+  GPUMEM_DEVICE float offset(TilePlace at) const { return pick(slice(at).offsets, at); }
+  GPUMEM_DEVICE float dot(TilePlace at) const { return pick(slice(at).dots, at); }
 
-  GPUMEM_DEVICE const QueryGroup& group(TilePlace at) const { return groups[at.index / 8]; }
+  GPUMEM_DEVICE const QuerySlice& slice(TilePlace at) const { return slices[at.index / 8]; }
   // A thread's columns come in pairs, which one load fetches.
   static GPUMEM_DEVICE float pick(const float* values, TilePlace at) {
     const float2 pair =
@@ -63,7 +63,7 @@ struct ColumnStatistics {
     return at.index % 2 == 0 ? pair.x : pair.y;
   }
 
-  const QueryGroup* groups;
+  const QuerySlice* slices;
 };
 
 }  // namespace gpumem::kernels::attention

@@ -94,7 +94,7 @@ GPUMEM_DEVICE void for_each_step(const Shape& shape, const auto& scoring, const 
   const u32 blocks = ceil_div(tokens, Config::kColumns);
 
   // A step waits here until it is known whether another follows. If nothing is visible, this one
-  // stays: it lies past the last token, so it reads no memory and adds nothing.
+  // stays: it lies past the last token, so it reads no tokens and adds nothing.
   Step waiting{.word = round_up(tokens, Step::kAlignment) | Step::kMasked, .head = tile.head};
   bool has_found = false;
 #pragma unroll 1

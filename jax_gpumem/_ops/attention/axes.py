@@ -22,7 +22,8 @@ _FORWARD_RESULTS: Sequence[Labels] = (_BY_QUERY, ("b", "h", None), ("b", "h", No
 
 def forward_axes(*types: ShapedArray, **params: Any) -> Factors:
     labels = _inputs(types) + _operands(types[attention_p.arrays :])
-    return _factors(attention_p, labels, _FORWARD_RESULTS, types, params)
+    results = [*_FORWARD_RESULTS, *[_BY_QUERY] * params["with_remainder"]]
+    return _factors(attention_p, labels, results, types, params)
 
 
 def paged_axes(*types: ShapedArray, **params: Any) -> Factors:
@@ -33,7 +34,7 @@ def paged_axes(*types: ShapedArray, **params: Any) -> Factors:
 
 def backward_axes(*types: ShapedArray, **params: Any) -> Factors:
     inputs, operands = _inputs(types), _operands(types[backward_p.arrays :])
-    labels = [*inputs, *_FORWARD_RESULTS, _BY_QUERY, *operands]
+    labels = [*inputs, *_FORWARD_RESULTS, _BY_QUERY, _BY_QUERY, *operands]
     results = [*inputs, *(operands[i] for i in params["moving"])]
     return _factors(backward_p, labels, results, types, params)
 

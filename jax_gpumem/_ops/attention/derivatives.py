@@ -20,6 +20,7 @@ from jax_gpumem._ops.attention.primitive import (
     AttentionPrimitive,
     attention_p,
     backward_p,
+    has_remainder,
     paged_p,
     tangent_p,
 )
@@ -43,8 +44,10 @@ def resume(saved: Sequence[jax.Array], *arguments: jax.Array, **params: Any) -> 
 
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    count = 3 + params["with_remainder"]
+    params["with_remainder"] = has_remainder(primals[0])
     results = attention_p(*primals, **params)
-    return results, _first_derivative(results, primals, tangents, **params)
+    return results[:count], _first_derivative(results, primals, tangents, **params)[:count]
 
 
 def _first_derivative(
@@ -53,6 +56,7 @@ def _first_derivative(
     tangents: Sequence[Any],
     *,
     scoring: Scoring,
+    with_remainder: bool,
     **params: Any,
 ) -> list[Any]:
     arrays, operands = primals[:3], primals[3:]
@@ -66,9 +70,15 @@ def _first_derivative(
         d_arrays = (
             jnp.zeros_like(x) if _is_zero(y) else y for x, y in zip(arrays, tangents, strict=False)
         )
-        arguments = *arrays, *results, *d_arrays, *operands, *moving.values()
+        remainder = results[3] if with_remainder else _no_remainder(results[0])
+        arguments = *arrays, *results[:3], remainder, *d_arrays, *operands, *moving.values()
         (d_results[0],) = tangent_p(*arguments, scoring=scoring, moving=(*moving,), **params)
     return d_results
+
+
+def _no_remainder(out: jax.Array) -> jax.Array:
+    """Where no kernel can read it, an array that is saved anyway takes its place."""
+    return jnp.zeros_like(out) if has_remainder(out) else out
 
 
 def _transpose_tangent(
@@ -110,7 +120,7 @@ def _paged_jvp(
         key, value = gather_pages(keys, table), gather_pages(values, table)
         whole = Attention(query, key, value, operands, params["scoring"], params["precision"])
         seen = whole.without_unseen_keys()
-        return attention_p(query, seen.key, seen.value, *operands, **params)
+        return attention_p(query, seen.key, seen.value, *operands, with_remainder=False, **params)
 
     results = paged_p(*primals, **params)
     function = in_auto_axes_giving(gathered, [*map(jax.typeof, results)])
@@ -128,9 +138,18 @@ def _tangents_of(
     return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])[1]
 
 
+def _drop_unused_remainder(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    equation = rest[-1]  # JAX 0.12 passes another argument before it.
+    inputs = [any(used)] * len(equation.invars)
+    if not any(used) or any(used[3:]):
+        return inputs, equation if any(used) else None
+    params = equation.params | {"with_remainder": False}
+    return inputs, equation.replace(outvars=equation.outvars[:3], params=params)
+
+
 def _drop_unused_gradients(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     """An operand's gradient can cost more than all the others."""
-    equation = rest[-1]  # JAX 0.12 passes another argument before it.
+    equation = rest[-1]
     inputs = [any(used)] * len(equation.invars)
     if not any(used):
         return inputs, None
@@ -154,3 +173,4 @@ ad.primitive_jvps[backward_p] = functools.partial(_higher_jvp, backward_p)
 ad.primitive_transposes[tangent_p] = _transpose_tangent
 ad.primitive_transposes[backward_p] = _transpose_backward
 partial_eval.dce_rules[backward_p] = _drop_unused_gradients
+partial_eval.dce_rules[attention_p] = _drop_unused_remainder

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
 
@@ -125,14 +126,20 @@ class Forward(_AttentionOp):
     rewrites = REWRITES
 
     def result_types(self, *types: ShapedArray, **params: Any) -> list[ShapedArray]:
-        return forward_types(types[0])
+        return forward_types(types[0]) + [like(types[0])] * params.get("with_remainder", False)
 
     def in_xla(self, *arrays: jax.Array, **params: Any) -> list[jax.Array]:
-        return _attention(arrays[:3], arrays[3:], params).forward()
+        return _with_no_remainder(_attention(arrays[:3], arrays[3:], params).forward(), params)
 
     def choose(self, site: Site) -> Choice:
         ours, card = super().choose(site), site.target.card
-        if site.request.implementation is None and ours.implementation == "cuda" and card:
+        is_alone = not site.params.get("with_remainder")  # No gradient follows.
+        if (
+            site.request.implementation is None
+            and ours.implementation == "cuda"
+            and card
+            and is_alone
+        ):
             problem = self.describe(site)
             with contextlib.suppress(Obstacle):
                 if cudnn_is_faster(problem):
@@ -141,7 +148,7 @@ class Forward(_AttentionOp):
         return ours
 
     def plan(self, task: Task[Problem]) -> Plan:
-        return cuda.forward(task.problem, task.card)
+        return cuda.forward(task.problem, task.card, task.site.params.get("with_remainder", False))
 
     def on_cudnn(self, site: Site, problem: Problem, card: Card) -> Function:
         if site.request.implementation is None:
@@ -149,7 +156,8 @@ class Forward(_AttentionOp):
                 raise Obstacle("JAX does not export calls to cuDNN")
             if problem.queries == 1:
                 raise Obstacle("cuDNN's bits for a single query vary from run to run")
-        return Cudnn.of(problem, card).forward
+        forward = Cudnn.of(problem, card).forward
+        return lambda *arrays: _with_no_remainder(forward(*arrays), site.params)
 
     def as_jax_op(self, *types: Any, **params: Any) -> Any:
         """A policy sees the product of queries and keys, which has batch dimensions."""
@@ -215,7 +223,7 @@ class Backward(_AttentionOp):
                 return [*found, *attention.backward(arrays[SAVED], moving)[3:]]
             d_operands = attention.through_score(found.pop(), by_score) if with_scores else {}
             if sinks is not None and sinks in moving:
-                d_sinks = attention.through_sinks(*arrays[3 : backward_p.arrays])
+                d_sinks = attention.through_sinks(*arrays[3 : SAVED - 1], arrays[SAVED])
                 d_operands[sinks] = d_operands.get(sinks, 0) + d_sinks
             return [*found, *(d_operands[i] for i in moving)]
 
@@ -265,6 +273,10 @@ class Tangent(_AttentionOp):
 
     def choose(self, site: Site) -> Choice:
         return Choice("xla", _NO_TANGENT_KERNEL, self.reference_at(site))
+
+
+def _with_no_remainder(results: list[jax.Array], params: dict[str, Any]) -> list[jax.Array]:
+    return [*results, jnp.zeros_like(results[0])] if params.get("with_remainder") else results
 
 
 def _attention(

@@ -28,17 +28,23 @@ class AttentionPrimitive(Primitive):
         return self.bind(*varying_alike(*arguments), **params)
 
 
-# query, key, value, *operands -> out, maxima, sums
+# query, key, value, *operands -> out, maxima, sums, and a remainder if `with_remainder`
+# That is what rounding took from `out`, which the gradients' kernels need. Other implementations
+# give zeros. It is dropped wherever nothing uses it.
 attention_p = AttentionPrimitive("gpumem_attention", 3)
 # query, key_pages, value_pages, page_indices, *operands -> out, maxima, sums
 paged_p = AttentionPrimitive("gpumem_paged_attention", 4)
 # The next two also have the parameter `moving`: the numbers of the operands with a derivative.
-# query, key, value, out, maxima, sums, d_query, d_key, d_value, *operands, *d_moving -> d_out
-tangent_p = AttentionPrimitive("gpumem_attention_tangent", 9)
-# query, key, value, out, maxima, sums, d_out, *operands -> d_query, d_key, d_value, *d_moving
-backward_p = AttentionPrimitive("gpumem_attention_backward", 7)
-# Both start with the forward pass's arrays and results.
-SAVED = 6
+# *saved, d_query, d_key, d_value, *operands, *d_moving -> d_out
+tangent_p = AttentionPrimitive("gpumem_attention_tangent", 10)
+# *saved, d_out, *operands -> d_query, d_key, d_value, *d_moving
+backward_p = AttentionPrimitive("gpumem_attention_backward", 8)
+# Both start with query, key, value, out, maxima, sums and the remainder.
+SAVED = 7
+
+
+def has_remainder(array: jax.Array) -> bool:
+    return array.dtype.itemsize == 2
 
 
 def attend(
@@ -60,7 +66,8 @@ def attend(
       past `query_lengths`.
     """
     params = _params(query, scoring, request, precision)
-    out, maxima, sums = attention_p(query, key, value, *operands, **params)
+    params["with_remainder"] = has_remainder(query)
+    out, maxima, sums, *_ = attention_p(query, key, value, *operands, **params)
     return out, maxima, sums
 
 

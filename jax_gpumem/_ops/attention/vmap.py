@@ -57,7 +57,7 @@ def _batch(
     }
     merged = [_merged(apart[at], batch) if at in apart else x for at, x in enumerate(arguments)]
     # A gradient is like its input, and the other results are like the queries.
-    models = [0, 1, 2, *moving] if primitive is backward_p else [0, 0, 0]
+    models = [0, 1, 2, *moving] if primitive is backward_p else [0] * 4
     results = zip(primitive(*merged, **params), models, strict=False)
     split = [_split(x, apart[at], batch) for x, at in results]
     return split, [0] * len(split)

@@ -32,12 +32,12 @@ def check(problem: Problem) -> None:
     functions_of(problem.scoring).check()
 
 
-def forward(problem: Problem, card: Card) -> Plan:
+def forward(problem: Problem, card: Card, with_remainder: bool) -> Plan:
     """Its function takes q, k, v, any page table, and the operands."""
     tiling = planner.plan_forward(problem, card)
     notes = "; a tile packs the heads of a group" * (tiling.tile_heads > 1)
     notes += f"; the keys are split into {tiling.parts} parts" * (tiling.parts > 1)
-    return Plan(ForwardKernel(problem, tiling, card), lambda: _WINS, notes=notes)
+    return Plan(ForwardKernel(problem, tiling, card, with_remainder), lambda: _WINS, notes=notes)
 
 
 def backward(problem: Problem, card: Card, with_scores: bool) -> Plan:

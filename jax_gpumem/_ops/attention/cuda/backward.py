@@ -28,6 +28,12 @@ _STATISTICS_WARPS = 8
 # No tile or step is longer, so none reads past this many spare queries.
 _OVERHANG = 192
 _UNUSED = braced()
+_GRADIENTS = {
+    Pass.QUERIES: ("dq",),
+    Pass.KEYS_AND_VALUES: ("dk", "dv"),
+    Pass.KEYS: ("dk",),
+    Pass.VALUES: ("dv",),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +44,11 @@ class BackwardKernels:
     with_scores: bool
 
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
-        q, k, v, out, maxima, sums, cotangent, *operands = arrays
+        q, k, v, out, maxima, sums, remainder, cotangent, *operands = arrays
         query, key, value = stored_arrays(self.problem)
         views = [query.view(q), key.view(k), value.view(v), query.view(cotangent)]
         statistics, flags, *counters = self._statistics(
-            [query.view(out), views[3], maxima, sums], operands
+            [query.view(out), query.view(remainder), views[3], maxima, sums], operands
         )
         results: dict[str, jax.Array] = {}
         for kernel, counter in zip(self.kernels, counters, strict=True):
@@ -58,7 +64,7 @@ class BackwardKernels:
 
     def _statistics(self, inputs: list[jax.Array], operands: list[jax.Array]) -> list[jax.Array]:
         problem = self.problem
-        shape = problem.batch, problem.heads, _groups(problem)
+        shape = problem.batch, problem.heads, _slices(problem)
         results = [
             jax.ShapeDtypeStruct((*shape, 3 * STEP_ALIGNMENT), np.float32),
             jax.ShapeDtypeStruct(shape, np.uint8),
@@ -70,7 +76,7 @@ class BackwardKernels:
 
     def statistics_entry_point(self) -> EntryPoint:
         problem, scoring = self.problem, ScoringCode(self.problem)
-        query, out = stored_arrays(problem)[0], 4 + scoring.buffers
+        query, out = stored_arrays(problem)[0], 5 + scoring.buffers
         counters = (pointer("u32", f"counter{i}", out + 2 + i) for i in range(len(self.tilings)))
         return EntryPoint(
             name="gpumem_attention_statistics",
@@ -78,11 +84,12 @@ class BackwardKernels:
             definitions=definitions(problem, scoring.source(), {}, "PrepareStatistics"),
             arguments=[
                 query.token_array("out", 0),
-                query.token_array("cotangent", 1),
-                pointer("const float", "maxima", 2),
-                pointer("const float", "sums", 3),
+                query.token_array("remainder", 1),
+                query.token_array("cotangent", 2),
+                pointer("const float", "maxima", 3),
+                pointer("const float", "sums", 4),
                 shape_argument(problem),
-                scoring.argument(4),
+                scoring.argument(5),
                 _statistics_argument(problem, out),
                 braced(*counters),
             ],
@@ -114,6 +121,10 @@ class GradientKernel(TiledKernel):
         return named | {name: x.restore(named[name]) for name, x in gradients.items()}
 
     @property
+    def scoring(self) -> ScoringCode:
+        return dataclasses.replace(super().scoring, with_slope=self.tiling.kind is not Pass.VALUES)
+
+    @property
     def _clears_scores(self) -> bool:
         """Whether the kernel may skip blocks, and so leave their scores' cotangent unwritten."""
         scoring = self.problem.scoring
@@ -122,7 +133,7 @@ class GradientKernel(TiledKernel):
     @property
     def _gradients(self) -> dict[str, Stored]:
         every = dict(zip(("dq", "dk", "dv"), stored_arrays(self.problem), strict=True))
-        return {name: x for name, x in every.items() if name[1] in self.tiling.kind.value}
+        return {name: x for name, x in every.items() if name in _GRADIENTS[self.tiling.kind]}
 
     def entry_point(self) -> EntryPoint:
         problem, tiling, scoring = self.problem, self.tiling, self.scoring
@@ -148,16 +159,17 @@ class GradientKernel(TiledKernel):
             "kForRows": of_rows is not _UNUSED,
             "kForValues": "dv" in written,
             "kOverlaps": tiling.overlaps,
+            # A large scale comes before the rounding of dS, which might otherwise underflow.
+            "kScalesEarly": abs(problem.scoring.scale) > 1,
             "kForScores": self.with_scores,
         }
-        source = scoring.source(with_slope=of_rows is not _UNUSED)
-        return self.describe("Backward", source, members, arguments)
+        return self.describe("Backward", scoring.source(), members, arguments)
 
 
-def _groups(problem: Problem) -> int:
+def _slices(problem: Problem) -> int:
     return math.ceil((problem.queries + _OVERHANG) / STEP_ALIGNMENT)
 
 
 def _statistics_argument(problem: Problem, buffer: int) -> Argument:
-    arrays = pointer("QueryGroup", "statistics", buffer), pointer("u8", "flags", buffer + 1)
-    return braced(*arrays, u32("groups", _groups(problem)))
+    arrays = pointer("QuerySlice", "statistics", buffer), pointer("u8", "flags", buffer + 1)
+    return braced(*arrays, u32("slices", _slices(problem)))

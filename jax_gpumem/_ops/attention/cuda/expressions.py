@@ -39,7 +39,7 @@ class Functions:
 
     @functools.cached_property
     def mask(self) -> Function | None:
-        return self.scoring.mask and _compile(self.scoring.mask, "mask", products=0)
+        return _compile(self.scoring.mask, "mask", products=0) if self.scoring.mask else None
 
     @functools.cached_property
     def slope(self) -> Function | None:
@@ -76,7 +76,7 @@ class Functions:
 
     @functools.cached_property
     def _as_written(self) -> Function | None:
-        return self.scoring.score and _compile(self.scoring.score, "score", products=1)
+        return _compile(self.scoring.score, "score", products=1) if self.scoring.score else None
 
     def _with_quick_tanh(self, function: Function) -> Function:
         """Changes it only if every tanh of the score is just multiplied by a modest cap."""

@@ -1,5 +1,6 @@
 """Launches the forward kernel or the decoding one."""
 
+import dataclasses
 import math
 
 import jax
@@ -19,8 +20,11 @@ from jax_gpumem._ops.attention.cuda.kernel import (
 from jax_gpumem._ops.attention.cuda.tiling import Pass
 
 
+@dataclasses.dataclass(frozen=True)
 class ForwardKernel(TiledKernel):
     """Its buffers are q, k and v, any page table, the scoring's, any counter, and the results."""
+
+    with_remainder: bool = False
 
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
         problem, tiling = self.problem, self.tiling
@@ -31,15 +35,19 @@ class ForwardKernel(TiledKernel):
             inputs = [x.view(array) for x, array in zip(stored, arrays, strict=False)]
         inputs += self.scoring.arrays(arrays[len(inputs) :])
         summary = jax.ShapeDtypeStruct((problem.batch, problem.heads, problem.queries), np.float32)
-        results, aliases = [stored[0].type, summary, summary], {}
+        results, aliases = [stored[0].type, summary, summary, stored[0].type][: self._results], {}
         if tiling.is_dynamic:
             aliases = {len(inputs): len(results)}
             inputs.append(jnp.zeros_like(COUNTER))
             results.append(COUNTER)
         history = 4 * tiling.tiles(problem) if tiling.kind is Pass.FORWARD else 0
         launch = self.launch(self.entry_point())
-        out, maxima, sums = launch(inputs, results, workspace_bytes=history, aliases=aliases)[:3]
-        return [stored[0].restore(out), maxima, sums]
+        written = launch(inputs, results, workspace_bytes=history, aliases=aliases)
+        return [stored[0].restore(x) if x.ndim == 4 else x for x in written[: self._results]]
+
+    @property
+    def _results(self) -> int:
+        return 3 + self.with_remainder
 
     def entry_point(self) -> EntryPoint:
         problem, tiling, scoring = self.problem, self.tiling, self.scoring
@@ -49,9 +57,10 @@ class ForwardKernel(TiledKernel):
         cache_type, maps, cache = self._cache()
         queries = query.tensor_map("q", 0, tiling.tile_tokens, tiling.tile_heads)
         summaries = pointer("float", "maxima", out + 1), pointer("float", "sums", out + 2)
+        remainder = query.token_array("remainder", out + 3) if self.with_remainder else braced()
         arguments = [
             braced(queries, *maps, shape_argument(problem), scoring.argument(first_operand), cache),
-            braced(query.token_array("out", out), *summaries),
+            braced(query.token_array("out", out), *summaries, remainder),
             self.order_argument(),
         ]
         # Where one tile alone reads each key, it need not stay in the cache.
@@ -59,12 +68,15 @@ class ForwardKernel(TiledKernel):
         members: Members = {
             "Cache": cache_type,
             "kEviction": f"CacheEviction::EVICT_{'FIRST' if is_read_once else 'NORMAL'}",
+            "kWithRemainder": self.with_remainder,
             "kParts": tiling.parts,
         }
         if tiling.kind is Pass.DECODE:
             return self.describe("Decode", scoring.source(), members, arguments)
-        counter = pointer("u32", "counter", out + 3) if tiling.is_dynamic else NO_COUNTER
-        arguments += [counter, pointer("u32", "history", out + 3 + tiling.is_dynamic)]
+        counter = (
+            pointer("u32", "counter", out + self._results) if tiling.is_dynamic else NO_COUNTER
+        )
+        arguments += [counter, pointer("u32", "history", out + self._results + tiling.is_dynamic)]
         return self.describe("Forward", scoring.source(), members, arguments)
 
     def _cache(self) -> tuple[str, list[Argument], Argument]:

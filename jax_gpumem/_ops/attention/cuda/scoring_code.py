@@ -13,7 +13,12 @@ from jax_gpumem._cuda import entry_point
 from jax_gpumem._cuda.entry_point import Argument, braced
 from jax_gpumem._cuda.launch import TiledTensorMap
 from jax_gpumem._gemm.cuda.scalar_code import function_source
-from jax_gpumem._ops.attention.cuda.expressions import Functions, functions_of, operands_of
+from jax_gpumem._ops.attention.cuda.expressions import (
+    Function,
+    Functions,
+    functions_of,
+    operands_of,
+)
 from jax_gpumem._ops.attention.cuda.mask_bounds import Range, ranges_by_block
 from jax_gpumem._ops.attention.problem import Problem
 from jax_gpumem._ops.attention.scoring import KEY, QUERY
@@ -28,6 +33,7 @@ class ScoringCode:
     """The scores of a tile and a step, along [batch, heads, queries, keys]."""
     staged: tuple[int, ...] = ()
     """The operands that come through shared memory."""
+    with_slope: bool = False
 
     @property
     def buffers(self) -> int:
@@ -54,8 +60,8 @@ class ScoringCode:
         numbered = enumerate(self._fields.items(), first_buffer)
         return braced(*(field(buffer, *item) for buffer, item in numbered))
 
-    def source(self, with_slope: bool = False) -> str:
-        lines = [*self._staging(), *self._functions_source(with_slope)]
+    def source(self) -> str:
+        lines = [*self._staging(), *self._functions_source()]
         for name, array in self._fields.items():
             is_staged = name in self._staged_fields
             type_ = "const TensorMap&" if is_staged else f"Broadcast<{_layout(array)}>"
@@ -67,7 +73,7 @@ class ScoringCode:
         members, sizes, loads = [], ["0"], []
         for i in self.staged:
             layout = f"{_layout(self.problem.operands[i])}, {self.block[QUERY]}, {self.block[KEY]}"
-            is_needed = "true" if i in operands_of(self._functions.score) else "with_mask"
+            is_needed = "true" if i in self._read_for_scores else "with_mask"
             members.append(f"StagedBlock<{layout}> x{i};")
             sizes.append(f"({is_needed} ? sizeof(Staged::x{i}) : 0)")
             loads.append(f"if ({is_needed}) to.x{i}.load(x{i}, full, first);")
@@ -79,17 +85,17 @@ class ScoringCode:
             f" const {{ {' '.join(loads)} }}",
         ]
 
-    def _functions_source(self, with_slope: bool) -> list[str]:
+    def _functions_source(self) -> list[str]:
         scoring = self.problem.scoring
         functions = {
             "Score": self._functions.score,
-            "Slope": self._functions.slope if with_slope else None,
+            "Slope": self._slope,
             "Mask": self._functions.mask,
             "Bounds": self._functions.bounds(self._ranged),
         }
         flags = {
             # The fast way takes the largest product for the largest score.
-            "kHasScore": scoring.score is not None or not scoring.scale > 0,
+            "kHasScore": scoring.score is not None or not np.float32(scoring.scale) > 0,
             "kHasSlope": functions["Slope"] is not None,
             "kHasMask": scoring.mask is not None,
             "kHasQueryLengths": scoring.query_lengths is not None,
@@ -138,13 +144,20 @@ class ScoringCode:
     def _functions(self) -> Functions:
         return functions_of(self.problem.scoring)
 
+    @property
+    def _slope(self) -> Function | None:
+        return self._functions.slope if self.with_slope else None
+
+    @property
+    def _read_for_scores(self) -> set[int]:
+        """A custom derivative may read an operand that its function does not."""
+        return operands_of(self._functions.score) | operands_of(self._slope)
+
     @functools.cached_property
     def _read(self) -> list[int]:
         scoring = self.problem.scoring
         special = {x for x in (scoring.query_lengths, scoring.sinks) if x is not None}
-        return sorted(
-            operands_of(self._functions.score) | operands_of(self._functions.mask) | special
-        )
+        return sorted(self._read_for_scores | operands_of(self._functions.mask) | special)
 
     @functools.cached_property
     def _ranged(self) -> list[int]:
