@@ -58,7 +58,11 @@ def noisy(score, *_):
         ({"bias": "causal"}, TypeError, "an array for bias; got str"),
         ({"scale": np.ones(2)}, TypeError, "one real number for scale"),
         ({"soft_cap": 0}, ValueError, "a positive, finite soft_cap"),
-        ({"local_window_size": 1.5}, TypeError, "one integer for each side of local_window_size"),
+        (
+            {"local_window_size": (1, None)},
+            TypeError,
+            "one integer for each side of local_window_size",
+        ),
         ({"local_window_size": (1, 2, 3)}, ValueError, "one or two sizes"),
         ({"sinks": np.ones(2)}, ValueError, r"sinks to broadcast to \[batch, heads\]"),
         ({"sinks": True}, TypeError, "real numbers for sinks"),

@@ -46,6 +46,7 @@ AS_IN_JAX = [
     case("no mask, a head for each", {"scale": 0.4}, k=N, slow=False),
     case("causal, one head of keys", {"is_causal": True}, k=1, t=S),
     case("a window of two sides", {"local_window_size": (9, 2)}, t=S + 20),
+    case("a window of floats", {"local_window_size": (np.inf, 2.5)}),
     case("a window of one size", {"local_window_size": 3, "scale": -0.3}),
     case(
         "everything at once",

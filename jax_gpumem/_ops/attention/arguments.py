@@ -14,6 +14,9 @@ from jax_gpumem._core.request import Request
 from jax_gpumem._ops.attention.terms import Terms
 from jax_gpumem._options import Implementation
 
+# No query is further than this from a key.
+_ENDLESS = 2**30
+
 
 def request_for(op: str, implementation: Implementation | None) -> Request:
     """Attention alone can be asked to run on cuDNN."""
@@ -80,7 +83,15 @@ def window_sides(op: str, window: Any) -> list[Any]:
     sides = window if isinstance(window, Sequence) or np.ndim(window) else (window, window)
     if len(sides) != 2:
         raise ValueError(f"{op} needs one or two sizes for local_window_size; got {window!r}")
-    return [scalar(op, "each side of local_window_size", x, np.int32) for x in sides]
+    return [scalar(op, "each side of local_window_size", _whole(x), np.int32) for x in sides]
+
+
+def _whole(side: Any) -> Any:
+    """JAX also takes a float, such as infinity for a side with no end."""
+    xp = jnp if isinstance(side, jax.Array) else np
+    if not jnp.issubdtype(xp.asarray(side).dtype, jnp.floating):
+        return side
+    return xp.floor(xp.clip(xp.asarray(side, np.float32), -_ENDLESS, _ENDLESS)).astype(np.int32)
 
 
 def check_broadcasts(
