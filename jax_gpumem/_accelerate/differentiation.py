@@ -24,7 +24,15 @@ class Stage(Protocol):
     def call(self, function: Callable[..., Any], /, *args: Any) -> Any: ...
 
 
+class _Failures(threading.local):
+    """How often a differentiation has raised under a stage, on this thread."""
+
+    count = 0
+
+
+_TRACER_ERRORS = jax.errors.JAXTypeError, jax.errors.JAXIndexError
 _stage = jax.make_user_context(None)
+_failures = _Failures()
 # It outlives each call, because an inner `jit` caches a function together with what that leaked.
 _finished_traces: weakref.WeakSet[Any] = weakref.WeakSet()
 _installing = threading.Lock()
@@ -34,18 +42,22 @@ def trace_with_stage(stage: Stage, thunk: Thunk) -> Any:
     """The thunk's jaxpr, in which each function that it differentiates went through `stage.call`.
 
     Some functions work under `grad` but not under `grad(jit(...))`, such as one that hands a value
-    out in a list. The thunk is then traced again, without the stage.
+    out in a list, or a `custom_vjp` that has only its rules. The thunk is then traced again,
+    without the stage.
     """
     with _installing:
         works = _install()
     if works:
+        failures = _failures.count
         try:
             with _stage(stage):
                 jaxpr = jax.make_jaxpr(thunk)()
             if not any(map(_has_leaked, jaxpr.consts)):
                 return jaxpr
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-            pass  # If the fault is not the stage's, the second trace raises it again.
+        except Exception as error:
+            # If the fault is not the stage's after all, the second trace raises it again.
+            if _failures.count == failures and not isinstance(error, _TRACER_ERRORS):
+                raise
     with _stage(None):
         return jax.make_jaxpr(thunk)()
 
@@ -70,8 +82,12 @@ def _linearize(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         return results
 
     # Our own ops' rules differentiate too, and are not to be rewritten.
-    with _stage(None):
-        return original(functools.partial(stage.call, staged), *others, **kwargs)
+    try:
+        with _stage(None):
+            return original(functools.partial(stage.call, staged), *others, **kwargs)
+    except Exception:
+        _failures.count += 1
+        raise
 
 
 class _Canary:

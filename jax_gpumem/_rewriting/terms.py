@@ -58,8 +58,10 @@ _terms: weakref.WeakValueDictionary[Any, Term] = weakref.WeakValueDictionary()
 
 
 def _term(op: str, dtype: Any, arguments: tuple[Term, ...] = (), detail: Any = None) -> Term:
-    key = op, np.dtype(dtype), arguments, detail
-    return _terms.setdefault(key, Term(*key))
+    # A key that held a value would keep its tracers for longer than `jax.checking_leaks` allows.
+    place = (id(detail.value), detail.at) if op == ELEMENT else detail
+    key = op, np.dtype(dtype), tuple(map(id, arguments)), place
+    return _terms.setdefault(key, Term(op, np.dtype(dtype), arguments, detail))
 
 
 def constant(number: Any, dtype: Any) -> Term:

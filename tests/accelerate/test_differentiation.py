@@ -18,6 +18,12 @@ from tests.accelerate.checks import BIAS, compare, ours, ours_in
 ARRAYS = inputs()
 
 
+@pytest.fixture(autouse=True)
+def _for_hopper():
+    with gm.options(arch="sm_90a"):
+        yield
+
+
 def loss(q, k, v):
     return by_hand(q, k, v).astype(jnp.float32).sum()
 
@@ -76,6 +82,30 @@ def test_so_does_a_function_that_needs_the_value_of_its_argument():
         return x * slope
 
     compare(fn, BIAS)
+
+
+def test_so_does_a_custom_vjp_that_has_only_its_rules():
+    @jax.custom_vjp
+    def doubles_gradient(x):
+        raise NotImplementedError
+
+    doubles_gradient.defvjp(lambda x: (x, None), lambda _, g: (2 * g,))
+    compare(jax.grad(lambda x: doubles_gradient(x).sum()), BIAS)
+
+
+def test_an_error_outside_grad_is_raised_from_the_first_trace():
+    errors = [ValueError("second"), ValueError("first")]
+
+    def fn(x):
+        raise errors.pop()
+
+    with pytest.raises(ValueError, match="first"):
+        gm.accelerate(fn)(BIAS)
+
+
+def test_a_match_keeps_no_tracer():
+    with jax.checking_leaks():
+        assert "attention_backward" in ours(gm.accelerate(jax.grad(loss)), *ARRAYS)
 
 
 def test_an_error_within_grad_is_the_callers_own():
