@@ -26,13 +26,13 @@ class EarlyRewriter(Rewriter):
     def run(self, jaxpr: Any, origins: Origins, *arrays: Any) -> list[Any]:
         if _wanted_inputs(jaxpr) is None:
             return core.jaxpr_as_fun(jaxpr)(*arrays)
-        program, mover, moved = OpenedProgram(jaxpr), Mover(), {}
-        storage = _storage(program)
+        program = OpenedProgram(jaxpr)
+        storage, mover, moved = _storage(program), Mover(program), {}
         with replace_options(self.options):
             replace_early(program, storage)
         for step in program.steps:
             if not step.function and (wanted := _wanted_arguments(step)) is not None:
-                moved[step] = [new := mover.with_formulas(step, wanted)]
+                *_, new = moved[step] = mover.with_formulas(step, wanted)
                 new.function = self._with_bodies_rewritten(new, storage)
         program.substitute(moved)
         program.close_calls()
@@ -46,7 +46,7 @@ def _wanted_inputs(jaxpr: Any) -> frozenset[int] | None:
     found = [x.wanted for x in early_matches(program, _storage(program))]
     for step in program.steps:
         if (wanted := _wanted_arguments(step)) is not None:
-            found.append([x for place, x in enumerate(fixed_arguments(step)) if place in wanted])
+            found.append([*fixed_arguments(step, wanted).values()])
     if not found:
         return None
 
@@ -61,7 +61,8 @@ def _wanted_inputs(jaxpr: Any) -> frozenset[int] | None:
 
 def _wanted_arguments(step: Step) -> frozenset[int] | None:
     each = map(_wanted_inputs, calls.bodies_in(step.params)) if has_bodies(step) else ()
-    return next((x for x in each if x is not None), None)
+    found = [x for x in each if x is not None]
+    return frozenset().union(*found) if found else None
 
 
 def _storage(program: Program) -> Storage:

@@ -1,15 +1,16 @@
 """Steps of JAX's own that matched a pattern, with what is needed to put ours in their place."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jax_gpumem._core.graph import Program, Step, Value
 from jax_gpumem._core.op import signature_of
 from jax_gpumem._core.remark import remark_p
 from jax_gpumem._core.request import Request
-from jax_gpumem._errors import Obstacle
+from jax_gpumem._errors import Obstacle, UnsupportedError
 from jax_gpumem._rewriting.kinds import VIEWS, Storage
 
 # The parameters that JAX's products and convolutions share.
@@ -87,6 +88,19 @@ class Candidate:
                 raise Obstacle(f"ours would not give its type, {old.aval}")
         last.results = [theirs.get(x, x) for x in last.results]
         return steps
+
+
+@contextlib.contextmanager
+def declining_if_unshardable(values: Sequence[Value]) -> Iterator[None]:
+    """For tracing new steps of those values. On Explicit axes, JAX may refuse even a reshape."""
+    try:
+        yield
+    except (Obstacle, UnsupportedError):
+        raise
+    except Exception as error:  # JAX's errors for this have no public class.
+        if not any(x.aval.sharding.mesh.explicit_axes for x in values):
+            raise
+        raise Obstacle("its shardings do not fit the axes that our op has") from error
 
 
 def views_after(step: Step, storage: Storage) -> list[Step]:

@@ -1,14 +1,11 @@
 """Reads a graph backwards from one element, as far as each step is elementwise or a view."""
 
-import math
-from collections.abc import Callable
-
 import jax.numpy as jnp
 import numpy as np
 
 from jax_gpumem._core.graph import Step, Value
 from jax_gpumem._epilogue import extraction
-from jax_gpumem._rewriting import constants, terms, views
+from jax_gpumem._rewriting import constants, narrowing, terms, views
 from jax_gpumem._rewriting.indices import (
     Axis,
     Element,
@@ -25,15 +22,17 @@ _MARKS = ("device_put", "name", "reshard", "sharding_constraint", "stage")
 _SLICES = ("dynamic_slice", "slice")
 # A term has no place for their parameters, or `lax` has no function of their name.
 _OPAQUE = ("bitcast_convert_type", "reduce_precision", "round", *extraction.COMPOSITES)
-# How large each op's result can be, given how large its arguments are.
-_BOUNDS: dict[str, Callable[..., float]] = {"abs": max, "add": sum, "mul": math.prod, "sub": sum}
+# A pattern goes on through these, although a term ends at them.
+_WITHIN_PATTERNS = ("dot_general", "reduce_max", "reduce_sum")
 # A model's residual stream is elementwise all the way down, and too deep for recursion.
-MAX_DEPTH = 64
+_MAX_DEPTH = 64
 
 
 def is_readable(step: Step) -> bool:
     """Whether each element of its result is a formula in one element of each argument."""
     if len(step.results) != 1 or not all(map(is_plain, (*step.arguments, *step.results))):
+        return False
+    if len({x.aval.memory_space for x in (*step.arguments, *step.results)}) > 1:
         return False
     return step.name in (*_MARKS, *_SLICES, "iota") or views.is_view(step) or _is_arithmetic(step)
 
@@ -69,7 +68,7 @@ class Reader:
     def read(self, element: Element) -> Term:
         if element not in self._terms:
             self._depth += 1
-            found = self._through(element) if self._depth < MAX_DEPTH else None
+            found = self._through(element) if self._depth < _MAX_DEPTH else None
             self._terms[element] = found or terms.element(element)
             self._depth -= 1
         return self._terms[element]
@@ -104,7 +103,7 @@ class Reader:
         elif step.name in _SLICES:
             found = self._sliced(step, index)
         elif step.name in _MARKS:
-            found = self.read(Element(step.arguments[0], index))
+            found = self._marked(step, index)
         else:
             found = self._arithmetic(step, index)
         if found:
@@ -118,6 +117,12 @@ class Reader:
         computed = constants.as_computed(value)
         return self.read(element._replace(value=computed)) if computed else None
 
+    def _marked(self, step: Step, index: Index) -> Term | None:
+        """An array that has to be read anyway keeps its sharding and its name."""
+        found = self.read(Element(step.arguments[0], index))
+        is_array = found.op == terms.ELEMENT and found.detail.value.name not in _WITHIN_PATTERNS
+        return None if is_array else found
+
     def _arithmetic(self, step: Step, index: Index) -> Term:
         def own(shape: tuple[int, ...]) -> Index:
             return tuple(() if size == 1 else x for x, size in zip(index, shape, strict=False))
@@ -126,9 +131,8 @@ class Reader:
         if step.name == "stop_gradient" and not any(x.is_float for x in arguments[0].leaves):
             return arguments[0]
         name, dtype = step.name.removesuffix("_any"), step.results[0].aval.dtype
-        if name in terms.COMPARISONS and arguments[0].dtype == np.int64:
-            arguments = _in_int32(*arguments)
-        return terms.apply(name, *arguments, dtype=dtype, detail=step.params.get("y"))
+        found = terms.apply(name, *arguments, dtype=dtype, detail=step.params.get("y"))
+        return narrowing.without_int64(found)
 
     def _sliced(self, step: Step, index: Index) -> Term | None:
         """A slice of a formula in positions is one too. A slice of any other array is a leaf."""
@@ -154,36 +158,6 @@ class Reader:
 
         found = terms.substituted(self.read(Element(source, tuple(whole))), in_slice)
         return None if variables_of(found.digits) & places.keys() else found
-
-
-def _in_int32(*sides: Term) -> list[Term]:
-    """Two sides that compare alike. `jax_enable_x64` makes positions too wide for a kernel."""
-    most = np.iinfo(INT32).max
-    is_small = [_magnitude(x) < most for x in sides]
-    if not any(is_small):
-        return [*sides]
-
-    def narrowed(term: Term) -> Term:
-        if term.op in _BOUNDS:
-            return terms.apply(term.op, *map(narrowed, term.arguments))
-        return terms.convert(term.arguments[0] if term.op == terms.CONVERT else term, INT32)
-
-    low, high = (terms.constant(x, np.int64) for x in (-most, most))
-    return [
-        narrowed(x) if fits else terms.convert(terms.apply("clamp", low, x, high), INT32)
-        for x, fits in zip(sides, is_small, strict=True)
-    ]
-
-
-def _magnitude(term: Term) -> float:
-    """A bound on an integer, and on all the steps towards it."""
-    if term.op == terms.CONSTANT:
-        return max(abs(int(term.number)), 1)
-    if term.op == terms.POSITION:
-        return term.detail.size
-    if term.op == terms.CONVERT and term.arguments[0].dtype == INT32:
-        return _magnitude(*term.arguments)
-    return _BOUNDS[term.op](map(_magnitude, term.arguments)) if term.op in _BOUNDS else math.inf
 
 
 def _clamped(start: Term, most: int) -> Term:

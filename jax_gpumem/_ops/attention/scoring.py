@@ -40,6 +40,8 @@ class Scoring:
     """Which operand, of [batch, 1, 1, 1] int32, gives the first query whose result is zero."""
     sinks: int | None = None
     """Which operand, of [batch, heads, 1, 1] float32, is a further score with a value of zero."""
+    is_written_out: bool = False
+    """Whether it stands for a program that held all the scores. XLA then does the same."""
 
     @classmethod
     def trace(
@@ -82,6 +84,7 @@ class Scoring:
             "fill": None if self.fill == JAX_FILL else float(self.fill),
             "query_lengths": self.query_lengths,
             "sinks": self.sinks,
+            "is_written_out": self.is_written_out or None,
         }
         return ", ".join(f"{name}={x}" for name, x in fields.items() if x is not None)
 

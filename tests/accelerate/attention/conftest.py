@@ -1,6 +1,14 @@
 import pytest
 
+import jax_gpumem as gm
 from jax_gpumem._ops.attention.rewrite import binding
+
+
+@pytest.fixture(autouse=True)
+def _for_hopper(request):
+    """Without a card, attention is left alone. On the CPU, our op then runs on XLA."""
+    with gm.options(**{} if "place" in request.fixturenames else {"arch": "sm_90a"}):
+        yield
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import pytest
 
 import jax_gpumem as gm
 from jax_gpumem._core import jax_private
+from jax_gpumem._ops.attention.scoring import is_dense
 from tests.accelerate.attention.checks import K, Rewritten, by_hand, causal, inputs, trained
 from tests.accelerate.checks import assert_close, gradient, side_by_side
 
@@ -24,8 +25,6 @@ def _with_cudnn(monkeypatch):
     library = jax_private.cudnn_attention()
     monkeypatch.setattr(library, "check_cudnn_version", lambda: 91900)
     monkeypatch.setattr(library, "check_compute_capability", lambda _: True)
-    with gm.options(arch="sm_90a"):
-        yield
 
 
 @pytest.mark.parametrize("options", [{"is_causal": True}, {"mask": np.tri(T, dtype=bool)}])
@@ -34,6 +33,19 @@ def test_a_causal_call_needs_only_a_mask_of_positions(options):
     assert (found.scoring.score, len(found.shapes)) == (None, 3)
     i, j = np.indices((T, T), np.int32, sparse=True)
     np.testing.assert_array_equal(found.scoring.mask_function.on_arrays(i, j), j <= i)
+
+
+def test_it_does_not_yield_to_xla_on_a_mesh():
+    (attention,) = Rewritten(on_cudnn, *ARRAYS).attentions
+    assert not attention.params["request"].is_from_accelerate
+    assert not attention.params["scoring"].is_written_out
+
+
+def test_a_mask_from_outside_grad_becomes_a_formula():
+    def step(*arrays):
+        return gradient(functools.partial(on_cudnn, mask=causal(T, T)))(*arrays)
+
+    assert not any(map(is_dense, Rewritten(step, *ARRAYS).shapes[3:]))
 
 
 def test_a_query_that_sees_no_key_gets_zeros():

@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import jax_gpumem as gm
+from jax_gpumem._ops.attention.rewrite import binding
 from tests.accelerate.attention.checks import Rewritten, by_hand, causal, inputs, trained
 from tests.accelerate.checks import decisions, gradient
 from tests.helpers import F32
@@ -70,6 +71,12 @@ def test_explain_gives_the_reason_once_in_a_training_step():
     entries = decisions(gm.accelerate(gradient(with_dropout)), *inputs())
     (entry,) = (x for x in entries if x.op == "dot_product_attention")
     assert (entry.implementation, "dropout" in entry.reason) == ("xla", True)
+
+
+def test_without_a_gpu_it_stays_as_it_is(monkeypatch):
+    monkeypatch.setattr(binding, "card_of", lambda _: None)
+    jax.devices("cpu")
+    assert "no NVIDIA GPU" in Rewritten(by_hand, *inputs()).reasons[0]
 
 
 def test_the_options_can_leave_it_to_xla():

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_gpumem as gm
 from tests.accelerate.attention.checks import (
     B,
     N,
@@ -116,7 +117,7 @@ def test_a_bias_that_scores_could_outweigh_is_no_mask():
 def test_positions_in_int64_are_compared_in_int32():
     def fn(q, k, v, lengths):
         i, j = jnp.arange(T)[:, None], jnp.arange(S)
-        mask = (abs(i - j) < 3) & (j < lengths[:, None, None, None])
+        mask = (abs(i - j) < 3) & (i // 2 >= j // 2) & (j < lengths[:, None, None, None])
         return by_hand(q, k, v, lambda s: jnp.where(mask, s, LEAST))
 
     with jax.enable_x64():
@@ -158,3 +159,30 @@ def test_any_other_mask_or_bias_is_an_operand_of_its_own_size():
 
     found = trained(fn, *inputs(F32, 2), normal(1, N, T, S), normal(B, 1, T, S) > 0).assert_same()
     assert found.shapes[3:] == [(1, N, T, S), (B, 1, T, S)]
+
+
+def test_a_bias_from_the_host_is_read_only_once_it_is_on_the_device():
+    def fn(q, k, v, bias):
+        offloaded = -jax.device_put(bias, jax.memory.Space.Host)
+        return by_hand(q, k, v, lambda s: s + jax.device_put(offloaded, jax.memory.Space.Device))
+
+    (attention,) = Rewritten(fn, *inputs(F32), normal(S)).attentions
+    assert attention.invars[3].aval.memory_space == jax.memory.Space.Device
+
+
+def test_the_mask_of_our_own_op_becomes_a_formula_too():
+    def fn(q, k, v, real):
+        return gm.dot_product_attention(q, k, v, mask=padded(real), return_residual=True)
+
+    trained(fn, *inputs(F32), IS_REAL).assert_found().assert_same()
+
+
+def test_but_not_at_the_cost_of_a_custom_derivative():
+    doubles_gradient = jax.custom_jvp(jnp.tanh)
+    doubles_gradient.defjvps(lambda tangent, *_: 2 * tangent)
+
+    def fn(*arrays):
+        score_fn = lambda s, *_: doubles_gradient(s)  # noqa: E731
+        return gm.dot_product_attention(*arrays, mask=causal(), score_fn=score_fn)
+
+    trained(fn, *inputs(F32)).assert_same()

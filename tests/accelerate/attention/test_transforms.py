@@ -40,6 +40,7 @@ ENCLOSURES = {
     "scan": scanned,
     "checkpoint": jax.checkpoint,
     "jit": jax.jit,
+    "cond": lambda fn: lambda *xs: lax.cond(xs[0].sum() > 0, fn, lambda q, *_: q, *xs),
     "all three": lambda fn: scanned(jax.checkpoint(jax.jit(fn), policy=gm.dots_saveable)),
 }
 
@@ -52,6 +53,14 @@ def test_a_mask_that_is_built_outside_the_layers_is_not_materialised(name):
     found = trained(fn, *inputs(F32, K), LENGTHS).assert_found()
     if name == "all three":
         found.assert_same()
+
+
+def test_nor_is_one_that_enters_a_while_loop():
+    def fn(q, k, v, lengths):
+        mask = mask_of(lengths)
+        return lax.fori_loop(0, lengths[1], lambda _, q: layer(q, k, v, mask), q)
+
+    Rewritten(fn, *inputs(F32, K), LENGTHS).assert_found().assert_same()
 
 
 @pytest.mark.parametrize("enclose", [lambda fn: fn, ENCLOSURES["all three"]])

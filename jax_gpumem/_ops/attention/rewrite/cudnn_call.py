@@ -1,12 +1,13 @@
 """Replaces `jax.nn.dot_product_attention(..., implementation="cudnn")`, with cuDNN's values.
 
-They differ from JAX's own in that a query with no key to see gets zeros.
+They differ from JAX's own in that a query with no key to see gets zeros. That is what cuDNN's own
+tests expect, although some of its versions give NaN.
 """
 
 import math
 
 from jax_gpumem._card import HOPPER
-from jax_gpumem._core import calls
+from jax_gpumem._core import calls, jax_private
 from jax_gpumem._core.graph import Program, Step, Value
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._ops.attention.rewrite import binding
@@ -63,6 +64,7 @@ def replace(candidate: Candidate) -> list[Step]:
         grid,
         formulas_of(apply(terms.SELECT, mask, fill, scores), SCORE, None, grid),
         lengths,
+        is_written_out=False,
     ).steps(candidate)
 
 
@@ -71,6 +73,8 @@ def _check_is_plain(candidate: Candidate, call: Step) -> None:
     card = binding.card_of(candidate.request)
     if candidate.must_gain and (card is None or card.compute_capability != HOPPER):
         raise Obstacle("it is cuDNN's already, and our kernels need Hopper (sm_90a)")
+    if candidate.must_gain and not jax_private.partitioner_is_shardy():
+        raise Obstacle("it is cuDNN's already, and only Shardy can split our kernels")
     if len(step.results) > 1:
         raise Obstacle("cuDNN's residual is also returned")
     unknown = [name for name, x in params.items() if x and name not in _KNOWN]

@@ -1,4 +1,4 @@
-"""Replaces a dense operand of an attention that was found earlier, by the formula that makes it.
+"""Replaces a dense operand of our own op by the formula that makes it.
 
 Within `grad`, a mask that was built outside is only an array. Its formula shows in the whole step.
 """
@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jax_gpumem._core import calls
 from jax_gpumem._core.graph import Program, Step, Value
 from jax_gpumem._errors import Obstacle, UnsupportedError
 from jax_gpumem._ops.attention.primitive import attention_p, backward_p
@@ -16,7 +17,7 @@ from jax_gpumem._ops.attention.rewrite.masks import F32, SCORE, formulas_of
 from jax_gpumem._ops.attention.rewrite.operands import Operands
 from jax_gpumem._ops.attention.scoring import KEY, QUERY, is_dense
 from jax_gpumem._rewriting import terms
-from jax_gpumem._rewriting.candidate import Candidate
+from jax_gpumem._rewriting.candidate import Candidate, declining_if_unshardable
 from jax_gpumem._rewriting.indices import Element, new_axis
 from jax_gpumem._rewriting.kinds import Storage
 from jax_gpumem._rewriting.reading import Reader, is_plain
@@ -26,7 +27,8 @@ PRIMITIVES = attention_p, backward_p
 
 
 def find(step: Step, _: Storage) -> list[Value] | None:
-    if not step.params["request"].is_from_accelerate or not all(map(is_plain, step.arguments)):
+    may_launch = step.params["request"].implementation in (None, "cuda")
+    if not may_launch or not all(map(is_plain, step.arguments)):
         return None
     return [*_dense_operands(step).values()] or None
 
@@ -67,6 +69,8 @@ def _with_formulas(candidate: Candidate, grid: Grid, thin: dict[int, Term]) -> l
 
     def read(jaxpr: Any, *first: Term) -> Term:
         program = Program(jaxpr)
+        if program.inlined & {*calls.CUSTOM}:
+            raise Obstacle("a formula would lose the custom derivative in its scoring")
         given = zip(program.inputs, [*first, *grid.positions[QUERY:], *each], strict=True)
         return Reader({Element(x, ()): y for x, y in given}).read(Element(program.outputs[0], ()))
 
@@ -86,7 +90,9 @@ def _with_formulas(candidate: Candidate, grid: Grid, thin: dict[int, Term]) -> l
 
     changes: dict[str, Any] = {
         "scoring": operands.scoring(
-            query_lengths=moved(scoring.query_lengths), sinks=moved(scoring.sinks)
+            query_lengths=moved(scoring.query_lengths),
+            sinks=moved(scoring.sinks),
+            is_written_out=scoring.is_written_out,
         )
     }
     if "moving" in step.params:
@@ -98,5 +104,6 @@ def _with_formulas(candidate: Candidate, grid: Grid, thin: dict[int, Term]) -> l
         binding.check_gains([*given[:3], *prepared], changes["scoring"], step.params["request"])
         return primitive(*given[: len(arrays)], *prepared, **step.params | changes)
 
-    steps = candidate.steps_giving(step.results, function, [*arrays, *operands.values])
+    with declining_if_unshardable(values := [*arrays, *operands.values]):
+        steps = candidate.steps_giving(step.results, function, values)
     return [*map(candidate.program.unused_copy, grid.reader.checked_steps), *steps]

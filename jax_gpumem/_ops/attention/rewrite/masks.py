@@ -1,5 +1,6 @@
 """Divides a score into a scale, a mask with its fill, and whatever else is done to it."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -196,6 +197,7 @@ def _in_float32(score: Term, product: Term) -> tuple[float, Term]:
             break
         scale, scaled = scale * found[1], users[0]
 
+    @functools.cache
     def widened(term: Term) -> Term:
         if term is scaled:
             return SCORE
