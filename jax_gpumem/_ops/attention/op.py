@@ -223,7 +223,8 @@ class Backward(_AttentionOp):
                 return [*found, *attention.backward(arrays[SAVED], moving)[3:]]
             d_operands = attention.through_score(found.pop(), by_score) if with_scores else {}
             if sinks is not None and sinks in moving:
-                d_sinks = attention.through_sinks(*arrays[3 : SAVED - 1], arrays[SAVED])
+                out, maxima, sums, _, d_out = arrays[3 : backward_p.arrays]
+                d_sinks = attention.through_sinks(out, maxima, sums, d_out)
                 d_operands[sinks] = d_operands.get(sinks, 0) + d_sinks
             return [*found, *(d_operands[i] for i in moving)]
 

@@ -25,8 +25,6 @@ from jax_gpumem._ops.attention.cuda.tiling import STEP_ALIGNMENT, Pass, Tiling
 from jax_gpumem._ops.attention.problem import Problem
 
 _STATISTICS_WARPS = 8
-# No tile or step is longer, so none reads past this many spare queries.
-_OVERHANG = 192
 _UNUSED = braced()
 _GRADIENTS = {
     Pass.QUERIES: ("dq",),
@@ -167,7 +165,9 @@ class GradientKernel(TiledKernel):
 
 
 def _slices(problem: Problem) -> int:
-    return math.ceil((problem.queries + _OVERHANG) / STEP_ALIGNMENT)
+    """With room for the planner's longest tile or step of queries to start at the end."""
+    overhang = 64 if problem.queries <= 64 else 128
+    return math.ceil((problem.queries + overhang) / STEP_ALIGNMENT)
 
 
 def _statistics_argument(problem: Problem, buffer: int) -> Argument:

@@ -116,11 +116,14 @@ def _plan_packed(problem: Problem, card: Card) -> Tiling:
     is_small = problem.head_size <= 64
     # Smaller boxes than these cost more to issue than they save.
     columns, box_tokens = (128, 32) if is_small else (64, 64)
+    is_short = problem.keys <= columns
+    if is_short:
+        columns = box_tokens = round_up(problem.keys, STEP_ALIGNMENT)
     tiling = Tiling(
         Pass.FORWARD,
         1,
         columns,
-        buffers=16,
+        buffers=6 if is_short else 16,
         tile_heads=heads,
         packed_tokens=tokens,
         box_tokens=box_tokens,
@@ -135,6 +138,7 @@ def _plan_packed(problem: Problem, card: Card) -> Tiling:
     changes: list[dict[str, Any]] = [{}, {"columns": 32, "box_tokens": 32}]
     if problem.head_size <= 128:
         shares_sm = [{"ctas_per_sm": 2, "tile_stages": n} for n in (2, 1) if n == 1 or is_small]
-        changes[:0] = shares_sm if tiles > card.sm_count else [{"columns": 128}]
+        alone = [{"columns": 128}] * (not is_short)
+        changes[:0] = shares_sm if tiles > card.sm_count else alone
     options = (dataclasses.replace(tiling, **x) for x in changes)
     return next(x for x in options if x.fits(problem, card))

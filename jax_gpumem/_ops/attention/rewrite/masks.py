@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -99,7 +99,8 @@ def _no_row_is_empty(mask: Term, grid: Grid) -> bool:
     """False if that cannot be shown while tracing."""
     if any(x.op == terms.ELEMENT for x in mask.leaves):
         return False
-    found, places = np.False_, grid.places()
+    found: Any = False
+    places = grid.places()
     for keys in likely_keys(grid):
         given = zip(grid.positions, [*places[:KEY], keys], strict=True)
         visible = terms.evaluate_now(mask, {x: y for x, y in given if x.op != CONSTANT})
