@@ -17,6 +17,7 @@ from jax_gpumem._autotune import measure
 from jax_gpumem._card import HOPPER, Card
 from jax_gpumem._gemm import candidates
 from jax_gpumem._gemm.cuda.kernel import Gemm
+from jax_gpumem._ops.dense import kernel
 from tests.helpers import BF16, F32, ROOT, assert_same, exact_einsum, integers, spec
 from tests.simulator.in_jax import only_without_a_gpu, pretend_to_have, simulate_launches
 
@@ -73,11 +74,11 @@ def bench(request, clock, monkeypatch):
             b.T if problem.is_k_major(problem.b) else b,
         )
         product = jnp.matmul(a, b, preferred_element_type=F32).astype(problem.c.dtype)
-        return clock.result(gemm.config, product)
+        return [clock.result(gemm.config, product)]
 
     pretend_to_have(monkeypatch, request.param)
     monkeypatch.setattr(Card, "present", lambda: request.param)
-    monkeypatch.setattr(Gemm, "__call__", stand_in)
+    monkeypatch.setattr(kernel, "run_to_the_end", stand_in)
     # Clearing them for real would slow every later test.
     monkeypatch.setattr(jax, "clear_caches", lambda: None)
     return clock
