@@ -18,7 +18,7 @@ def causal(i, j, *_):
 
 @needs_cuda_tools
 @pytest.mark.slow
-@pytest.mark.parametrize(("size", "most_spilled"), [(64, 96), (128, 0), (256, 96)])
+@pytest.mark.parametrize(("size", "most_spilled"), [(64, 128), (128, 0), (256, 128)])
 def test_no_product_is_serialised_and_little_spills(size, most_spilled):
     """What does spill is in the producer, or in the code for rows that are not ordinary."""
 

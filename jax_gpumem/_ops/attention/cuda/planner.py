@@ -29,6 +29,7 @@ _WIDEST_STEPS = {
 # Small heads have registers for a still wider forward step. That pays where it covers all the keys,
 # or where there are so many that a causal mask wastes little of it.
 _WIDER_STEP, _MANY_KEYS = 208, 4096
+_FEW_KEYS = 1536
 _MOST_PARTS = 8
 
 
@@ -41,6 +42,10 @@ def plan_forward(problem: Problem, card: Card) -> Tiling:
             widest = _WIDER_STEP
         elif problem.keys >= _MANY_KEYS:
             widest = 192
+        elif problem.scoring.mask and problem.keys <= _FEW_KEYS:
+            # Small tiles waste less along a short diagonal, and three CTAs hide each other's ends.
+            small = Tiling(Pass.FORWARD, consumers=1, columns=64, ctas_per_sm=3)
+            return dataclasses.replace(small, is_dynamic=small.tiles(problem) > 3 * card.sm_count)
     return _persistent(Pass.FORWARD, problem, card, widest, is_tight=problem.head_size > 192)
 
 
