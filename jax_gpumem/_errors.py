@@ -1,8 +1,5 @@
 """The exceptions that are ours rather than JAX's."""
 
-import contextlib
-from collections.abc import Iterator
-
 import jax
 
 
@@ -16,18 +13,6 @@ class KernelError(jax.errors.JaxRuntimeError):
     """The simulator has found a fault in a kernel, or cannot run it. The message says where."""
 
     __module__ = "jax_gpumem"
-
-
-@contextlib.contextmanager
-def recovering_kernel_errors() -> Iterator[None]:
-    """XLA passes on only the text of a callback's exception, inside an error of its own."""
-    try:
-        yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        _, found, message = str(error).partition("\nKernelError: ")
-        if not found:
-            raise
-        raise KernelError(message.rstrip()).with_traceback(error.__traceback__) from None
 
 
 class Obstacle(Exception):

@@ -4,7 +4,9 @@ Unlike `jax.pure_callback`, it makes no JAX arrays, and so never waits for anoth
 It also works under any mesh, and does not log an exception before it passes it on.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +16,10 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from jax_gpumem import _jax_private
+from jax_gpumem._errors import KernelError
+
+_MARK = "\nKernelError: "
 _WORD = np.dtype(np.uint32)
 
 _call_p = Primitive("gpumem_host_call")
@@ -68,3 +74,18 @@ def _restored(passed: jax.Array, result: jax.ShapeDtypeStruct) -> jax.Array:
     return (
         passed if passed.dtype == result.dtype else lax.bitcast_convert_type(passed, result.dtype)
     )
+
+
+@contextlib.contextmanager
+def recovering_kernel_errors() -> Iterator[None]:
+    """XLA passes on only the text of a callback's exception, inside an error of its own."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        _, found, message = str(error).partition(_MARK)
+        if not found:
+            raise
+        _jax_private.forget_effects_that_failed_with(_MARK + message.partition("\n")[0])
+        # On a GPU, XLA appends the name of the program.
+        message = re.sub(r" \[executable_name='[^']*'\]", "", message)
+        raise KernelError(message.rstrip()).with_traceback(error.__traceback__) from None

@@ -8,7 +8,7 @@ from typing import Literal
 import jax
 
 from jax_gpumem._card import Card
-from jax_gpumem._errors import recovering_kernel_errors
+from jax_gpumem._host_call import recovering_kernel_errors
 
 # Only attention takes "cudnn".
 Implementation = Literal["cuda", "cudnn", "pallas", "xla"]

@@ -61,7 +61,7 @@ def test_jax_s_private_names_are_needed_only_by_their_features():
 
 def test_no_module_imports_jax_s_private_ones():
     sources = (ROOT / "jax_gpumem").rglob("*.py")
-    assert [x.name for x in sources if "jax._src" in x.read_text()] == ["jax_private.py"]
+    assert [x.name for x in sources if "jax._src" in x.read_text()] == ["_jax_private.py"]
 
 
 def test_tracing_starts_no_backend():

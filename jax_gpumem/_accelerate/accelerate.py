@@ -5,12 +5,13 @@ from typing import Any
 import jax
 from jax import lax
 
+from jax_gpumem import _jax_private
 from jax_gpumem._accelerate.differentiation import trace_with_stage
 from jax_gpumem._accelerate.early import EarlyRewriter
 from jax_gpumem._accelerate.nnx_state import call_with_state
 from jax_gpumem._accelerate.rewriting import Rewriter
 from jax_gpumem._accelerate.tracing import Thunk, call_traced
-from jax_gpumem._core import checks, jax_private
+from jax_gpumem._core import checks
 from jax_gpumem._options import current_options
 
 
@@ -26,7 +27,7 @@ def accelerate[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
     """
     if not callable(fn):
         raise TypeError(f"accelerate needs a function; got {type(fn).__name__}")
-    if (jitted := jax_private.jitted_again(fn, accelerate)) is not None:
+    if (jitted := _jax_private.jitted_again(fn, accelerate)) is not None:
         return jitted
 
     # Without `updated`, a module's attributes would be copied onto the function.

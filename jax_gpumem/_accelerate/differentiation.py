@@ -14,8 +14,8 @@ from typing import Any, Protocol
 import jax
 from jax.extend import core
 
+from jax_gpumem import _jax_private
 from jax_gpumem._accelerate.tracing import Thunk
-from jax_gpumem._core import jax_private
 
 
 class Stage(Protocol):
@@ -64,7 +64,7 @@ def trace_with_stage(stage: Stage, thunk: Thunk) -> Any:
 
 def _has_leaked(constant: Any) -> bool:
     is_traced = isinstance(constant, jax.core.Tracer)
-    return is_traced and jax_private.trace_of(constant) in _finished_traces
+    return is_traced and _jax_private.trace_of(constant) in _finished_traces
 
 
 def _linearize(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -101,12 +101,12 @@ class _Canary:
 @functools.cache
 def _install() -> bool:
     """Whether the wrapper works. A later JAX might keep the function, and no longer call it."""
-    if not jax_private.wrap_linearize(_linearize):
+    if not _jax_private.wrap_linearize(_linearize):
         return False
     traces = []
 
     def loss(x: jax.Array) -> jax.Array:
-        traces.append(jax_private.trace_of(y := x * x))
+        traces.append(_jax_private.trace_of(y := x * x))
         return y
 
     try:
@@ -117,7 +117,7 @@ def _install() -> bool:
         fault = f"grad has changed ({error!r})"
     if fault:
         warnings.warn(
-            f"In JAX {jax.__version__}, {fault}, so {jax_private.NO_EARLY_STAGE}. Upgrade"
+            f"In JAX {jax.__version__}, {fault}, so {_jax_private.NO_EARLY_STAGE}. Upgrade"
             " jax_gpumem, or install an earlier JAX.",
             stacklevel=2,
         )

@@ -5,11 +5,12 @@ from typing import Any
 
 from jax.extend import core
 
+from jax_gpumem import _jax_private
 from jax_gpumem._accelerate.moving_in import Mover, fixed_arguments
 from jax_gpumem._accelerate.opened_program import OpenedProgram
 from jax_gpumem._accelerate.replacement import early_matches, replace_early
 from jax_gpumem._accelerate.rewriting import Origins, Rewriter, has_bodies
-from jax_gpumem._core import calls, jax_private
+from jax_gpumem._core import calls
 from jax_gpumem._core.graph import Program, Step, in_order
 from jax_gpumem._options import replace_options
 from jax_gpumem._rewriting.kinds import Storage
@@ -39,7 +40,7 @@ class EarlyRewriter(Rewriter):
         return program(*arrays)
 
 
-@jax_private.cached_while_first_argument_lives
+@_jax_private.cached_while_first_argument_lives
 def _wanted_inputs(jaxpr: Any) -> frozenset[int] | None:
     """None if it holds no match. Otherwise the inputs that a match would like as formulas."""
     program = OpenedProgram(jaxpr)

@@ -8,7 +8,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jax_gpumem._core import calls, jax_private
+from jax_gpumem import _jax_private
+from jax_gpumem._core import calls
 from jax_gpumem._core.graph import Program, Step, Value
 from jax_gpumem._rewriting import kinds
 
@@ -35,7 +36,7 @@ def fp8_values(program: Program, inputs: set[Value]) -> set[Value]:
     return found
 
 
-@jax_private.cached_while_first_argument_lives
+@_jax_private.cached_while_first_argument_lives
 def _of_body(jaxpr: Any, given: tuple[bool, ...]) -> list[bool]:
     program = Program(jaxpr, is_inlined=lambda _: False)
     found = fp8_values(

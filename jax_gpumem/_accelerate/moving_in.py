@@ -10,8 +10,8 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from jax_gpumem import _jax_private
 from jax_gpumem._accelerate.recipe import Recipe, recipe_for
-from jax_gpumem._core import jax_private
 from jax_gpumem._core.graph import Program, Step, Value
 from jax_gpumem._rewriting import kinds
 
@@ -65,7 +65,7 @@ class Mover:
         else:
             params["jaxpr"] = self._body(params["jaxpr"], recipes)
         if step.name == "scan":
-            params = jax_private.with_scan_constants(params, len(_fixed(step)) + added)
+            params = _jax_private.with_scan_constants(params, len(_fixed(step)) + added)
         for name in (x for x in _BY_ARGUMENT if isinstance(params.get(x), tuple)):
             each = _exchanged(params[name], recipes, lambda x, old: [old] * len(x.ingredients))
             params[name] = tuple(each)
@@ -84,7 +84,7 @@ class Mover:
 def _fixed(step: Step) -> range:
     """The places of the arguments that are its body's first inputs, in every round."""
     if step.name == "scan":
-        return range(jax_private.scan_constants(step.params))
+        return range(_jax_private.scan_constants(step.params))
     if step.name == "while":
         first = step.params["cond_nconsts"]
         return range(first, first + step.params["body_nconsts"])

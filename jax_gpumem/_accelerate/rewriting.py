@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core, linear_util
 
+from jax_gpumem import _jax_private
 from jax_gpumem._accelerate.constraints import carry_constraints
 from jax_gpumem._accelerate.folding import fold_epilogues
 from jax_gpumem._accelerate.fp8_values import fp8_values
 from jax_gpumem._accelerate.replacement import replace_ops
 from jax_gpumem._accelerate.tracing import call_traced
-from jax_gpumem._core import calls, checkpoint, jax_private
+from jax_gpumem._core import calls, checkpoint
 from jax_gpumem._core.graph import Program, Step
 from jax_gpumem._options import Options, replace_options
 from jax_gpumem._rewriting import kinds
@@ -167,7 +168,7 @@ def has_bodies(step: Step) -> bool:
 
 
 # JAX compiles and lowers a jaxpr once for as long as it is the same object.
-@jax_private.cached_while_first_argument_lives
+@_jax_private.cached_while_first_argument_lives
 def _rewritten(jaxpr: Any, rewriter: Rewriter, origins: Origins) -> Any:
     new = jax.make_jaxpr(functools.partial(rewriter.run, jaxpr, origins))(*jaxpr.in_avals)
     if new.consts and not jaxpr.consts:

@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from jax_gpumem._core import jax_private
+from jax_gpumem import _jax_private
 from jax_gpumem._core.op import Op
-from jax_gpumem._errors import recovering_kernel_errors
+from jax_gpumem._host_call import recovering_kernel_errors
 
 
 def is_debugging_values() -> bool:
@@ -18,9 +18,9 @@ def is_debugging_values() -> bool:
 
 def register(op: Op) -> None:
     if op.checked_steps:
-        jax_private.check_steps_of(op.primitive, op.checked_steps)
+        _jax_private.check_steps_of(op.primitive, op.checked_steps)
     elif op.checked_like:
-        jax_private.check_result_like(op.primitive, op.checked_like)
+        _jax_private.check_result_like(op.primitive, op.checked_like)
 
 
 def run_eagerly(op: Op, /, *operands: Any, **params: Any) -> Any:

@@ -8,7 +8,8 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jax_gpumem._core import checkpoint, checks, jax_private, lowering
+from jax_gpumem import _jax_private
+from jax_gpumem._core import checkpoint, checks, lowering
 from jax_gpumem._core.choice import Choice
 from jax_gpumem._core.kernel_op import KernelOp
 from jax_gpumem._core.op import OPS, Op, Site
@@ -30,13 +31,13 @@ def define[O: Op](op: O) -> O:
     primitive.def_impl(functools.partial(checks.run_eagerly, op))
     checks.register(op)
     if op.as_jax_op:
-        jax_private.save_under_remat3(primitive, checkpoint.checkpoint_policy, op.resume)
+        _jax_private.save_under_remat3(primitive, checkpoint.checkpoint_policy, op.resume)
     if op.expansion:
         cuda = default = mlir.lower_fun(op.expansion, primitive.multiple_results)
     else:
         cuda, default = (functools.partial(_lower, op, on_cuda) for on_cuda in (True, False))
-    jax_private.show_devices_to_lowering(primitive)
-    jax_private.register_uncached_lowering(primitive, cuda=cuda, default=default)
+    _jax_private.show_devices_to_lowering(primitive)
+    _jax_private.register_uncached_lowering(primitive, cuda=cuda, default=default)
     return op
 
 

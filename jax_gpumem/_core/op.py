@@ -11,8 +11,8 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 
+from jax_gpumem import _jax_private
 from jax_gpumem._card import Card
-from jax_gpumem._core import jax_private
 from jax_gpumem._core.choice import Choice
 from jax_gpumem._core.contraction import Labels
 from jax_gpumem._core.memory_order import memory_order
@@ -86,7 +86,7 @@ class Op:
         raise NotImplementedError(f"{self} needs either an expansion or a choice")
 
     def run_eagerly(self, *operands: jax.Array, **params: Any) -> Any:
-        return jax_private.run_through_xla(self.primitive, *operands, **params)
+        return _jax_private.run_through_xla(self.primitive, *operands, **params)
 
     def signature(self, site: Site) -> str:
         """Names the site in `explain`."""

@@ -79,7 +79,8 @@ def _in_a_graph(op: Callable[..., Any], tensors: list[list[Any]]) -> Contender:
     first = op(*tensors[0])  # Also sets cuBLAS up, which cannot happen during capture.
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    # XLA polls its streams from another thread, which the default mode would make an error.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         # Kept until the capture ends, so that each set has its own result, as in JAX.
         _results = [op(*operands) for operands in tensors]
 

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_gpumem._core import jax_private
+from jax_gpumem import _jax_private
 
 _ONE_AT_A_TIME = threading.Lock()
 # A cluster of 8 CTAs, each with 8 warpgroups, is the most that can wait at once.
@@ -45,8 +45,11 @@ def _trace(kernel: Callable[..., Any], types: tuple[Any, ...]) -> jax.stages.Tra
 
 
 def _run(traced: jax.stages.Traced, *operands: Any) -> Any:
-    interpreter, device = jax_private.gpu_interpreter(), jax_private.cpu_with_own_threads(_THREADS)
-    with _ONE_AT_A_TIME, jax_private.interpreter_threads_on(device):
+    interpreter, device = (
+        _jax_private.gpu_interpreter(),
+        _jax_private.cpu_with_own_threads(_THREADS),
+    )
+    with _ONE_AT_A_TIME, _jax_private.interpreter_threads_on(device):
         try:
             program = traced.lower().compile()
             results = jax.tree.map(np.asarray, program(*jax.tree.map(np.asarray, operands)))

@@ -10,8 +10,8 @@ import pytest
 from jax._src.interpreters import ad
 
 import jax_gpumem as gm
+from jax_gpumem import _jax_private
 from jax_gpumem._accelerate import differentiation
-from jax_gpumem._core import jax_private
 from tests.accelerate.attention.checks import Rewritten, by_hand, inputs
 from tests.accelerate.checks import BIAS, compare, ours, ours_in
 
@@ -132,13 +132,13 @@ def test_auxiliary_results_may_be_of_any_kind():
 
 
 def unwrapped(monkeypatch):
-    monkeypatch.setattr(jax_private, "wrap_linearize", lambda _: True)
+    monkeypatch.setattr(_jax_private, "wrap_linearize", lambda _: True)
     monkeypatch.setattr(ad, "linearize", getattr(ad.linearize, "__wrapped__", ad.linearize))
 
 
 def with_other_arguments(monkeypatch):
     original = getattr(ad.linearize, "__wrapped__", ad.linearize)
-    monkeypatch.setattr(jax_private, "wrap_linearize", lambda _: True)
+    monkeypatch.setattr(_jax_private, "wrap_linearize", lambda _: True)
 
     def changed(function, *args, **kwargs):
         return differentiation._linearize(lambda *_: original(function, *args, **kwargs))

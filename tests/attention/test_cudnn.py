@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jax_gpumem as gm
+from jax_gpumem import _jax_private
 from jax_gpumem._card import AMPERE, Card
-from jax_gpumem._core import jax_private
 from jax_gpumem._ops.attention.bands import Band, band_of_scoring
 from jax_gpumem._ops.attention.scoring import Scoring
 from tests.attention.checks import (
@@ -45,7 +45,7 @@ TAKEN = {
 @pytest.fixture
 def on_ampere(monkeypatch):
     """JAX's own call to cuDNN can then be lowered, with neither a card nor the library."""
-    monkeypatch.setattr(jax_private.cudnn_attention(), "check_cudnn_version", lambda: 91900)
+    monkeypatch.setattr(_jax_private.cudnn_attention(), "check_cudnn_version", lambda: 91900)
     with gm.options(arch="sm_80"):
         yield
 
@@ -69,9 +69,9 @@ def imitated(monkeypatch):
             out = jnp.where(is_valid[:, None, None, None], out, np.nan)
         return out.astype(q.dtype), logs.swapaxes(1, 2)
 
-    kinds = jax_private.cudnn_attention().MaskType
+    kinds = _jax_private.cudnn_attention().MaskType
     library = types.SimpleNamespace(dot_product_attention=attend, MaskType=kinds)
-    monkeypatch.setattr(jax_private, "cudnn_attention", lambda: library)
+    monkeypatch.setattr(_jax_private, "cudnn_attention", lambda: library)
     pretend_to_have(monkeypatch, Card(AMPERE))
 
 
@@ -186,7 +186,7 @@ def test_without_the_library_the_default_is_xla(monkeypatch):
     def missing():
         raise RuntimeError("cuDNN is not detected.")
 
-    monkeypatch.setattr(jax_private.cudnn_attention(), "check_cudnn_version", missing)
+    monkeypatch.setattr(_jax_private.cudnn_attention(), "check_cudnn_version", missing)
     (entry,) = gm.explain(ours(None), *inputs(BF16, s=12))  # No other test has traced these.
     assert (entry.implementation, "not detected" in entry.reason) == ("xla", True)
 

@@ -35,10 +35,15 @@ def refused_among(cases, arch):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_whatever_passes_the_checks_assembles(arch, edit_header):
-    # A template's static_assert fires only once. With a lambda among its arguments, each use of a
-    # check is a template of its own, so that a few compilations find every case.
+    # A template's static_assert fires only once. With the assertion moved from each check to its
+    # callers, a few compilations find every case. `edit_header` has made these headers a copy.
     text = (gm.include_dir() / "gpumem/detail/require.cuh").read_text()
-    edit_header("require.cuh", text, text.replace("<class T>", "<class T, auto = [] {}>"))
+    answers = re.sub(r'static_assert\(([^"]+),\s+"[^"]+"\);', r"return \1;", text)
+    edit_header("require.cuh", text, answers.replace("void require_", "bool require_"))
+    checks = "|".join(re.findall(r"void (require_\w+)", text))
+    call = rf"((?:\w+::)*(?:{checks})<[^;]+>\(\));"
+    for path in gm.include_dir().rglob("*.cuh"):
+        path.write_text(re.sub(call, r"static_assert(\1);", path.read_text()))
     cases = set(range(len(CODES)))
     while refused := refused_among(cases, arch):
         cases -= refused

@@ -42,6 +42,9 @@ def forms(op, dtype):
         for target in DTYPES:
             if op == "convert_element_type" or target.itemsize == dtype.itemsize:
                 yield lambda x, target=target: fn(x, target), [dtype], ()
+    elif op == "clamp" and dtype == np.dtype(bool):
+        # Not all of XLA's emitters have it, so this is its definition.
+        yield lambda low, x, high: lax.min(lax.max(low, x), high), [dtype] * 3, ()
     elif op == "select_n":
         yield fn, [np.dtype(bool), dtype, dtype], ()
         yield fn, [np.dtype(np.int32), dtype, dtype, dtype], ()

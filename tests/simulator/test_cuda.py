@@ -189,8 +189,7 @@ def test_cooperative_groups_and_wmma(check):
       const auto cluster = cg::this_cluster();
       const int i = block.thread_rank();
       const float x = a[cg::this_grid().thread_rank()];
-      own[i] = cg::reduce(cg::tiled_partition<8>(block), x, cg::plus<float>()) +
-               cg::reduce(cg::tiled_partition<64>(block), x, cg::greater<float>());
+      own[i] = cg::reduce(cg::tiled_partition<8>(block), x, cg::plus<float>());
       cluster.sync();
       sums[64 * blockIdx.x + i] = cluster.map_shared_rank(own, 1 - cluster.block_rank())[i];
       cluster.sync();
@@ -207,9 +206,25 @@ def test_cooperative_groups_and_wmma(check):
     a = random((32, 32), np.float16)
     x = a.astype(np.float32)
     eights = x[:4].reshape(2, 8, 8)
-    sums = (eights.sum(2) + eights.max((1, 2))[:, None]).repeat(8, axis=1)[::-1]
+    sums = eights.sum(2).repeat(8, axis=1)[::-1]
     product = x[:8, 16:] @ x[:, :16].T + 1
     check(source, "f", a, expect(sums), expect(product), grid=2, block=64, cluster=2)
+
+
+def test_a_cooperative_group_of_several_warps(check):
+    """In a cluster on an H200, one block of this kernel got the other's maximum."""
+    source = """
+    #include <cooperative_groups.h>
+    #include <cooperative_groups/reduce.h>
+    namespace cg = cooperative_groups;
+
+    __global__ void f(const float* x, float* maxima) {
+      const auto group = cg::tiled_partition<64>(cg::this_thread_block());
+      const int i = cg::this_grid().thread_rank();
+      maxima[i] = cg::reduce(group, x[i], cg::greater<float>());
+    }"""
+    x = np.random.default_rng(0).normal(size=(2, 64)).astype(np.float32)
+    check(source, "f", x, expect(x.max(1, keepdims=True).repeat(64, axis=1)), grid=2, block=64)
 
 
 def test_named_barriers_and_a_flag_that_all_set(check):

@@ -6,6 +6,7 @@
 #include "gemm/sum_parts.cuh"
 #include "gpumem/cluster.cuh"
 #include "gpumem/common.cuh"
+#include "gpumem/operand_tile.cuh"  // Major, which every Config names.
 #include "gpumem/tile_scheduler.cuh"
 #include "gpumem/warp.cuh"
 #include "gpumem/work_tile.cuh"

@@ -15,7 +15,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 from jax.sharding import AxisType, Mesh, NamedSharding
 
-from jax_gpumem._core import jax_private
+from jax_gpumem import _jax_private
 from jax_gpumem._core.partition.call import ShardedCall
 from jax_gpumem._core.partition.layout import Layout, partition_spec
 from jax_gpumem._core.partition.moves import Spec
@@ -40,7 +40,7 @@ def mesh_of(ctx: mlir.LoweringRuleContext) -> Mesh | None:
     Each of the caller's axes is cut into primes, because XLA may use a part of one after a reshape.
     """
     module: Any = ctx.module_context
-    if module.lowering_parameters.for_export or not jax_private.partitioner_is_shardy():
+    if module.lowering_parameters.for_export or not _jax_private.partitioner_is_shardy():
         return None
     axes, manual = module.axis_context, frozenset[str]()
     if isinstance(axes, mlir.SPMDAxisContext):
@@ -88,7 +88,7 @@ def lower(
     types = jax.make_jaxpr(arguments)(*ctx.avals_in).out_avals
     stored = mlir.lower_fun(arguments)(ctx.replace(), *values)
     inner = ctx.replace(avals_in=types, avals_out=results)
-    *ours, stands_alone, is_ours = jax_private.lower_custom_partitioning(inner, op, key, stored)
+    *ours, stands_alone, is_ours = _jax_private.lower_custom_partitioning(inner, op, key, stored)
     if call.may_yield_to_xla:
         if earlier := [x for value in values for x in flags_of_readers(value)]:
             all_are_ours = functools.reduce(stablehlo.and_, earlier)
@@ -125,7 +125,7 @@ def _partition(call: ShardedCall, mesh: Mesh, _: Any, arguments: Any, results: A
     manual = mesh.abstract_mesh.update(axis_types=(AxisType.Manual,) * len(mesh.axis_names))
 
     def run(*shards: jax.Array) -> tuple[jax.Array, ...]:
-        with jax.sharding.use_abstract_mesh(manual), jax_private.without_tracebacks():
+        with jax.sharding.use_abstract_mesh(manual), _jax_private.without_tracebacks():
             if layout is None:
                 return tuple(jnp.zeros(x.shape, x.dtype) for x in results)
             return *call.run(layout, *shards[:count]), *map(jnp.array, flags)
@@ -154,7 +154,7 @@ def _layout(
 
 def _is_exact(mesh: Mesh, spec: Spec, array: jax.ShapeDtypeStruct) -> bool:
     read = NamedSharding(mesh, partition_spec(spec))
-    tiles = (jax_private.tile_of_each_device(x, array.ndim) for x in (read, array.sharding))
+    tiles = (_jax_private.tile_of_each_device(x, array.ndim) for x in (read, array.sharding))
     return operator.eq(*tiles)
 
 
@@ -174,7 +174,7 @@ def _group_of(probe: jax.ShapeDtypeStruct, mesh: Mesh) -> Mesh | None:
     There XLA shows only shardings within one group of devices, and each op has its own order.
     """
     own = _submesh(mesh, mesh.auto_axes)
-    places = [tile for (tile,) in jax_private.tile_of_each_device(probe.sharding, rank=1)]
+    places = [tile for (tile,) in _jax_private.tile_of_each_device(probe.sharding, rank=1)]
     if sorted(places) != list(range(own.size)):
         return None
     order = np.argsort([-places.index(stride) for stride in _strides(own)]).tolist()
@@ -198,7 +198,7 @@ def _spec(array: jax.ShapeDtypeStruct, mesh: Mesh) -> Spec:
 
     A sharding that does not fit the mesh is misread, and then XLA moves the array to one that does.
     """
-    tiles = jax_private.tile_of_each_device(array.sharding, array.ndim)
+    tiles = _jax_private.tile_of_each_device(array.sharding, array.ndim)
     steps: list[list[tuple[int, str]]] = [[] for _ in array.shape]
     for name, stride in zip(mesh.axis_names, _strides(mesh), strict=True):
         if tiles and (step := np.subtract(tiles[stride], tiles[0])).any():

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_gpumem import _jax_private
 from jax_gpumem._card import AMPERE, HOPPER, Card
-from jax_gpumem._core import jax_private
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._ops.attention.bands import Band, band_of_scoring
 from jax_gpumem._ops.attention.problem import Problem
@@ -84,7 +84,7 @@ class Cudnn:
         self, query: jax.Array, key: jax.Array, value: jax.Array, lengths: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
         """The result, and each row's log-sum-exp in float32, which `jax.nn` would round."""
-        library, least = jax_private.cudnn_attention(), self.band.least
+        library, least = _jax_private.cudnn_attention(), self.band.least
         kinds = ["PADDING"] * (lengths is not None) + ["CAUSAL"] * (self.band.greatest is not None)
         return library.dot_product_attention(
             query,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_gpumem as gm
-from jax_gpumem._core import jax_private
+from jax_gpumem import _jax_private
 from jax_gpumem._ops.attention.scoring import is_dense
 from tests.accelerate.attention.checks import K, Rewritten, by_hand, causal, inputs, trained
 from tests.accelerate.checks import assert_close, gradient, side_by_side
@@ -22,7 +22,7 @@ on_cudnn = functools.partial(jax.nn.dot_product_attention, implementation="cudnn
 @pytest.fixture(autouse=True)
 def _with_cudnn(monkeypatch):
     """JAX's call can then be traced, with neither a card nor the library."""
-    library = jax_private.cudnn_attention()
+    library = _jax_private.cudnn_attention()
     monkeypatch.setattr(library, "check_cudnn_version", lambda: 91900)
     monkeypatch.setattr(library, "check_compute_capability", lambda _: True)
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_gpumem import _jax_private
 from jax_gpumem._card import HOPPER, Card
-from jax_gpumem._core import jax_private
 from jax_gpumem._core.graph import Step
 from jax_gpumem._core.op import OPS, Site
 from jax_gpumem._core.request import Request
@@ -81,7 +81,7 @@ class Attention:
 
 def card_of(request: Request) -> Card | None:
     """The card that the program will most likely run on. Only the lowering knows for sure."""
-    return request.card or (Card.present() if jax_private.has_started_backends() else None)
+    return request.card or (Card.present() if _jax_private.has_started_backends() else None)
 
 
 def check_gains(arrays: Sequence[jax.Array], scoring: Scoring, request: Request) -> None:
@@ -94,7 +94,7 @@ def check_gains(arrays: Sequence[jax.Array], scoring: Scoring, request: Request)
     whole_axes = [*[(1, 3)] * 3, *[(QUERY, KEY)] * (len(arrays) - 3)]
     if any(map(_is_sharded, site.operands, whole_axes)):
         raise Obstacle("its tokens or features are sharded, and the kernels need them whole")
-    if card is None and jax_private.has_started_backends():
+    if card is None and _jax_private.has_started_backends():
         raise Obstacle("there is no NVIDIA GPU")
     if card and card.compute_capability != HOPPER:
         try:

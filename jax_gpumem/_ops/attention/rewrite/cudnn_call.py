@@ -6,8 +6,9 @@ tests expect, although some of its versions give NaN.
 
 import math
 
+from jax_gpumem import _jax_private
 from jax_gpumem._card import HOPPER
-from jax_gpumem._core import calls, jax_private
+from jax_gpumem._core import calls
 from jax_gpumem._core.graph import Program, Step, Value
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._ops.attention.rewrite import binding
@@ -73,7 +74,7 @@ def _check_is_plain(candidate: Candidate, call: Step) -> None:
     card = binding.card_of(candidate.request)
     if candidate.must_gain and (card is None or card.compute_capability != HOPPER):
         raise Obstacle("it is cuDNN's already, and our kernels need Hopper (sm_90a)")
-    if candidate.must_gain and not jax_private.partitioner_is_shardy():
+    if candidate.must_gain and not _jax_private.partitioner_is_shardy():
         raise Obstacle("it is cuDNN's already, and only Shardy can split our kernels")
     if len(step.results) > 1:
         raise Obstacle("cuDNN's residual is also returned")

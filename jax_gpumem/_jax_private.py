@@ -299,3 +299,15 @@ def save_under_remat3(
 
     if (rules := _optional("interpreters.remat:rules", loss)) is not None:
         rules[primitive] = rule
+
+
+def forget_effects_that_failed_with(text: str) -> None:
+    """JAX keeps a failed program's token, so every later `effects_barrier` would raise again."""
+    loss = "jax.effects_barrier may repeat a KernelError"
+    tokens = getattr(_optional("dispatch:runtime_tokens", loss), "output_runtime_tokens", {})
+    for device, token in list(tokens.items()):
+        try:
+            token.block_until_ready()
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if text in str(error):
+                del tokens[device]
