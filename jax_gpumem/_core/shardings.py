@@ -15,6 +15,12 @@ def explicit_sharding(aval: ShapedArray) -> NamedSharding | None:
     return aval.sharding if aval.sharding.mesh.explicit_axes else None
 
 
+def may_be_split_by_xla(aval: ShapedArray) -> bool:
+    """Whether its type shows Auto mesh axes of several devices."""
+    mesh = aval.sharding.mesh
+    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+
+
 def sharded_like(array: jax.Array, aval: ShapedArray) -> jax.Array:
     return jax.sharding.reshard(array, aval.sharding) if explicit_sharding(aval) else array
 

@@ -180,14 +180,15 @@ def measure(program: Program, transform: Callable[..., Any] = lambda step: step)
         return [out, *(pull_back(cotangent) if program.gradient else ())]
 
     shardings = [x.sharding for x in (result, *floats * program.gradient)]
-    with (
-        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
-        # Nothing runs, so no kernel needs compiling.
-        mock.patch.object(compiler, "compile_cached", return_value=mock.Mock(cubin=b"none")),
-    ):
-        jitted = jax.jit(transform(step), out_shardings=shardings)
-        traced = jitted.trace(floats, operands[len(floats) :], result)
-        text = _optimised(traced.lower(lowering_platforms=("cuda",)))
+    jitted = jax.jit(transform(step), out_shardings=shardings)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return traffic_of(jitted, floats, operands[len(floats) :], result)
+
+
+def traffic_of(jitted: Any, *arguments: Any) -> Traffic:
+    # Nothing runs, so no kernel needs compiling.
+    with mock.patch.object(compiler, "compile_cached", return_value=mock.Mock(cubin=b"none")):
+        text = _optimised(jitted.trace(*arguments).lower(lowering_platforms=("cuda",)))
     return Traffic(bytes_sent(text), text.count(f'custom_call_target="{launcher.TARGET}"'), text)
 
 

@@ -131,6 +131,18 @@ class Forward(_AttentionOp):
     def in_xla(self, *arrays: jax.Array, **params: Any) -> list[jax.Array]:
         return _with_no_remainder(_attention(arrays[:3], arrays[3:], params).forward(), params)
 
+    def reference_at(self, site: Site) -> Function:
+        reference = super().reference_at(site)
+        if not (site.target.partitioned and site.params.get("with_remainder")):
+            return reference
+
+        def function(*arrays: jax.Array) -> list[jax.Array]:
+            out, maxima, sums, _ = reference(*arrays)
+            # XLA would not shard plain zeros like `out`, and a kernel needs the two alike.
+            return [out, maxima, sums, out * 0]
+
+        return function
+
     def choose(self, site: Site) -> Choice:
         ours, card = super().choose(site), site.target.card
         is_alone = not site.params.get("with_remainder")  # No gradient follows.

@@ -10,7 +10,13 @@ from jax import lax
 from jax.interpreters import batching
 
 from jax_gpumem._core.looped_vmap import batch_in_a_loop
-from jax_gpumem._core.shardings import explicit_sharding, partitions, with_partitions
+from jax_gpumem._core.op import OPS
+from jax_gpumem._core.shardings import (
+    explicit_sharding,
+    may_be_split_by_xla,
+    partitions,
+    with_partitions,
+)
 from jax_gpumem._ops.attention.primitive import (
     AttentionPrimitive,
     attention_p,
@@ -39,6 +45,13 @@ def _batch(
     pages = [1, 2] if primitive is paged_p else []
     shared = [*pages, *(at for at in operands if axes[at] is None and shapes[at][0] == 1)]
 
+    # To merge a sharded batch into the mapped axis XLA gathers it, which the plain program did not.
+    request, is_mapped = params["request"], any(axis is not None for axis in axes)
+    may_yield = request.is_from_accelerate and request.implementation is None
+    may_be_sharded = any(may_be_split_by_xla(jax.typeof(x)) for x in arguments)
+    if may_yield and may_be_sharded and is_mapped and 1 not in (count, batch):
+        return _batch_in_xla(primitive, axis_data, arguments, axes, **params)
+
     def is_copied(at: int) -> bool:
         return shapes[at][0] != batch or (axes[at] is None and at not in moving)
 
@@ -47,7 +60,7 @@ def _batch(
         is_dense(shapes[at]) and is_copied(at) for at in (*operands, *moving) if at not in shared
     )
     is_split = axis_data.explicit_mesh_axis or axis_data.spmd_name
-    if all(axis is None for axis in axes) or (needs_a_loop and (pages or not is_split)):
+    if not is_mapped or (needs_a_loop and (pages or not is_split)):
         return batch_in_a_loop(primitive, axis_data, arguments, axes, **params)
 
     apart = {
@@ -61,6 +74,19 @@ def _batch(
     results = zip(primitive(*merged, **params), models, strict=False)
     split = [_split(x, apart[at], batch) for x, at in results]
     return split, [0] * len(split)
+
+
+def _batch_in_xla(
+    primitive: AttentionPrimitive,
+    axis_data: Any,
+    arguments: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    **params: Any,
+) -> tuple[list[jax.Array], list[int | None]]:
+    op: Any = OPS[primitive]
+    reference = functools.partial(op.reference, **params)
+    results = jax.vmap(reference, tuple(axes), spmd_axis_name=axis_data.spmd_name)(*arguments)
+    return results, [0] * len(results)
 
 
 def _merged(array: jax.Array, batch: Any) -> jax.Array:

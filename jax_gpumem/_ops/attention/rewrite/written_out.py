@@ -17,11 +17,12 @@ from jax_gpumem._ops.attention.rewrite.matching import (
     match,
     product_at,
 )
-from jax_gpumem._ops.attention.rewrite.roles import Source, roles_of, source_of
+from jax_gpumem._ops.attention.rewrite.merging import check_nothing_is_gathered
+from jax_gpumem._ops.attention.rewrite.roles import roles_of, source_of
 from jax_gpumem._ops.attention.scoring import BATCH, QUERY
 from jax_gpumem._rewriting import terms
 from jax_gpumem._rewriting.candidate import NUMERICS, Candidate
-from jax_gpumem._rewriting.indices import Axis, Element, size_of, split_like, variables_of
+from jax_gpumem._rewriting.indices import Element, size_of, variables_of
 from jax_gpumem._rewriting.kinds import Storage
 from jax_gpumem._rewriting.softmax import filled, parts
 from jax_gpumem._rewriting.terms import Term
@@ -70,8 +71,6 @@ def replace(candidate: Candidate) -> list[Step]:
     for step in pairing.step, found.weighing.step:
         _check_parameters(candidate, step)
     _check_is_rounded(found, *dtypes)
-    if candidate.must_gain:
-        _check_batch_stays_sharded(query, roles.batch)
     scale = formulas.scale * query.scale * key.scale
     if not 0 < np.float32(scale) < math.inf:
         raise Obstacle(f"float32 cannot hold its scale, {scale}")
@@ -79,7 +78,7 @@ def replace(candidate: Candidate) -> list[Step]:
     # Under a fill of -inf, a padded row may be NaN, which a product with zero does not clear.
     padding = _padding(found, grid, storage) if formulas.fill > -math.inf else None
     result, lengths = padding or (found.result, None)
-    return Attention(
+    attention = Attention(
         Array(query.element, (roles.batch, roles.queries, heads, pairing.summed)),
         Array(key.element, (roles.batch, keys, roles.key_heads, pairing.summed)),
         Array(value.element, (roles.batch, keys, roles.key_heads, features)),
@@ -88,7 +87,10 @@ def replace(candidate: Candidate) -> list[Step]:
         formulas._replace(scale=scale),
         lengths,
         is_written_out=True,
-    ).steps(candidate)
+    )
+    if candidate.must_gain:
+        check_nothing_is_gathered(attention, *sides)
+    return attention.steps(candidate)
 
 
 def _product_of_scores(found: Match) -> Term:
@@ -135,15 +137,6 @@ def _check_is_rounded(found: Match, dtype: np.dtype) -> None:
         value = value.arguments[0]
     if value.aval.dtype != dtype:
         raise Obstacle(f"its result is kept in {value.aval.dtype}, and the kernels give {dtype}")
-
-
-def _check_batch_stays_sharded(query: Source, batch: Axis) -> None:
-    """Our op has one batch axis. To merge a sharded axis into an outer one, XLA gathers it."""
-    mesh = query.element.value.aval.sharding.mesh
-    if any(mesh.shape[name] > 1 for name in mesh.auto_axes):
-        axes = (split_like(axis, batch) for form in query.history for axis in form.at)
-        if len(batch) > 1 and not any({*batch} <= {*axis} for axis in axes):
-            raise Obstacle("it has several batch axes, and Auto mesh axes may shard any of them")
 
 
 def _padding(found: Match, grid: Grid, storage: Storage) -> tuple[Element, Term] | None:
