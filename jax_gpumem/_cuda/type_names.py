@@ -20,3 +20,11 @@ TYPE_NAMES = {
 }
 # Our own kernels take the 16-bit floats from gpumem/half.cuh instead.
 OWN_TYPE_NAMES = TYPE_NAMES | {"bfloat16": "BFloat16", "float16": "Float16"}
+# The members of gpumem::Dtype that the tensor cores take or give.
+DTYPE_NAMES = {
+    "bfloat16": "BF16",
+    "float16": "F16",
+    "float32": "F32",
+    "float8_e4m3fn": "E4M3",
+    "float8_e5m2": "E5M2",
+}

@@ -120,7 +120,7 @@ def held_chunks(config: GemmConfig, result_itemsize: int, by_tma: bool) -> int:
 
 def loaded_rows(extent: int, k_major: bool) -> int:
     """The rows of a stage that a tile of this extent takes."""
-    return extent if k_major else _round_up(extent, PANEL)
+    return extent if k_major else round_up(extent, PANEL)
 
 
 def shared_bytes(config: GemmConfig, card: Card, k_major: tuple[bool, bool]) -> int:
@@ -131,7 +131,7 @@ def shared_bytes(config: GemmConfig, card: Card, k_major: tuple[bool, bool]) -> 
         return stages + _fixed_bytes(config)
     # The partial sums take the stages' place.
     pitch = config.tile_n + (4 if swaps_operands(config) else 8)
-    return _round_up(max(stages, config.tile_m * pitch * 4), 1024) + _BARRIER_BYTES
+    return round_up(max(stages, config.tile_m * pitch * 4), 1024) + _BARRIER_BYTES
 
 
 def matrix_buffer_bytes(config: GemmConfig, card: Card, matrices: int) -> int:
@@ -193,5 +193,5 @@ def _fixed_bytes(config: GemmConfig) -> int:
     return consumer_warps * STAGING_BUFFERS * CHUNK_ROWS * ROW_BYTES + _BARRIER_BYTES
 
 
-def _round_up(value: int, step: int) -> int:
+def round_up(value: int, step: int) -> int:
     return -(-value // step) * step

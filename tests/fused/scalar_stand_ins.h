@@ -28,22 +28,28 @@ inline float erfinvf(float y) {
   return x;
 }
 
-namespace gpumem::scalar::ptx {
+namespace gpumem {
+
+inline constexpr float kLog2e = M_LOG2E;
 
 inline float flushed(float x) { return fpclassify(x) == FP_SUBNORMAL ? copysignf(0, x) : x; }
 
-inline float ex2(float x) { return flushed(exp2f(x)); }
-inline float lg2(float x) { return log2f(flushed(x)); }
-inline float sqrt(float x) { return sqrtf(x); }
-inline float div(float x, float y) { return x / y; }
+inline float fast_exp2(float x) { return flushed(exp2f(x)); }
+inline float fast_log2(float x) { return log2f(flushed(x)); }
 
 // Truncates, to be off by up to the one ulp that PTX allows.
-inline float rcp(float x) {
+inline float fast_reciprocal(float x) {
   const double exact = 1.0 / flushed(x);
   const float nearest = exact;
   return flushed(fabsf(nearest) > fabs(exact) ? nextafterf(nearest, 0) : nearest);
 }
 
+}  // namespace gpumem
+
+namespace gpumem::scalar::ptx {
+
+inline float sqrt(float x) { return sqrtf(x); }
+inline float div(float x, float y) { return x / y; }
 inline float max(float x, float y) { return isnan(x) || x > y || (x == y && signbit(y)) ? x : y; }
 inline float min(float x, float y) { return -max(-x, -y); }
 

@@ -4,27 +4,14 @@
 #pragma once
 
 #include "gpumem/common.cuh"
+#ifdef __CUDACC__
+#include "gpumem/fast_math.cuh"
+#endif
 
 namespace gpumem::scalar {
 
-#ifdef __CUDACC__  // Tests on the host define these in scalar_stand_ins.h.
+#ifdef __CUDACC__  // Tests on the host define these, and fast_math.cuh's, in scalar_stand_ins.h.
 namespace ptx {
-
-// These three flush subnormals, which makes each a single instruction.
-GPUMEM_DEVICE float ex2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-GPUMEM_DEVICE float lg2(float x) {
-  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-GPUMEM_DEVICE float rcp(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 GPUMEM_DEVICE float sqrt(float x) {
   asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
@@ -127,8 +114,6 @@ struct Packed {
 // Floats. Each polynomial is a minimax fit of the function's relative error.
 
 inline constexpr float kLargest = 0x1.fffffep127F;
-// NOLINTNEXTLINE(modernize-use-std-numbers): NVRTC has no <numbers>.
-inline constexpr float kLog2E = 0x1.715476p0F;
 
 // The highest power comes first.
 template <class... Floats>
@@ -143,12 +128,12 @@ GPUMEM_DEVICE bool is_nan(float x) { return x != x; }
 GPUMEM_DEVICE float sign(float x) { return fabsf(x) > 0.0F ? copysignf(1.0F, x) : x; }
 
 // Scaling x costs no more than an error in its last bit, which a product has anyway.
-GPUMEM_DEVICE float logistic(float x) { return ptx::rcp(1.0F + ptx::ex2(x * -kLog2E)); }
+GPUMEM_DEVICE float logistic(float x) { return fast_reciprocal(1.0F + fast_exp2(x * -kLog2e)); }
 
 // This has a third of the built-in's instructions. Its error is a few ulp of 1, even where the
 // result is tiny.
 GPUMEM_DEVICE float fast_tanh(float x) {
-  return fmaf(ptx::rcp(1.0F + ptx::ex2(x * (2.0F * kLog2E))), -2.0F, 1.0F);
+  return fmaf(fast_reciprocal(1.0F + fast_exp2(x * (2.0F * kLog2e))), -2.0F, 1.0F);
 }
 
 // With 1 + x = 2^k (1 + m) and |m| <= 1/3, the result is k ln 2 + log1p(m).
@@ -163,14 +148,14 @@ GPUMEM_DEVICE float log1p(float x) {
   constexpr float kScaledLn2 = 0x1.62e43p-24F;  // Undoes the shift of k into the exponent.
   const auto k = static_cast<float>(static_cast<i32>(k_as_exponent));
   const float result = fmaf(k, kScaledLn2, fmaf(m * tail, m, m));
-  const float at_the_edges = ptx::lg2(sum);
+  const float at_the_edges = fast_log2(sum);
   return is_finite(at_the_edges) ? copysignf(result, x) : at_the_edges;
 }
 
 // This has two thirds of the built-in's instructions, which matters to the exact GELU.
 GPUMEM_DEVICE float erfc(float x) {
   const float a = min(fabsf(x), 10.1F);  // From here on the result underflows.
-  const float t = ptx::rcp(fmaf(a, 0.5F, 1.0F));
+  const float t = fast_reciprocal(fmaf(a, 0.5F, 1.0F));
   const float ratio =
       polynomial(0.5F * a * t, -0.058505595F, 0.18593454F, -0.14605185F, -0.025509847F,
                  -0.11788776F, 0.2145946F, 0.48626617F, -1.2567527F, 1.0F);

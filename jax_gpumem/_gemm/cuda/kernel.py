@@ -8,11 +8,11 @@ from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_gpumem._card import Card
 from jax_gpumem._cuda.entry_point import Argument, EntryPoint, braced, parameter, u32, u64
 from jax_gpumem._cuda.launch import Dimension, Launch
+from jax_gpumem._cuda.type_names import DTYPE_NAMES
 from jax_gpumem._gemm import budget
 from jax_gpumem._gemm.arrangement import MAX_BATCH_RANK, TMA_GRANULE, Arrangement, Run, Stack
 from jax_gpumem._gemm.config import GemmConfig
@@ -20,14 +20,6 @@ from jax_gpumem._gemm.cuda import arguments, fused
 from jax_gpumem._gemm.fusion import Fusion, as_one_product
 
 A, B, C = range(3)
-
-_DTYPES = {
-    np.dtype(jnp.bfloat16): "BF16",
-    np.dtype(jnp.float16): "F16",
-    np.dtype(jnp.float32): "F32",
-    np.dtype(jnp.float8_e4m3fn): "E4M3",
-    np.dtype(jnp.float8_e5m2): "E5M2",
-}
 
 
 class Part(NamedTuple):
@@ -90,7 +82,8 @@ class Gemm(abc.ABC):
         variant += "_ping_pong" * config.ping_pong + "_mma_sync" * config.mma_sync
         variant += ("_gated" if self._products > 1 else "_fused") * bool(self.fusion)
         return (
-            f"gpumem_gemm_{_DTYPES[problem.a.dtype]}_{_DTYPES[self.result.dtype]}_{order}"
+            f"gpumem_gemm_{DTYPE_NAMES[problem.a.dtype.name]}"
+            f"_{DTYPE_NAMES[self.result.dtype.name]}_{order}"
             f"_{config.tile_m}x{config.tile_n}_{config.cluster_m}x{config.cluster_n}{variant}"
         ).lower()
 
@@ -192,9 +185,9 @@ class Gemm(abc.ABC):
     def _members(self) -> Members:
         """The constants and parts in `Config`. gemm/parts.cuh says what each part must do."""
         members: Members = {
-            "kOperandType": f"Dtype::{_DTYPES[self.problem.a.dtype]}",
-            "kOperandTypeB": f"Dtype::{_DTYPES[self.problem.b.dtype]}",
-            "kResultType": f"Dtype::{_DTYPES[self.result.dtype]}",
+            "kOperandType": f"Dtype::{DTYPE_NAMES[self.problem.a.dtype.name]}",
+            "kOperandTypeB": f"Dtype::{DTYPE_NAMES[self.problem.b.dtype.name]}",
+            "kResultType": f"Dtype::{DTYPE_NAMES[self.result.dtype.name]}",
             "kResultAlignment": self._result_alignment,
             "kBatchRank": len(self.problem.batch),
             "kStages": self.config.stages or 0,

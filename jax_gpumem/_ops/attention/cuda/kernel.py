@@ -12,11 +12,11 @@ from jax_gpumem._card import Card
 from jax_gpumem._cuda import entry_point
 from jax_gpumem._cuda.entry_point import Argument, EntryPoint, braced, pointer, u32, u64
 from jax_gpumem._cuda.launch import Bytes, Launch, TiledTensorMap
+from jax_gpumem._cuda.type_names import DTYPE_NAMES
 from jax_gpumem._ops.attention.cuda.scoring_code import ScoringCode
 from jax_gpumem._ops.attention.cuda.tiling import PANEL_FEATURES, Pass, Tiling
 from jax_gpumem._ops.attention.problem import Order, Problem
 
-_TYPES = {"bfloat16": "Dtype::BF16", "float16": "Dtype::F16"}
 # How much of L2 the tokens that are being streamed may take. Each half of it keeps its own copy.
 _SECTION_BYTES = 16 << 20
 
@@ -92,7 +92,7 @@ def definitions(problem: Problem, scoring: str, members: Members, kernel: str) -
         return f"  static constexpr auto {name} = {value if isinstance(value, str) else spelt};\n"
 
     common: Members = {
-        "kType": _TYPES[problem.dtype.name],
+        "kType": f"Dtype::{DTYPE_NAMES[problem.dtype.name]}",
         "kHeadSize": problem.head_size,
         "Scoring": "GeneratedScoring",
     }

@@ -6,14 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from jax_gpumem._card import Card
+from jax_gpumem._gemm.budget import WGMMA_ROWS, round_up
 from jax_gpumem._ops.attention.cuda.expressions import functions_of, operands_of
-from jax_gpumem._ops.attention.cuda.tiling import (
-    STEP_ALIGNMENT,
-    WARPGROUP_ROWS,
-    Pass,
-    Tiling,
-    round_up,
-)
+from jax_gpumem._ops.attention.cuda.tiling import STEP_ALIGNMENT, Pass, Tiling
 from jax_gpumem._ops.attention.problem import Problem
 from jax_gpumem._ops.attention.scoring import is_dense
 
@@ -34,7 +29,7 @@ _MOST_PARTS = 8
 
 
 def plan_forward(problem: Problem, card: Card) -> Tiling:
-    if problem.pages or problem.queries < WARPGROUP_ROWS:
+    if problem.pages or problem.queries < WGMMA_ROWS:
         return _plan_packed(problem, card)
     widest = _widest_step(Pass.FORWARD, problem)
     if problem.head_size <= 64 and _is_plain(problem):
@@ -81,7 +76,7 @@ def _persistent(kind: Pass, problem: Problem, card: Card, widest: int, **fields:
     rows, streamed = problem.queries, problem.keys
     if kind.keys_are_rows:
         rows, streamed = streamed, rows
-    consumers = 1 if rows <= WARPGROUP_ROWS else 2
+    consumers = 1 if rows <= WGMMA_ROWS else 2
 
     def options() -> Iterator[Tiling]:
         for staged in _stageable(problem), ():
@@ -116,8 +111,8 @@ def _fitted(columns: int, tokens: int, step: int) -> int:
 
 def _plan_packed(problem: Problem, card: Card) -> Tiling:
     """For few queries. Memory bounds it, so it keeps as many bytes in flight as it can."""
-    heads = max(x for x in range(1, WARPGROUP_ROWS + 1) if problem.group % x == 0)
-    tokens = min(1 << (problem.queries - 1).bit_length(), WARPGROUP_ROWS // heads)
+    heads = max(x for x in range(1, WGMMA_ROWS + 1) if problem.group % x == 0)
+    tokens = min(1 << (problem.queries - 1).bit_length(), WGMMA_ROWS // heads)
     is_small = problem.head_size <= 64
     # Smaller boxes than these cost more to issue than they save.
     columns, box_tokens = (128, 32) if is_small else (64, 64)

@@ -5,9 +5,9 @@ import enum
 import math
 
 from jax_gpumem._card import Card
+from jax_gpumem._gemm.budget import WGMMA_ROWS, round_up
 from jax_gpumem._ops.attention.problem import Problem
 
-WARPGROUP_ROWS = 64
 PANEL_FEATURES = 64
 STEP_ALIGNMENT = 16
 # Three floats for each query.
@@ -63,7 +63,7 @@ class Tiling:
 
     @property
     def tile_tokens(self) -> int:
-        return self.packed_tokens or self.consumers * WARPGROUP_ROWS
+        return self.packed_tokens or self.consumers * WGMMA_ROWS
 
     @property
     def threads(self) -> int:
@@ -100,7 +100,7 @@ class Tiling:
 
     def shared_bytes(self, problem: Problem, stages: tuple[int, int]) -> int:
         """At least the size of the kernel's `Shared`, which checks that."""
-        rows = self.tile_stages * self.kind.tile_arrays * self.consumers * WARPGROUP_ROWS
+        rows = self.tile_stages * self.kind.tile_arrays * self.consumers * WGMMA_ROWS
         tokens = (
             (rows + sum(stages) * self.columns) * 2 * round_up(problem.head_size, PANEL_FEATURES)
         )
@@ -129,7 +129,3 @@ class Tiling:
     def _room(self, card: Card) -> int:
         # Each further CTA on an SM takes a kilobyte for the system.
         return (card.shared_bytes + _KIB) // self.ctas_per_sm - _KIB
-
-
-def round_up(value: int, step: int) -> int:
-    return -(-value // step) * step
