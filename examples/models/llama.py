@@ -87,6 +87,21 @@ class Decoder(nn.Module):
         return dense(self.vocabulary, norm(x))
 
 
+class StackedDecoder(Decoder):
+    """Its layers are one loop, over stacks of weights and of caches."""
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array, start: Any = 0) -> jax.Array:
+        layers = nn.scan(
+            lambda block, x: (block(x, start), None),
+            variable_axes={"params": 0, "cache": 0},
+            split_rngs={"params": True},
+            length=self.layers,
+        )
+        x, _ = layers(self.block, nn.Embed(self.vocabulary, self.width, DTYPE)(tokens))
+        return dense(self.vocabulary, norm(x))
+
+
 class ScannedDecoder(nn.Module):
     """For training: its layers are one loop, and each is computed again in the backward pass.
 

@@ -35,11 +35,12 @@ def quantized(variables: Any, dtype: Any = jnp.int8, group: int | None = None) -
     arrays, largest = traverse_util.flatten_dict(variables), jnp.iinfo(dtype).max
     for (*layer, name), kernel in list(arrays.items()):
         if name == "kernel":
-            groups = kernel.reshape(-1, group or len(kernel), kernel.shape[1])
-            scale = jnp.abs(groups).max(axis=1) / largest
-            values = jnp.round(groups.astype(jnp.float32) / scale[:, None]).clip(-largest, largest)
+            *stack, inputs, outputs = kernel.shape
+            groups = kernel.reshape(*stack, -1, group or inputs, outputs)
+            scale = jnp.abs(groups).max(axis=-2, keepdims=True) / largest
+            values = jnp.round(groups.astype(jnp.float32) / scale).clip(-largest, largest)
             arrays[*layer, "kernel"] = values.astype(dtype).reshape(kernel.shape)
-            arrays[*layer, "scale"] = scale if group else scale[0]
+            arrays[*layer, "scale"] = scale.squeeze(-2 if group else (-3, -2))
     return traverse_util.unflatten_dict(arrays)
 
 

@@ -204,6 +204,12 @@ def _twelve_layers(cache_length: int) -> llama.Decoder:
     return llama.Decoder(block, layers=12, prompt_length=cache_length // 2)
 
 
+def _stacked(model: llama.Decoder, sequences: int) -> Workload:
+    stacked = llama.StackedDecoder(model.block.copy(), model.vocabulary, model.width, model.layers)
+    return decoding(stacked, sequences)._replace(model=None)
+
+
+_EIGHT_LAYERS = llama.Decoder(llama.Block(cache_length=1024))
 _SMALL_DECODER = llama.Decoder(llama.Block(4, 2, 128, 32), 256, width=64, layers=1)
 FULL_SIZE = {
     "gpt2": language_modelling(gpt2.Gpt2(), 16, 1024),
@@ -219,7 +225,7 @@ FULL_SIZE = {
     )._replace(needs_accelerating=True),
     "resnet": classification_with_batch_norm(resnet.ResNet(), 128, 224),
     "lora": adaptation(lora.AdaptedBlocks(llama.Block()), (4, 2048, 4096)),
-    "decode": decoding(llama.Decoder(llama.Block(cache_length=1024)), 16),
+    "decode": decoding(_EIGHT_LAYERS, 16),
     "fp8 mlp": fp8_regression(low_precision.Fp8Mlp(nn.Fp8DotGeneralOp), (4, 2048, 4096)),
     "fp8 direct mlp": fp8_regression(
         low_precision.Fp8Mlp(nn.Fp8DirectDotGeneralOp), (4, 2048, 4096)
@@ -231,6 +237,8 @@ FULL_SIZE = {
     "long decode": decoding(_twelve_layers(4096), 1),
     "long batched decode": decoding(_twelve_layers(4096), 32),
     "int4 decode": quantized_decoding(decoding(_twelve_layers(2048), 8), jnp.int4, group=128),
+    "stacked decode": _stacked(_EIGHT_LAYERS, 16),
+    "stacked int8 decode": quantized_decoding(_stacked(_EIGHT_LAYERS, 16), jnp.int8),
 }
 # For a CPU.
 SMALL = {
@@ -251,4 +259,6 @@ SMALL = {
     "long decode": decoding(_SMALL_DECODER.copy(prompt_length=16), 1),
     "long batched decode": decoding(_SMALL_DECODER.copy(prompt_length=16), 4),
     "int4 decode": quantized_decoding(decoding(_SMALL_DECODER, 4), jnp.int4, group=32),
+    "stacked decode": _stacked(_SMALL_DECODER, 4),
+    "stacked int8 decode": quantized_decoding(_stacked(_SMALL_DECODER, 4), jnp.int8),
 }
