@@ -26,10 +26,13 @@ def download(model, name):
         pytest.skip(f"the model hub does not supply {model}: {error}")
 
 
-def test_gpt2(in_float32):
-    model = gpt2.Gpt2(dtype=jnp.float32)
+def gpt2_variables():
     tensors = safetensors.load_file(download("openai-community/gpt2", "model.safetensors"))
-    variables = gpt2.from_published(model, tensors)
+    return gpt2.from_published(gpt2.Gpt2(), tensors)
+
+
+def test_gpt2(in_float32):
+    model, variables = gpt2.Gpt2(dtype=jnp.float32), gpt2_variables()
     # "1, 2, 3, 4, 5,", which goes on with " 6".
     tokens, six = np.array([[16, 11, 362, 11, 513, 11, 604, 11, 642, 11]]), 718
 
@@ -97,3 +100,34 @@ def test_a_llama_in_bfloat16_is_as_close_to_float32_as_the_plain_program():
     ours, theirs = (np.abs(x - expected).mean() for x in (logits, plain(weights, tokens)))
     assert ours <= 1.5 * theirs < 0.05 * np.abs(expected).mean()
     assert np.argmax(logits[-1]) == six
+
+
+def gpt2_in_any_dtype():
+    return lambda dtype, w, tokens: gpt2.Gpt2(dtype=dtype).apply(w, tokens[None])[
+        0
+    ], gpt2_variables()
+
+
+def smollm2_in_any_dtype():
+    config, weights = smollm2()
+    return functools.partial(llama, config), weights
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("load", [gpt2_in_any_dtype, smollm2_in_any_dtype])
+def test_the_kernels_are_as_close_to_float32_as_the_plain_program(load):
+    model, weights = load()
+    # Only attention across several blocks of keys can predict the repeats of random tokens.
+    tokens = np.tile(np.random.default_rng(0).integers(1000, 20000, 200), 5)
+    plain = jax.jit(functools.partial(model, BF16))
+    with gm.options(implementation="cuda"):
+        entries = gm.explain(gm.accelerate(plain), weights, tokens)
+        logits = gm.accelerate(plain)(weights, tokens)
+    assert {x.implementation for x in entries if x.op == "dot_product_attention"} == {"cuda"}
+    with jax.default_matmul_precision("highest"):
+        expected = jax.jit(functools.partial(model, F32))(weights, tokens)
+
+    ours, theirs = (abs(x - expected).mean() for x in (logits, plain(weights, tokens)))
+    print(f"mean error: {ours:.4f} against {theirs:.4f}, of {abs(expected).mean():.2f}")
+    assert ours <= 1.5 * theirs < 0.05 * abs(expected).mean()
+    assert np.mean(logits[400:-1].argmax(-1) == tokens[401:]) > 0.5
