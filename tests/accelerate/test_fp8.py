@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import qwix
 from jax import lax
 from jax.experimental import checkify
 
@@ -17,6 +16,7 @@ from tests.fp8.reference import E4M3, E5M2
 from tests.helpers import BF16, F16, F32, integers, needs_cuda_tools, spec
 
 pytestmark = [needs_cuda_tools, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+qwix = pytest.importorskip("qwix")
 
 A, B = integers((6, 256), E5M2), integers((256, 8), E4M3, seed=1)
 EXPERTS, SIZES = integers((3, 256, 8), E4M3, seed=2), np.int32([1, 0, 4])
@@ -227,16 +227,24 @@ def test_flax_s_products_are_found_across_calls(recipe):
 LARGE, FEW = spec(8192, 8192, dtype=E4M3), spec(16, 8192, dtype=E4M3)
 MANY = spec(8, 8192, 8192, dtype=E4M3), spec(8, dtype=np.int32)
 to_bf16 = functools.partial(jnp.dot, preferred_element_type=BF16)
+COLUMNS = spec(8192, dtype=F32)
+
+
+def by_columns(a, b, s):
+    return (dot(a, b) * s).astype(BF16)
+
+
 DEFAULTS = {
-    "K last in both": (lambda a, b: to_bf16(a, b.T), (LARGE, LARGE), "cuda"),
-    "two transpositions": (lambda a, b: to_bf16(a.T, b), (LARGE, LARGE), "xla"),
-    "a transposition to decode": (to_bf16, (FEW, LARGE), "xla"),
+    "K last in both": (lambda a, b, s: by_columns(a, b.T, s), (LARGE, LARGE, COLUMNS), "cuda"),
+    "no scale to fuse": (lambda a, b: to_bf16(a, b.T), (LARGE, LARGE), "xla"),
+    "two transpositions": (lambda a, b, s: by_columns(a.T, b, s), (LARGE, LARGE, COLUMNS), "xla"),
+    "a transposition to decode": (by_columns, (FEW, LARGE, COLUMNS), "xla"),
     "a scale whose reciprocal may overflow": (
         lambda a, b, s: (dot(a, b.T) / s).astype(BF16),
         (LARGE, LARGE, spec(8192, 1, dtype=F32)),
         "xla",
     ),
-    "small": (lambda a, b: to_bf16(a, b.T), (A, A), "xla"),
+    "small": (by_columns, (A, B, scales(8)), "xla"),
     "tiles, which XLA has no product for": (QWIX_BY_TILES, (spec(8192, 8192),) * 2, "cuda"),
     "ragged": (
         functools.partial(lax.ragged_dot, preferred_element_type=BF16),
@@ -259,7 +267,7 @@ def test_what_the_default_picks(name):
     [
         (nn.Fp8DotGeneralOp, BF16, 3),
         (nn.Fp8DotGeneralOp, F32, 1),  # Its backward products ask for float32 at its highest.
-        (nn.Fp8DirectDotGeneralOp, BF16, 1),  # Only the input's gradient needs no transposition.
+        (nn.Fp8DirectDotGeneralOp, BF16, 0),
     ],
 )
 def test_what_the_default_takes_of_flax_s_step(recipe, dtype, kernels):
@@ -277,4 +285,4 @@ def test_jax_s_own_product_runs_where_the_kernel_is_not_the_default():
     (entry,) = gm.explain(gm.accelerate(fn), *args)
     assert "the platform is cpu" in entry.reason
     text = jax.jit(gm.accelerate(fn)).lower(*args).as_text()
-    assert "8192xf8E4M3FN>) -> tensor<8192x8192xbf16>" in text.partition("dot_general")[2]
+    assert "8192xf8E4M3FN>) -> tensor<8192x8192xf32>" in text.partition("dot_general")[2]

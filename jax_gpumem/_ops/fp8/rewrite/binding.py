@@ -97,6 +97,10 @@ class Binding:
             against_xla.check_worth_compiling(theirs)
             if ours + against_xla.copying_time(copying, card) <= theirs:
                 return
+        # Beside XLA's own fp8 products, ours made it transpose the weights by a slower kernel.
+        varies = any(x.scale and x.scale.element.digits for x in self._match.sides)
+        if not (self._match.is_widened or varies):
+            raise Obstacle("XLA's own fp8 product is as fast, with one scale for each operand")
         # XLA fuses the scales too, so they count for nothing.
         against_xla.why_it_keeps_up(copying, config, card, fused=False, plain_dtype=None)
 
