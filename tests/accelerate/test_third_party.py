@@ -36,6 +36,7 @@ def cross_entropy(logits, labels):
 
 def penzai_gemma():
     """Grouped heads, rotary positions, a sliding window, a soft cap and a tied head."""
+    pytest.importorskip("penzai")
     from penzai import pz
     from penzai.models.transformer.variants import llamalike_common as llama
 
@@ -68,6 +69,7 @@ def penzai_gemma():
 
 def equimo_vit():
     """It is written for one image, and holds functions and flags among its weights."""
+    pytest.importorskip("equimo")
     import equinox as eqx
     from equimo.vision.models.vit import VisionTransformer
 
@@ -84,7 +86,7 @@ def equimo_vit():
 
 
 def haiku_decoder():
-    import haiku as hk
+    hk = pytest.importorskip("haiku")
 
     @hk.without_apply_rng
     @hk.transform
@@ -100,7 +102,7 @@ def haiku_decoder():
 
 def keras_decoder():
     """With Keras's own loss."""
-    import keras
+    keras = pytest.importorskip("keras")
 
     layers, settings = keras.layers, {"dtype": "bfloat16"}
     with keras.StatelessScope(initialize_variables=False):

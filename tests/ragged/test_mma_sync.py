@@ -8,6 +8,7 @@ import pytest
 
 import jax_gpumem as gm
 from jax_gpumem._card import Card
+from jax_gpumem._cuda import nvrtc
 from jax_gpumem._ops.ragged.forms import Form
 from jax_gpumem._ops.ragged.op import RAGGED
 from tests.cuda_tools import disassembled
@@ -114,6 +115,8 @@ def test_a_tile_stores_nothing_over_the_next_group(on_ampere, edit_header):
     [("sm_80", "tk,gkn->rn", 256), ("sm_89", "rk,gnk->rn", 128), ("sm_120a", "tm,rn->gmn", 128)],
 )
 def test_the_largest_tiles_fit_the_card_and_spill_nothing(arch, text, tile_n, tmp_path):
+    if arch == "sm_120a" and nvrtc.version() < (13, 1):
+        pytest.xfail("ptxas 13.0 spills two words")
     gemm = planned(text, arch=arch, tile_n=tile_n, cluster_m=1, mma_sync=True)
     sass = disassembled(compiled(gemm).cubin, tmp_path).sass
     assert sass.count("HMMA.16816.F32.BF16") == 4 * 32
