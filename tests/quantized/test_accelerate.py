@@ -1,12 +1,12 @@
 """`accelerate` finds dequantise-then-multiply as people write it, and nothing else."""
 
+import functools
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import qwix
 from jax import lax
 from jax.experimental import checkify
 
@@ -17,6 +17,7 @@ from tests.quantized import reference
 from tests.quantized.reference import E2M1, E4M3, E8M0, S4, S8, U4, codes
 
 pytestmark = needs_cuda_tools
+qwix = pytest.importorskip("qwix")
 
 K, N, GROUP = 64, 32, 32
 X, SCALES = normal(2, 3, K, dtype=BF16), reference.scales((K // GROUP, N), BF16)
@@ -68,7 +69,8 @@ FOUND = {
     ),
     "heads": (
         lambda x, v, s: jnp.einsum("btd,dnh->btnh", x, v.astype(BF16) * s),
-        *(X, V.reshape(K, 2, 16), SCALES[:, :16]),
+        # On a GPU, plain XLA gives wrong values for int4 in this form.
+        *(X, V.astype(S8).reshape(K, 2, 16), SCALES[:, :16]),
     ),
     "from bytes, in a jit": (
         lambda x, v, s: x @ jax.jit(in_groups)(lax.bitcast_convert_type(v, S4).reshape(K, N), s),
@@ -172,7 +174,10 @@ def test_gradients_round_no_weight_that_the_product_does_not(takes_all, scale):
 
     arrays = X[0].astype(F16), codes((K, N), S8), SCALES[0].astype(F32) * F32(scale)
     compare(loss, *arrays, under=jax.grad, tolerance=2e-3)
-    assert "quantized_dot" in compare(loss, *arrays, under=lambda fn: jax.grad(fn, 2))
+    # On a GPU the plain program rounds its float32 weights to TF32.
+    tolerance = 1e-5 if jax.default_backend() == "cpu" else 2e-3
+    by_scales = functools.partial(jax.grad, argnums=2)
+    assert "quantized_dot" in compare(loss, *arrays, under=by_scales, tolerance=tolerance)
 
 
 @pytest.mark.parametrize(("name", "by"), [("a vector", 1), ("reshaped", 2)])
@@ -202,12 +207,8 @@ def decoding(rows):
     return FOUND["reshaped"][0], spec(rows, 4096), spec(4096, 4096, dtype=S4), spec(32, 4096)
 
 
-def test_the_default_leaves_them_alone_where_the_kernel_has_never_run():
-    assert [(x.op, x.implementation) for x in decisions(*decoding(1))] == [("dot_general", "xla")]
-
-
 @pytest.mark.parametrize(("rows", "op"), [(16, "quantized_matmul"), (4096, "dot_general")])
-def test_where_it_has_run_the_default_takes_few_rows(has_run, rows, op):
+def test_the_default_takes_few_rows(rows, op):
     assert [(x.op, x.implementation) for x in decisions(*decoding(rows))] == [(op, "cuda")]
 
 
@@ -219,7 +220,7 @@ def test_where_it_has_run_the_default_takes_few_rows(has_run, rows, op):
         (lambda v, s: lax.stop_gradient(v / s) * 2, "dot_general"),
     ],
 )
-def test_the_default_takes_no_reciprocal_that_may_overflow(has_run, dequantised, op):
+def test_the_default_takes_no_reciprocal_that_may_overflow(dequantised, op):
     args = spec(16, 4096), spec(4096, 4096, dtype=S8), spec(4096)
     (entry,) = decisions(lambda x, v, s: x @ dequantised(v.astype(BF16), s), *args)
     assert entry.op == op

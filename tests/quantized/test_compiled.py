@@ -32,9 +32,9 @@ def test_unpacking_keeps_within_its_instructions(built, tmp_path, case):
     sass = disassembled(built[0].cubin, tmp_path).sass
     loop = sass[sass.index("LDSM") : sass.rindex("HGMMA") + len("HGMMA")]
     counts = collections.Counter(re.findall(r"\*/\s+(?:@\S+ )?([A-Z0-9]+)", loop))
-    eights = 16  # Those of one thread, in one stage.
-    assert (counts["HGMMA"], counts["I2F"], counts["F2F"]) == (16, 0, 0)
-    assert counts.total() <= 21 * eights
+    eights = counts["HGMMA"]  # A thread unpacks eight weights for each.
+    assert (eights in (8, 16), counts["I2F"], counts["F2F"]) == (True, 0, 0)
+    assert counts.total() <= 25 * eights
 
 
 @pytest.mark.parametrize(("dtype", "is_transposed"), [(S4, False), (E2M1, True)])
@@ -47,7 +47,7 @@ def test_the_weights_are_read_where_they_lie(dtype, is_transposed):
     assert_only_launches(compiled(product, spec(1, 2880), stored, spec(90, 4096)), 1)
 
 
-def test_accelerate_expands_no_expert(has_run):
+def test_accelerate_expands_no_expert():
     def layer(x, values, scales, sizes):
         return lax.ragged_dot(x, values.astype(BF16) * scales, sizes)
 
@@ -57,7 +57,7 @@ def test_accelerate_expands_no_expert(has_run):
     assert_only_launches(program, 1)
 
 
-def test_accelerate_copies_no_slice_of_stacked_4_bit_weights(has_run):
+def test_accelerate_copies_no_slice_of_stacked_4_bit_weights():
     def model(x, *weights):
         return lax.scan(lambda x, w: (x + x @ in_groups(*w), None), x, weights)[0]
 
@@ -75,3 +75,11 @@ def test_accelerate_copies_no_slice_of_stacked_4_bit_weights(has_run):
 def test_the_benchmark_s_contenders_agree(name):
     row = measured(parse(name), None, ["xla", "xla-tuned"])
     assert (row.excluded, "xla-tuned" in row.windows) == ({}, "int4" in name)
+
+
+def test_xla_unpacks_no_4_bit_array_within_its_product():
+    """It gives wrong values for some layouts."""
+    types = spec(6, 64), spec(64, 32, dtype=S8), spec(1, 32), spec(1, 32, dtype=S4)
+    program = compiled(lambda *xs: gm.quantized_matmul(*xs, implementation="xla"), *types)
+    products = [x for x in program.as_text().split("\n\n") if re.match("%gemm_fusion", x)]
+    assert [x for x in products if "s4[" in x] == []

@@ -116,6 +116,7 @@ CASES = {
     "rows that end within a byte": ((2, 33, 192), S4, (BF16, 96), S8, {}),
     "odd K, stored transposed": ((2, 16, 131), S4, (BF16, 131), BF16, {"transposed": True}),
     "two tall tiles": ((70, 272, 160), E4M3, (E4M3, 16), None, {"config": config(64, 256)}),
+    "the tallest tile": ((130, 136, 384), S4, (BF16, 64), U4, {"config": config(128, 128)}),
     "wide, transposed": (
         *((20, 264, 272), U8, (F16, 16), U8),
         {"config": config(32, 256, cluster_k=2), "transposed": True},
@@ -176,7 +177,7 @@ def test_a_gate_is_an_epilogue(place, simulated_kernels):
     ("header", "old", "new", "message"),
     [
         ("quantized_operands.cuh", " + Scales::kBytes", "", "deadlock"),
-        ("quantized_main_loop.cuh", "wgmma_wait<0>(sums[0], sums[1]);", "", "wgmma"),
+        ("quantized_main_loop.cuh", "wgmma_wait_group<0>();", "", "wgmma"),
     ],
     ids=["a byte count", "an early release"],
 )

@@ -74,7 +74,7 @@ def test_ragged_shapes_are_checked():
         (F32, 32, {}, "x is float32"),
         (BF16, 8, {}, "a group has 8 of K"),
         (BF16, 32, {"implementation": "pallas"}, "no Pallas kernel"),
-        (BF16, 32, {"config": gm.GemmConfig()}, "needs a tile_m up to 64"),
+        (BF16, 32, {"config": gm.GemmConfig()}, "a tile_m up to 128"),
     ],
 )
 def test_a_named_kernel_refuses_what_it_cannot_run(dtype, group, keywords, message):
@@ -149,12 +149,6 @@ def choice_for(m, n, k, group, arch="sm_90a"):
 
 
 @needs_cuda_tools
-def test_it_is_not_the_default_on_a_card_where_it_has_never_run():
-    entry = choice_for(1, 14336, 4096, 128)
-    assert (entry.implementation, "never run" in entry.reason) == ("xla", True)
-
-
-@needs_cuda_tools
 @pytest.mark.parametrize(
     ("arguments", "implementation", "reason"),
     [
@@ -165,6 +159,6 @@ def test_it_is_not_the_default_on_a_card_where_it_has_never_run():
         ((1, 14336, 4096, 128, "sm_100a"), "xla", "needs Hopper"),
     ],
 )
-def test_where_it_has_run_the_default_is_for_few_rows(has_run, arguments, implementation, reason):
+def test_the_default_is_for_few_rows(arguments, implementation, reason):
     entry = choice_for(*arguments)
     assert (entry.implementation, reason in entry.reason) == (implementation, True)

@@ -1,7 +1,7 @@
 // The main loop of a product with quantised weights on Hopper. It unpacks them in registers.
 //
-// A warpgroup takes 128 columns of weights, in batches of 32 of K. It unpacks one batch while the
-// tensor cores multiply the one before.
+// A warpgroup takes 64 or 128 columns of weights, in batches of 32 of K. It unpacks one batch while
+// the tensor cores multiply the one before.
 #pragma once
 
 #include "gemm/scalar_math.cuh"
@@ -18,13 +18,13 @@ namespace gpumem::kernels {
 template <class Config>
 class QuantizedMainLoop {
   static constexpr Dtype kType = Config::kOperandType;
-  static constexpr u32 kSlabs = 2;
+  static constexpr u32 kSlabs = Config::kTileM / (Config::kConsumers * kWgmmaM);
   static constexpr u32 kStepK = 16;
   static constexpr u32 kBatchSteps = kBatchK / kStepK;
 
   using Operands = QuantizedOperands<Config>;
   using Stage = Operands::Stage;
-  using Reader = CodeReader<typename Operands::Values, bits_in(Config::kValues)>;
+  using Reader = CodeReader<typename Operands::Values, bits_in(Config::kValues), kSlabs>;
   using Column =
       Dequantizer<detail::If<kType == Dtype::BF16, scalar::BF16, scalar::F16>, Config::kValues,
                   Config::kScales, Config::kZeros, Config::kHasOneScale>;
@@ -50,12 +50,14 @@ class QuantizedMainLoop {
       for (u32 k = 0; k < kQuantizedBlockK; k += kBatchK) {
         Batch batch;
         unpack(batch, columns, stage, k);
-        if (k > 0) wgmma_wait_group<0>();
         multiply(sums, batch, stage, k);
+        // The next batch can then have the registers of the one before this.
+        if (k > 0 && k + kBatchK < kQuantizedBlockK) wgmma_wait_group<1>();
       }
       // ptxas may serialise every wgmma if one that reads registers is in flight as the loop turns.
       // The SM's other warpgroups fill the gap.
-      wgmma_wait<0>(sums[0], sums[1]);
+      wgmma_wait_group<0>();
+      for (auto& slab : sums) slab.pin();
       if constexpr (Column::kDefersScale) {
         if (blocks_left == 1) apply_scales(sums, stage);
       }
@@ -76,7 +78,7 @@ class QuantizedMainLoop {
  private:
   static GPUMEM_DEVICE void unpack(Batch& batch, Column (&columns)[2 * kSlabs], const Stage& stage,
                                    u32 first_k) {
-    Codes codes;
+    typename Reader::Codes codes;
     Reader::read(codes, stage.values, first_k);
 #pragma unroll
     for (u32 i = 0; i < kBatchSteps * 2 * kSlabs; ++i) {

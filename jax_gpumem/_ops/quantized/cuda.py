@@ -59,7 +59,7 @@ class QuantizedGemm(Gemm):
 
     @property
     def _consumers(self) -> int:
-        return self.config.tile_n // planner.WARPGROUP_COLUMNS
+        return planner.WARPGROUPS
 
     @property
     def _threads(self) -> int:

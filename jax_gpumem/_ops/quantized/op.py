@@ -39,7 +39,6 @@ class Quantized(ProductOp[QuantizedArrangement]):
     axes = staticmethod(quantized_axes)
     as_jax_op = staticmethod(as_dot_general)
     rewrites = REWRITES
-    measured_on = ()
     has_narrow_weights = True
 
     def reference(self, *operands: jax.Array, **params: Any) -> jax.Array:

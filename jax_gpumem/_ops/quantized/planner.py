@@ -1,26 +1,23 @@
-"""Picks the tiles of a product with quantised weights, so that they read memory at its full rate.
-
-These rules follow from the card's limits. None has been fitted to a timing.
-"""
+"""Picks the tiles of a product with quantised weights, so that every SM has a like share."""
 
 import dataclasses
 import math
+from typing import Any
 
 from jax_gpumem._card import MAX_SHARED_BYTES, Card
 from jax_gpumem._errors import Obstacle
+from jax_gpumem._gemm.clusters import clusters_that_fit
 from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._gemm.config_rules import MAX_CLUSTER_SIZE
 from jax_gpumem._integers import round_up
 from jax_gpumem._ops.quantized.formats import bits_in
 from jax_gpumem._ops.quantized.product import BLOCK_K, QuantizedArrangement, Strip
 
-WARPGROUP_COLUMNS = 128
-# At 64 rows the tensor cores already take longer than the unpacking, and more would spill.
-_HEIGHTS = 8, 16, 32, 64
-_WIDTHS = WARPGROUP_COLUMNS, 2 * WARPGROUP_COLUMNS
-# Clusters of other sizes leave more of the SMs idle.
-_SPLITS = 8, 4, 2, 1
-# A part of K with fewer stages spends most of its time filling the pipeline and adding sums.
-_MIN_BLOCKS_IN_PART = 4
+WARPGROUPS = 2
+_HEIGHTS = 8, 16, 32, 64, 128
+_WIDTHS = 128, 256
+# A larger tile's sums would spill.
+_LARGEST_TILE = 128 * 128
 _MAX_STAGES, _STAGES_FOR_FULL_BANDWIDTH = 8, 3
 # A larger tile's sums take too many registers for two CTAs to share an SM.
 _LARGEST_PAIRED = 32 * 128
@@ -29,6 +26,11 @@ _MAX_ROWS = 256
 # Smaller weights are read in less time than a launch takes.
 _MIN_WEIGHTS = 2**20
 _KIB = 1024
+# Times in microseconds, fitted on an H200. A block of K takes one for each column and one for each
+# sum, and a wait that another CTA on the SM can fill.
+_UNPACK_COLUMN, _MULTIPLY_ELEMENT, _BLOCK_LATENCY = 1.6e-3, 2.5e-5, 0.15
+# A CTA ends by adding its cluster's sums, and the next starts with an empty pipeline.
+_FINISH_ELEMENT, _FINISH_PART, _RESTART = 1e-4, 0.05, 2.0
 
 
 def check_gains(rows: int, groups: int, weights: int) -> None:
@@ -44,11 +46,12 @@ def complete(problem: QuantizedArrangement, config: GemmConfig | None, card: Car
     config = config or _choose(problem, card)
     has_clusters = config.cluster_m * config.cluster_n * config.split_k * config.k_group_size > 1
     has_other_kernel = config.ping_pong or config.mma_sync
-    is_tile = config.tile_m in _HEIGHTS and config.tile_n in _WIDTHS
+    is_tile = config.tile_m in _HEIGHTS and config.tile_n in _widths(config.tile_m)
     if has_clusters or has_other_kernel or not is_tile:
         raise Obstacle(
-            "the kernel for quantised weights needs a tile_m up to 64, a tile_n of 128 or 256, and"
-            " cluster_m=1, with none of cluster_n, split_k, k_group_size, ping_pong and mma_sync"
+            "the kernel for quantised weights needs a tile_n of 128 and a tile_m up to 128, or 256"
+            " and up to 64; and cluster_m=1, with none of cluster_n, split_k, k_group_size,"
+            " ping_pong and mma_sync"
         )
     config = dataclasses.replace(config, cluster_k=min(config.cluster_k, _k_blocks(problem)))
     if clusters(problem, config) * config.cluster_k >= 2**31:
@@ -59,13 +62,13 @@ def complete(problem: QuantizedArrangement, config: GemmConfig | None, card: Car
 def shortlist(problem: QuantizedArrangement, card: Card) -> list[GemmConfig]:
     """For `autotune`: the planner's choice, and then its height with every width and split."""
     own = complete(problem, None, card)
-    splits = [x for x in range(1, max(_SPLITS) + 1) if x <= _k_blocks(problem)]
-    others = (dataclasses.replace(own, tile_n=n, cluster_k=k) for n in _WIDTHS for k in splits)
+    others = _tilings(problem, own.tile_m, eviction_hint=own.eviction_hint)
     return [*dict.fromkeys([own, *others])]
 
 
 def neighbours(problem: QuantizedArrangement, best: GemmConfig) -> list[GemmConfig]:
     heights = (x for x in (best.tile_m // 2, best.tile_m * 2) if x in _HEIGHTS)
+    heights = (x for x in heights if best.tile_n in _widths(x))
     return [
         dataclasses.replace(best, eviction_hint=not best.eviction_hint),
         dataclasses.replace(best, stages=2),
@@ -116,21 +119,36 @@ def _stage_bytes(problem: QuantizedArrangement, config: GemmConfig) -> int:
     return round_up(tiles + of_strip(problem.scales) + of_strip(problem.zeros), _KIB)
 
 
+def microseconds(problem: QuantizedArrangement, config: GemmConfig, card: Card) -> float:
+    """The part of the kernel's time that its tiles decide: that of the busiest SM."""
+    count, parts = clusters(problem, config), config.cluster_k
+    ctas = math.ceil(count * parts / card.sm_count)
+    while clusters_that_fit(card, parts, ctas) < count:
+        ctas += 1
+    area = config.tile_m * config.tile_n
+    block = _UNPACK_COLUMN * config.tile_n + _MULTIPLY_ELEMENT * area
+    together = min(ctas, ctas_per_sm(problem, config))
+    blocks = math.ceil(_k_blocks(problem) / parts) * (block + _BLOCK_LATENCY / together)
+    finish = _FINISH_ELEMENT * area * (parts > 1) + _FINISH_PART * parts
+    return ctas * (blocks + finish) + math.ceil(ctas / together) * _RESTART
+
+
 def _choose(problem: QuantizedArrangement, card: Card) -> GemmConfig:
     rows = problem.m.size
     # Groups differ in size, and one that needs a second tile unpacks its weights twice.
     usual = min(rows, 2 * rows / problem.groups) if problem.groups else rows
     height = next((x for x in _HEIGHTS if x >= usual), _HEIGHTS[-1])
+    tilings = _tilings(problem, height, eviction_hint=usual <= height)
+    return min(tilings, key=lambda x: microseconds(problem, x, card))
 
-    def tiling(width: int) -> GemmConfig:
-        reads_once = usual <= height
-        tile = GemmConfig(tile_m=height, tile_n=width, cluster_m=1, eviction_hint=reads_once)
-        room = card.sm_count * ctas_per_sm(problem, tile) / clusters(problem, tile)
-        most = max(1, min(room, _k_blocks(problem) / _MIN_BLOCKS_IN_PART))
-        return dataclasses.replace(tile, cluster_k=next(x for x in _SPLITS if x <= most))
 
-    narrow, wide = map(tiling, _WIDTHS)
-    # A wide tile reads whole cache lines of 4-bit values, and shares its rows of `x`.
-    gains = bits_in(problem.b.dtype) == 4 or height == _HEIGHTS[-1]
-    fills_the_card = clusters(problem, wide) * wide.cluster_k >= card.sm_count * 3 / 4
-    return wide if gains and fills_the_card else narrow
+def _tilings(problem: QuantizedArrangement, height: int, **fields: Any) -> list[GemmConfig]:
+    return [
+        GemmConfig(tile_m=height, tile_n=width, cluster_m=1, cluster_k=parts, **fields)
+        for width in _widths(height)
+        for parts in range(1, min(MAX_CLUSTER_SIZE, _k_blocks(problem)) + 1)
+    ]
+
+
+def _widths(height: int) -> tuple[int, ...]:
+    return tuple(x for x in _WIDTHS if x * height <= _LARGEST_TILE)

@@ -16,6 +16,7 @@ from jax_gpumem._core.looped_vmap import in_a_loop
 from jax_gpumem._core.request import Request
 from jax_gpumem._core.shardings import varying_alike
 from jax_gpumem._ops.dense.primitive import dot_p
+from jax_gpumem._ops.quantized.formats import bits_in
 from jax_gpumem._ops.ragged.forms import Form
 from jax_gpumem._ops.ragged.primitive import ragged_dot
 
@@ -65,7 +66,10 @@ def dequantized(operands: Operands[jax.Array]) -> jax.Array:
             *stack, groups, columns = strip.shape
             in_groups = weights.reshape(*stack, groups, weights.shape[-2] // groups, columns)
             weights = apply(in_groups, strip.astype(wide)[..., None, :]).reshape(weights.shape)
-    return weights.astype(operands.x.dtype)
+    weights = weights.astype(operands.x.dtype)
+    # On a GPU, XLA unpacks some layouts of 4-bit arrays wrongly if it fuses that into a product.
+    has_nibbles = any(bits_in(x.dtype) < 8 for x in operands.present)
+    return lax.optimization_barrier(weights) if has_nibbles else weights
 
 
 def scales_its_sums(operands: Operands[Any]) -> bool:
@@ -77,7 +81,7 @@ def scales_its_sums(operands: Operands[Any]) -> bool:
 def expanded_dot(
     *arrays: jax.Array, form: QuantizedForm, preferred_element_type: np.dtype, request: Request
 ) -> jax.Array:
-    """What the primitive means. XLA can expand weights within its own product, if that is dense."""
+    """What the primitive means. XLA can expand 8-bit weights within its own dense product."""
     operands = form.named(arrays)
     if form.is_ragged:
         return _times(operands, dequantized(operands), preferred_element_type, request)
@@ -157,7 +161,8 @@ def _transpose(cotangent: Any, *arrays: Any, form: QuantizedForm, **params: Any)
         needs_late_scales = form.has_scales and (operands.x.dtype == np.float16 or 2 in linear)
         if not (needs_late_scales and scales_its_sums(operands)):
             return _times(operands, dequantized(operands), dtype, request)
-        weights, wide = operands.values.astype(operands.x.dtype), np.promote_types(dtype, "float32")
+        weights = dequantized(operands._replace(scales=None))
+        wide = np.promote_types(dtype, "float32")
         return _scaled(_times(operands, weights, wide, request), operands.scales).astype(dtype)
 
     (found,) = jax.linear_transpose(product, linear)(cotangent)

@@ -15,7 +15,9 @@ from tests.soak.products import draw_epilogue
 def quantized_matmul(draw):
     """Dense or by groups, with an epilogue or without."""
     dtype, narrow, group = draw.pick(BF16, F16), draw.pick(*FORMATS), draw.pick(0, 16, 32, 96, 256)
-    tile = {"tile_m": draw.pick(8, 16, 32, 64), "tile_n": draw.pick(128, 256), "cluster_m": 1}
+    height = draw.pick(8, 16, 32, 64, 128)
+    width = draw.pick(128, 256) if height < 128 else 128
+    tile = {"tile_m": height, "tile_n": width, "cluster_m": 1}
     config = draw.pick(None, gm.GemmConfig(**tile, cluster_k=draw.data.randint(1, 8)))
     m, n = draw.size(200), draw.row(600)
     k = group * draw.size(2000 // group) if group else draw.row(2000)
