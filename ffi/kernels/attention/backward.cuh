@@ -6,6 +6,7 @@
 #include "attention/backward_loop.cuh"
 #include "attention/geometry.cuh"
 #include "attention/query_statistics.cuh"
+#include "attention/result_dots.cuh"
 #include "attention/schedule.cuh"
 #include "attention/stages.cuh"
 #include "gpumem/bulk_copy.cuh"
@@ -13,6 +14,8 @@
 #include "gpumem/shared_memory.cuh"
 
 namespace gpumem::kernels::attention {
+
+struct NoMaps {};
 
 // Maps have the coordinates (feature, head, token, batch).
 template <class Config>
@@ -24,6 +27,7 @@ struct BackwardInputs {
   Shape shape;
   Config::Scoring scoring;
   QueryStatistics statistics;
+  detail::If<Config::kReadsResult, ResultMaps, NoMaps> saved;
 };
 
 template <class Config>
@@ -53,7 +57,7 @@ class Backward {
       writer.send_end();
     };
     run_roles<Config>(produce, [&](u32 first_row) {
-      BackwardConsumer<Config>(shared, in.shape, in.scoring, out, first_row).run();
+      BackwardConsumer<Config>(shared, in.shape, in.scoring, in.statistics, out, first_row).run();
     });
   }
 
@@ -86,6 +90,10 @@ class Backward {
       return any != 0;
     };
 
+    // One run can go ahead of a tile that waits for room. More might fill the rings, and deadlock.
+    if constexpr (Config::kReadsResult) {
+      ResultDots<Config>::send(shared.stages, writer, in.saved, tile, 0);
+    }
     writer.send_tile(tile, kTileBytes, [&](u32 stage, Mbarrier& full) {
       const u32 at[] = {kKeysAreRows ? key_head : tile.head, tile.first, tile.batch};
       load<Config::kHeadOffsets.rows>(shared.stages.rows[stage][0], in.rows, full, at);
@@ -94,6 +102,12 @@ class Backward {
                                               at);
       if constexpr (!kKeysAreRows) load_slices(stage, full, {});
     });
+    if constexpr (Config::kReadsResult) {
+#pragma unroll 1
+      for (u32 run = 1; run < ResultDots<Config>::kRuns; ++run) {
+        ResultDots<Config>::send(shared.stages, writer, in.saved, tile, run);
+      }
+    }
     for_each_step<Config>(in.shape, in.scoring, tile, is_exact, [&](const Step& step) {
       const u32 at[] = {kKeysAreRows ? step.head : key_head, step.first(), tile.batch};
       constexpr u32 kFirstBytes = kStepBytes + (kKeysAreRows ? sizeof(shared.slices[0]) : 0);

@@ -7,10 +7,14 @@
 //
 //   S  = rows[0] first^T         P  = softmax(S)           dV       += P second
 //   dP = rows[1] second^T        dS = P (dP - dots)        dQ or dK += dS first
+//
+// The loop for queries also makes the dots: from the result, or as the sums of P dP if one step has
+// all the keys.
 #pragma once
 
 #include "attention/geometry.cuh"
 #include "attention/query_statistics.cuh"
+#include "attention/result_dots.cuh"
 #include "attention/scores.cuh"
 #include "attention/stages.cuh"
 #include "gpumem/common.cuh"
@@ -45,11 +49,15 @@ class BackwardConsumer {
   static constexpr bool kKeysAreRows = Config::kKeysAreRows;
   // The loop for dQ has the registers to start a step while the last one's product still runs.
   static constexpr bool kOverlaps = Config::kOverlaps;
+  static constexpr bool kHasAllKeys = !kKeysAreRows && !Config::kReadsResult;
+  static_assert(!kHasAllKeys || !Config::Scoring::kHasSlope, "P must be kept without a slope");
 
  public:
   GPUMEM_DEVICE BackwardConsumer(Shared& shared, const Shape& shape, const Config::Scoring& scoring,
-                                 const BackwardOutputs& out, u32 first_row)
+                                 const QueryStatistics& statistics, const BackwardOutputs& out,
+                                 u32 first_row)
       : shared_(shared),
+        statistics_(statistics),
         out_(out),
         reader_(shared.stages, first_row),
         scores_{.shape = shape, .scoring = scoring, .first_row = first_row} {}
@@ -60,6 +68,9 @@ class BackwardConsumer {
       if constexpr (!kKeysAreRows) {
         queries_.read(shared_.slices[reader_.tile_stage()], scores_.first_row);
       }
+      if constexpr (Config::kReadsResult) {
+        queries_.dots = ResultDots<Config>::receive(shared_.stages, reader_, scores_.first_row);
+      }
       Gradient of_rows;
       Gradient of_values;
       bool has_sums = false;
@@ -67,9 +78,12 @@ class BackwardConsumer {
       do {
         add_step(of_rows, of_values, has_sums);
         has_sums = true;
-      } while (!scores_.step.is(Step::kLast));
+      } while (!kHasAllKeys && !scores_.step.is(Step::kLast));
       if constexpr (kOverlaps) finish_step<0>();
 
+      if constexpr (!kKeysAreRows) {
+        queries_.write_dots(statistics_, scores_.shape, scores_.tile, scores_.first_row);
+      }
       if constexpr (Config::kForRows) {
         of_rows.pin();
         if constexpr (!Config::kScalesEarly) scale(of_rows);
@@ -112,6 +126,7 @@ class BackwardConsumer {
     if constexpr (Config::kForRows) {
       wgmma_wait<Config::kForValues ? 1 : 0>(cotangents);
       if constexpr (!Config::kForValues) reader_.second.release();
+      if constexpr (kHasAllKeys) find_dots(weights, cotangents);
       weights.map([&](float x, TilePlace at) { return x * (cotangents[at] - queries_.dot(at)); });
       if constexpr (Config::kForScores) store_scores(weights, slopes);
       if constexpr (Config::kScalesEarly) scale(weights);
@@ -120,6 +135,18 @@ class BackwardConsumer {
     }
     if (scores_.step.is(Step::kLast)) reader_.release_tile();
     if constexpr (!kOverlaps) finish_step<0>();
+  }
+
+  // On the exact way a hidden key has a probability, which counts here but gives no gradient.
+  GPUMEM_DEVICE void find_dots(Products& weights, const Products& cotangents) {
+    float chains[4] = {};
+    Products::for_each([&](TilePlace at) {
+      chains[at.index % 4] = fmaf(weights[at], cotangents[at], chains[at.index % 4]);
+    });
+    queries_.dots = RowValues{chains[0] + chains[1], chains[2] + chains[3]}.across_lanes(Sum{});
+    if (Config::Scoring::kHasMask && scores_.step.is(Step::kExact)) {
+      weights.map([&](float x, TilePlace at) { return scores_.is_visible(at) ? x : 0; });
+    }
   }
 
   GPUMEM_DEVICE void scale(auto& tile) const {
@@ -137,7 +164,8 @@ class BackwardConsumer {
 
   // Makes the probabilities from the products in `weights`. That then holds what multiplies
   // dP - dots: the probability times the score's slope, and zero where a key is hidden. If the
-  // scores' own gradient is wanted, the `slopes` stay apart.
+  // scores' own gradient is wanted, the `slopes` stay apart. For `find_dots`, it holds the
+  // probability alone.
   template <u32 Flag>
   GPUMEM_DEVICE void recompute(Products& weights, Operand& probabilities, Products& slopes) const {
     Products unrounded;
@@ -155,6 +183,7 @@ class BackwardConsumer {
             fast_exp2(fmaf(score, scores_.fast_factor(), -queries_.shift(at)));
         unrounded[at] = is_visible ? probability : 0;
       }
+      if constexpr (kHasAllKeys) return unrounded[at];
       const float slope = scores_.slope(product, at);
       slopes[at] = is_visible ? slope : 0;
       const float weight = Config::kForScores ? unrounded[at] : unrounded[at] * slope;
@@ -185,6 +214,7 @@ class BackwardConsumer {
   }
 
   Shared& shared_;
+  const QueryStatistics& statistics_;
   const BackwardOutputs& out_;
   StageReader<Config, Shared::kArrays> reader_;
   StepScores<Config> scores_;

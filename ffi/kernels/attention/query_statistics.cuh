@@ -14,7 +14,7 @@ struct alignas(16) QuerySlice {
   // A probability is 2^((score - offset) * log2(e) - shift). An ordinary query has no offset.
   float shifts[kSize];
   float offsets[kSize];
-  float dots[kSize];  // Of the result with its cotangent.
+  float dots[kSize];  // Of the result with its cotangent. The kernel for dQ makes them.
 };
 
 // Both arrays are [batch, heads, slices], with spare slices for a tile that overhangs.
@@ -36,7 +36,17 @@ struct RowStatistics {
       const u32 i = at.row() % QuerySlice::kSize;
       shifts[at] = slice.shifts[i];
       offsets[at] = slice.offsets[i];
-      dots[at] = slice.dots[i];
+    });
+  }
+
+  // Hands the dots on to the kernels for dK and dV. Dead queries keep their zeros.
+  GPUMEM_DEVICE void write_dots(const QueryStatistics& out, const Shape& shape, const Tile& tile,
+                                u32 first_row) const {
+    RowValues::for_each([&](TilePlace at) {
+      const u32 query = tile.first + first_row + at.row();
+      if (lane_index() % 4 != 0 || query >= tile.live_queries) return;
+      QuerySlice& slice = out.data[out.index_of(shape, tile.batch, tile.head, query)];
+      slice.dots[query % QuerySlice::kSize] = dots[at];
     });
   }
 

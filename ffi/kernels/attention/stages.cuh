@@ -95,6 +95,11 @@ class StageWriter {
         [&](u32 stage) { shared_.steps[stage] = step; }, load_all);
   }
 
+  // For a stage that is no step.
+  GPUMEM_DEVICE void send_first(u32 bytes, auto load) {
+    send(first_, bytes, [](u32) {}, load);
+  }
+
   GPUMEM_DEVICE void send_second(u32 bytes, auto load) {
     send(second_, bytes, [](u32) {}, load);
   }

@@ -27,7 +27,12 @@ from jax_gpumem._gemm.tuned_op import TunedOp
 from jax_gpumem._ops.attention import cuda, derivatives, tuning
 from jax_gpumem._ops.attention.axes import factors_of
 from jax_gpumem._ops.attention.cuda.config import CANDIDATES, AttentionConfig
-from jax_gpumem._ops.attention.cuda.planner import cudnn_is_faster, plan_backward, plan_forward
+from jax_gpumem._ops.attention.cuda.planner import (
+    cudnn_is_faster,
+    needs_result,
+    plan_backward,
+    plan_forward,
+)
 from jax_gpumem._ops.attention.cudnn import Cudnn
 from jax_gpumem._ops.attention.form import in_vmaps, summed_to
 from jax_gpumem._ops.attention.joint import joint_at
@@ -203,8 +208,15 @@ class Forward(_AttentionOp):
         return ours
 
     def plan(self, task: Task[Problem]) -> Plan:
-        with_remainder = task.site.params.get("with_remainder", False)
-        return cuda.forward(task.problem, task.card, with_remainder, task.site.request.config)
+        params = task.site.params
+        with_remainder = params.get("with_remainder", False) and needs_result(task.problem)
+        plan = cuda.forward(task.problem, task.card, with_remainder, task.site.request.config)
+        if with_remainder:
+            return plan
+        # Nothing reads the zeros that may take the remainder's place, so XLA drops them.
+        return plan._replace(
+            function=lambda *xs: _with_no_remainder(list(plan.function(*xs)), xs[0], params)
+        )
 
     def tilings(self, task: Task[Problem], config: AttentionConfig) -> object:
         return plan_forward(task.problem, task.card, config)

@@ -30,7 +30,7 @@ from jax_gpumem._ops.attention.cuda.storage import (
 from jax_gpumem._ops.attention.cuda.tiling import STEP_ALIGNMENT, Pass, Tiling
 from jax_gpumem._ops.attention.problem import Problem
 
-_STATISTICS_WARPS = 8
+_STATISTICS_THREADS = 256
 _UNUSED = braced()
 _NAMES = "dq", "dk", "dv"
 _GRADIENTS = {
@@ -52,13 +52,13 @@ class BackwardKernels:
         q, k, v, out, maxima, sums, remainder, cotangent, *operands = arrays
         problem, query = self.problem, stored_arrays(self.problem)[0]
         views = [*to_buffers(problem, (q, k, v)), query.view(cotangent)]
-        statistics, flags, *counters = self._statistics(
-            [query.view(out), query.view(remainder), views[3], maxima, sums], operands
-        )
+        statistics, flags, *counters = self._statistics([maxima, sums], operands)
+        saved = [query.view(out), query.view(remainder)]
         written: dict[int, jax.Array] = {}
         d_scores = []
         for kernel, counter in zip(self.kernels, counters, strict=True):
-            buffers, others = kernel([*views, statistics, flags, counter], operands, written)
+            inputs = [*views, statistics, flags, counter]
+            statistics, buffers, others = kernel(inputs, operands, saved, written)
             written |= buffers
             d_scores += others
         return [*from_buffers(problem, [written[x.owner] for x in places(problem)]), *d_scores]
@@ -78,30 +78,27 @@ class BackwardKernels:
             jax.ShapeDtypeStruct(shape, np.uint8),
             *[COUNTER] * len(self.tilings),
         ]
-        grid = math.ceil(math.prod(shape) / _STATISTICS_WARPS), 1, 1
+        grid = math.ceil(math.prod(shape) * STEP_ALIGNMENT / _STATISTICS_THREADS), 1, 1
         launch = self.statistics_entry_point().launch(self.card.arch, grid=grid)
         return launch([*inputs, *ScoringCode(problem).arrays(operands)], results)
 
     def statistics_entry_point(self) -> EntryPoint:
         problem, scoring = self.problem, ScoringCode(self.problem)
-        query, out = stored_arrays(problem)[0], 5 + scoring.buffers
+        out = 2 + scoring.buffers
         counters = (pointer("u32", f"counter{i}", out + 2 + i) for i in range(len(self.tilings)))
         return EntryPoint(
             name="gpumem_attention_statistics",
             headers=["attention/prepare_statistics.cuh"],
             definitions=definitions(problem, scoring.source(), {}, "PrepareStatistics"),
             arguments=[
-                query.token_array("out", 0),
-                query.token_array("remainder", 1),
-                query.token_array("cotangent", 2),
-                pointer("const float", "maxima", 3),
-                pointer("const float", "sums", 4),
+                pointer("const float", "maxima", 0),
+                pointer("const float", "sums", 1),
                 shape_argument(problem),
-                scoring.argument(5),
-                _statistics_argument(problem, out),
+                scoring.argument(2),
+                _statistics_argument(problem, out, out + 1),
                 braced(*counters),
             ],
-            threads=32 * _STATISTICS_WARPS,
+            threads=_STATISTICS_THREADS,
             min_blocks=1,
         )
 
@@ -109,20 +106,25 @@ class BackwardKernels:
 @dataclasses.dataclass(frozen=True)
 class GradientKernel(TiledKernel):
     """Its buffers are q, k, v, the cotangent, the statistics and their flags, a counter, and the
-    scoring's. Then come any that it writes only a part of. The counter is also its first result.
+    scoring's. Then come the result and its remainder if it reads them, and any that it writes only
+    a part of. The counter is also its first result. For dQ, the statistics are also its last.
     """
 
     with_scores: bool
 
     def __call__(
-        self, inputs: list[jax.Array], operands: list[jax.Array], written: dict[int, jax.Array]
-    ) -> tuple[dict[int, jax.Array], list[jax.Array]]:
-        """Returns its gradients' buffers by their owners, and any gradient of the scores.
+        self,
+        inputs: list[jax.Array],
+        operands: list[jax.Array],
+        saved: list[jax.Array],
+        written: dict[int, jax.Array],
+    ) -> tuple[jax.Array, dict[int, jax.Array], list[jax.Array]]:
+        """Returns the statistics, its gradients' buffers by their owners, and any of the scores.
 
-        `written` has the buffers of the launches before it.
+        `saved` has the result and its remainder, and `written` has the buffers of the launches before it.
         """
         problem, owners = self.problem, self._owners
-        inputs = [*inputs, *self.scoring.arrays(operands)]
+        inputs = [*inputs, *self.scoring.arrays(operands), *saved * self._reads_result]
         results, aliases = [COUNTER, *(places(problem)[i].buffer.type for i in owners)], {6: 0}
         for owner in self._taken_over:
             aliases[len(inputs)] = 1 + owners.index(owner)
@@ -133,12 +135,24 @@ class GradientKernel(TiledKernel):
         if self._clears_scores:
             aliases[len(inputs)] = len(results) - 1
             inputs.append(jnp.zeros_like(results[-1]))
+        if self._makes_dots:
+            aliases[4] = len(results)
+            results.append(jax.ShapeDtypeStruct(inputs[4].shape, inputs[4].dtype))
         _, *arrays = self.launch(self.entry_point())(inputs, results, aliases=aliases)
-        return dict(zip(owners, arrays, strict=False)), arrays[len(owners) :]
+        statistics = arrays.pop() if self._makes_dots else inputs[4]
+        return statistics, dict(zip(owners, arrays, strict=False)), arrays[len(owners) :]
 
     @property
     def scoring(self) -> ScoringCode:
         return dataclasses.replace(super().scoring, with_slope=self.tiling.kind is not Pass.VALUES)
+
+    @property
+    def _makes_dots(self) -> bool:
+        return self.tiling.kind is Pass.QUERIES
+
+    @property
+    def _reads_result(self) -> bool:
+        return self._makes_dots and not self.tiling.has_all_keys
 
     @property
     def _clears_scores(self) -> bool:
@@ -168,9 +182,12 @@ class GradientKernel(TiledKernel):
         rows, columns = sides[::-1] if tiling.kind.keys_are_rows else sides
         maps = [x.tensor_map(name, buffer, tiling.tile_tokens) for name, x, buffer in rows]
         maps += [x.tensor_map(name, buffer, tiling.columns) for name, x, buffer in columns]
-        statistics = _statistics_argument(problem, 4)
+        names = enumerate(("out", "remainder") * self._reads_result, 7 + scoring.buffers)
+        saved = [query.tensor_map(name, buffer, tiling.columns) for buffer, name in names]
 
-        counter = 7 + scoring.buffers + len(self._taken_over) + self._clears_scores
+        counter = 7 + scoring.buffers + len(saved) + len(self._taken_over) + self._clears_scores
+        last = counter + len(self._owners) + self.with_scores + 1
+        statistics = _statistics_argument(problem, last if self._makes_dots else 4, 5)
         written = {
             name: x.buffer.token_array(name, counter + 1 + self._owners.index(x.owner))
             for name, x in self._gradients.items()
@@ -178,7 +195,7 @@ class GradientKernel(TiledKernel):
         of_rows = written.get("dq") or written.get("dk", _UNUSED)
         of_scores = pointer("float", "d_scores", counter + 2) if self.with_scores else _UNUSED
         arguments = [
-            braced(*maps, shape_argument(problem), scoring.argument(7), statistics),
+            braced(*maps, shape_argument(problem), scoring.argument(7), statistics, braced(*saved)),
             braced(of_rows, written.get("dv", _UNUSED), of_scores),
             self.order_argument(),
             pointer("u32", "counter", counter) if tiling.is_dynamic else NO_COUNTER,
@@ -186,6 +203,7 @@ class GradientKernel(TiledKernel):
         members: Members = {
             "kForRows": of_rows is not _UNUSED,
             "kForValues": "dv" in written,
+            "kReadsResult": self._reads_result,
             "kOverlaps": tiling.overlaps,
             # A large scale comes before the rounding of dS, which might otherwise underflow.
             "kScalesEarly": abs(problem.scoring.scale) > 1,
@@ -205,6 +223,6 @@ def _slices(problem: Problem) -> int:
     return math.ceil((problem.queries + overhang) / STEP_ALIGNMENT)
 
 
-def _statistics_argument(problem: Problem, buffer: int) -> Argument:
-    arrays = pointer("QuerySlice", "statistics", buffer), pointer("u8", "flags", buffer + 1)
+def _statistics_argument(problem: Problem, buffer: int, flags: int) -> Argument:
+    arrays = pointer("QuerySlice", "statistics", buffer), pointer("u8", "flags", flags)
     return braced(*arrays, u32("slices", _slices(problem)))

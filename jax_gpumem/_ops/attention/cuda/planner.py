@@ -26,6 +26,8 @@ _WIDEST_STEPS = {
 # Small heads have registers for a still wider forward step. That pays where it covers all the keys,
 # or where there are so many that a causal mask wastes little of it.
 _WIDER_STEP, _MANY_KEYS = 208, 4096
+# By the largest head size, as above: the most keys that the kernel for dQ takes in a single step.
+_KEYS_IN_ONE_STEP = {64: _WIDER_STEP, 128: 128}
 _FEW_KEYS = 1536
 _MOST_PARTS = 8
 # From here on, an even load on the SMs is worth more than hiding the start of each tile.
@@ -55,11 +57,25 @@ def plan_backward(
     is_large = problem.head_size > 128
     # The scores' own gradient keeps a third array in registers.
     widest = _widest_step(Pass.QUERIES, problem, config) * (2 if with_scores else 3) // 3
-    tilings = [_persistent(Pass.QUERIES, problem, card, widest, overlaps=not is_large)]
+    if needs_result(problem):
+        tilings = [_persistent(Pass.QUERIES, problem, card, widest, overlaps=not is_large)]
+    else:
+        fields = {"has_all_keys": True, "is_tight": problem.keys > 128}
+        tilings = [_persistent(Pass.QUERIES, problem, card, _WIDER_STEP, **fields)]
+        assert tilings[0].columns >= problem.keys
     for kind in (Pass.KEYS, Pass.VALUES) if is_large else (Pass.KEYS_AND_VALUES,):
         widest = _widest_step(kind, problem, config)
         tilings.append(_persistent(kind, problem, card, widest, is_tight=not is_large))
     return tilings
+
+
+def needs_result(problem: Problem) -> bool:
+    """Whether the backward pass reads the result and its remainder.
+
+    The forward pass asks too, so this must not depend on a config.
+    """
+    most = next((x for size, x in _KEYS_IN_ONE_STEP.items() if problem.head_size <= size), 0)
+    return problem.keys > most or not _is_plain(problem)
 
 
 def cudnn_is_faster(problem: Problem) -> bool:

@@ -54,6 +54,8 @@ class Tiling:
     """Whether two consumers need every register that the producer can spare."""
     overlaps: bool = False
     """In the backward pass, whether a step starts before the last one's products have finished."""
+    has_all_keys: bool = False
+    """For dQ, whether its one step also gives the dots that would otherwise need the result."""
     # For few queries:
     tile_heads: int = 1
     packed_tokens: int = 0
