@@ -57,6 +57,19 @@ def test_a_norm_is_as_close_to_float32_as_the_plain_program(name):
         assert errors[0] <= 1.25 * errors[1] + 1e-5
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 1, 1032), *(pytest.param(x, marks=pytest.mark.slow) for x in [(3, 4104), (1, 2048)])],
+    ids=str,
+)
+def test_a_few_long_rows(shape):
+    def function(x, scale, offset):
+        return norms.norm("layer", x, 1 + scale.astype(F32), offset)
+
+    arguments = normal(*shape), *(normal(shape[-1], dtype=BF16, seed=i) for i in (1, 2))
+    assert_close(run(function, *arguments, kernels=1), jax.jit(function)(*arguments))
+
+
 def test_nan_stays_in_its_row_and_masks_and_scalars_are_read():
     def function(x, mask, weights, gain):
         kept = jax.numpy.where(mask, x, 0)

@@ -21,10 +21,11 @@ from tests.accelerate.checks import compare, decisions, ours
 from tests.contract.checks import check
 from tests.contract.op import LINEAR, SMOOTH, Op, signs
 from tests.contract.transformations import TRANSFORMATIONS
-from tests.helpers import BF16, F32, absent_cards, needs_cuda_tools
+from tests.helpers import BF16, F32, absent_cards, needs_cuda_tools, spec
 from tests.rows.programs import NORMS, inputs, layer, random_program
 from tests.sharding.stand_in import stand_in_for_kernels
 from tests.sharding.sweep import traffic_of
+from tests.test_compiled_programs import assert_only_launches, compiled
 
 RMS = NORMS["flax's RMSNorm"]
 MATRIX, VECTOR = jax.ShapeDtypeStruct((4, 1024, 1024), BF16), jax.ShapeDtypeStruct((1024,), F32)
@@ -78,6 +79,30 @@ def test_an_inner_accelerate_s_kernels_are_not_made_again():
 )
 def test_what_would_not_gain_is_left_alone(function):
     assert ours(gm.accelerate(function), MATRIX, VECTOR) == {}
+
+
+def _gemma(x, scale):
+    return norms.norm("rms", x, 1 + scale.astype(F32), None)
+
+
+@needs_cuda_tools
+@pytest.mark.sweep
+@pytest.mark.parametrize("shape", [(1, 1, 4096), (1, 4096), (32, 1, 4096)], ids=str)
+@pytest.mark.parametrize("function", [RMS, _gemma], ids=["flax", "gemma"])
+def test_a_norm_of_a_few_rows_is_one_launch_with_the_work_on_its_scale(function, shape):
+    assert_only_launches(compiled(gm.accelerate(function), spec(*shape), spec(4096)), 1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        pytest.param(lambda x, scale: RMS(x, scale[::-1]), id="XLA would prepare the scale"),
+        pytest.param(lambda x, scale: RMS(x, scale)[::-1], id="the result need not be stored"),
+        pytest.param(lambda x, s: (y := RMS(x, s), y.sum(0)), id="XLA would add up the parts"),
+    ],
+)
+def test_a_few_rows_are_left_alone_unless_a_launch_is_saved(function):
+    assert ours(gm.accelerate(function), spec(8, 4096), spec(4096)) == {}
 
 
 @pytest.mark.sweep

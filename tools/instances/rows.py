@@ -21,6 +21,6 @@ def sources(card: Card) -> list[str]:
     (step,) = (x for x in trace(x, x, scale).eqns if x.primitive is rows_p)
     formula = step.params["formula"]
     types: list[Any] = [x.aval for x in read_by_kernel(step.invars, formula)]
-    tilings = Tiling(16, 4, 256), Tiling(64, 1, 256)
+    tilings = Tiling(16, 4, 256), Tiling(64, 1, 256, holds_columns=True)
     entries = (RowKernel(formula, types, x, card).entry_point() for x in tilings)
     return [dataclasses.replace(x, name=f"{x.name}{i}").source() for i, x in enumerate(entries)]

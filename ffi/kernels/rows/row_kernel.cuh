@@ -78,16 +78,22 @@ class RowKernel {
     return (piece + 1) * kLanes * kPieceWidth <= kColumns || column_of(piece) < kColumns;
   }
 
+  // A CTA with just one row would otherwise wait for memory twice, before its sums and after them.
+  static GPUMEM_DEVICE bool is_held(Form form) {
+    return form.role == Role::MATRIX || (form.role == Role::PER_COLUMN && Config::kHoldsColumns);
+  }
+
   static GPUMEM_DEVICE Row fetch(const Arrays& arrays, u32 number) {
     Row row{};
 #pragma unroll
     for (u32 i = 0; i < kOperands; ++i) {
       const Form form = Config::operand(i);
       if (form.role == Role::PER_ROW) row.operands[i][0] = spread(form, arrays.operands[i], number);
-      if (form.role != Role::MATRIX) continue;
+      if (!is_held(form)) continue;
 #pragma unroll
       for (u32 piece = 0; piece < kPieces; ++piece) {
-        const u64 place = u64{number} * kColumns + column_of(piece);
+        const u64 place =
+            (form.role == Role::MATRIX ? u64{number} * kColumns : 0) + column_of(piece);
         if (exists(piece)) row.operands[i][piece] = stream_in(form, arrays.operands[i], place);
       }
     }
@@ -97,9 +103,10 @@ class RowKernel {
   // What is the same for every row stays in L1, since the registers are better spent on rows.
   static GPUMEM_DEVICE Piece operand(const Arrays& arrays, const Row& row, u32 i, u32 piece) {
     const Form form = Config::operand(i);
+    if (is_held(form)) return row.operands[i][piece];
     if (form.role == Role::SCALAR) return spread(form, arrays.operands[i], 0);
     if (form.role == Role::PER_COLUMN) return read(form, arrays.operands[i], column_of(piece));
-    return row.operands[i][form.role == Role::MATRIX ? piece : 0];
+    return row.operands[i][0];
   }
 
   static GPUMEM_DEVICE Values apply(const Arrays& arrays, const Row& row,

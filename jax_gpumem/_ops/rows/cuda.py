@@ -89,6 +89,7 @@ class RowKernel:
             "kThreads": tiling.threads,
             "kLanes": tiling.lanes,
             "kPieces": tiling.pieces,
+            "kHoldsColumns": tiling.holds_columns,
         }
         pairs = zip(formula.operands, self.operands, strict=True)
         operands = (f"{{Role::{role.name}, {x.dtype.itemsize}}}" for role, x in pairs)

@@ -19,7 +19,7 @@ from jax_gpumem._ops.rows.cuda import RowKernel
 from jax_gpumem._ops.rows.formula import Formula, Role
 from jax_gpumem._ops.rows.primitive import plain_results, read_by_kernel, rows_p
 from jax_gpumem._ops.rows.rewrite import REWRITES
-from jax_gpumem._ops.rows.tiling import Tiling, tiling_for
+from jax_gpumem._ops.rows.tiling import Tiling, for_latency, tiling_for
 from jax_gpumem._options import Implementation
 
 
@@ -61,7 +61,7 @@ class _Rows(KernelOp[Tiling]):
             raise Obstacle(f"the shape {shape} is symbolic, or has 2^31 rows or more")
         formula = site.params["formula"]
         dtypes = [x.dtype for x in read_by_kernel(site.operands, formula)]
-        return tiling_for(formula, dtypes, columns)
+        return for_latency(tiling_for(formula, dtypes, columns), formula, shape)
 
     def plan(self, task: Task[Tiling]) -> Plan:
         formula = task.site.params["formula"]

@@ -1,5 +1,6 @@
 """How the kernel's threads share a row."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,16 @@ _MOST_PIECES = 4
 _MOST_REGISTERS = 216
 # Estimates: for addresses and the row's own values, and for what a piece keeps between passes.
 _OWN_REGISTERS, _KEPT_REGISTERS = 40, 10
+# Up to this many rows, all are on the card at once, so each CTA takes just one.
+_FEW_ROWS = 256
+# A shorter row would not occupy a CTA.
+_LONG_ROW = _THREADS * PIECE
+_MOST_THIN_LANES = 512
+
+
+def is_thin(shape: Sequence[int]) -> bool:
+    """Whether it has a few long rows, as in decoding. A kernel then waits only for latencies."""
+    return math.prod(shape[:-1]) <= _FEW_ROWS and shape[-1] >= _LONG_ROW
 
 
 class Tiling(NamedTuple):
@@ -28,6 +39,8 @@ class Tiling(NamedTuple):
     pieces: int
     """How many runs of `PIECE` columns each holds."""
     threads: int
+    holds_columns: bool = False
+    """Whether a thread fetches the operands that vary only by column together with its row."""
 
     def ctas_per_sm(self, registers: int) -> int:
         """If each thread takes that many."""
@@ -53,3 +66,14 @@ def tiling_for(formula: Formula, dtypes: Sequence[np.dtype], columns: int) -> Ti
     if not (fitting := list(filter(fits, tilings))):
         raise Obstacle(f"a row of {columns} elements does not fit in an SM's registers")
     return min(fitting, key=lambda x: x.lanes * x.pieces)
+
+
+def for_latency(tiling: Tiling, formula: Formula, shape: Sequence[int]) -> Tiling:
+    """For a thin shape: more threads to a row, which start all their loads at once."""
+    pieces = ceil_div(shape[-1], PIECE * _MOST_THIN_LANES)
+    lanes = round_up(ceil_div(shape[-1], PIECE * pieces), 32)
+    # An operand's piece takes up to `PIECE` registers.
+    held = Tiling(lanes, pieces, lanes, holds_columns=True)
+    registers = _OWN_REGISTERS + pieces * (PIECE * len(formula.operands) + _KEPT_REGISTERS)
+    suits = is_thin(shape) and Role.PER_COLUMN not in formula.results
+    return held if suits and held.ctas_per_sm(registers) else tiling

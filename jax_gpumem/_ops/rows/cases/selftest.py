@@ -1,5 +1,7 @@
 """The self-test's check of the row kernel."""
 
+from typing import Any
+
 import jax
 
 from jax_gpumem._cases.selftest import Check, Comparisons, integers, is_ampere_or_later
@@ -15,6 +17,15 @@ def _rows() -> Comparisons:
         found = norms.accelerated(norms.exact, *jax.device_put(inputs), implementation="cuda")
         labels = (f"{name} of {shape}" for name in ("rows", "row sums", "column sums"))
         yield from zip(labels, found, norms.exact(*inputs), strict=True)
+
+    # With a few long rows and no sums over them, a thread holds its part of the scale too.
+    x, scale = integers((3, 4104), "float32"), integers((4104,), "float32", 1)
+    found = norms.accelerated(_centred, *jax.device_put((x, scale)), implementation="cuda")
+    yield "a few rows", found, _centred(x, scale)
+
+
+def _centred(x: Any, scale: Any) -> Any:
+    return (x - x.sum(-1, keepdims=True)) * scale
 
 
 RANK = 55

@@ -2,12 +2,14 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 
 from jax_gpumem._core import calls
 from jax_gpumem._core.graph import Program, Step, Value
 from jax_gpumem._epilogue.expression import FLOATS
 from jax_gpumem._ops.rows.formula import Role
+from jax_gpumem._ops.rows.tiling import is_thin
 from jax_gpumem._rewriting import kinds, views
 
 # A group with one of these is a softmax or the like, which XLA has a kernel of its own for.
@@ -17,7 +19,7 @@ _BY_ROWS = (Role.MATRIX, Role.PER_ROW)
 
 @dataclasses.dataclass(frozen=True)
 class Frame:
-    """The shape of the matrices. It has more than one row, and more than one column."""
+    """The shape of the matrices. It has more than one column, and one row only if it is thin."""
 
     shape: tuple[int, ...]
 
@@ -26,10 +28,14 @@ class Frame:
         sums = (step for step in program.steps if step.name == "reduce_sum")
         shapes = (x.arguments[0].aval.shape for x in sums if kinds.reduces_last_axis(x))
         known = (x for x in dict.fromkeys(shapes) if all(isinstance(size, int) for size in x))
-        return [cls(x) for x in known if min(x) > 0 and x[-1] > 1 and max(x[:-1], default=1) > 1]
+        matrices = (x for x in known if len(x) > 1 and min(x) > 0 and x[-1] > 1)
+        return [cls(x) for x in matrices if max(x[:-1]) > 1 or is_thin(x)]
 
     def role(self, shape: Sequence[int]) -> Role | None:
-        """In a square frame a vector counts as `PER_ROW`, unless a broadcast says otherwise."""
+        """In a square frame a vector counts as `PER_ROW`, unless a broadcast says otherwise.
+
+        With one row, what has the matrices' shape counts as one of them.
+        """
         *rows, columns = self.shape
         roles = {
             (*[1] * len(rows), columns): Role.PER_COLUMN,
@@ -37,7 +43,7 @@ class Frame:
             (*rows, 1): Role.PER_ROW,
             self.shape: Role.MATRIX,
         }
-        return Role.SCALAR if all(size == 1 for size in shape) else roles.get(tuple(shape))
+        return roles.get(tuple(shape), Role.SCALAR if all(size == 1 for size in shape) else None)
 
     def is_matrix(self, value: Value) -> bool:
         return getattr(value.aval, "shape", None) == self.shape
@@ -73,6 +79,24 @@ class Frame:
         roles = [role for role in map(self.role, shapes) if role]
         return roles if len(roles) == len(shapes) else None
 
+    def reads_in_kernel(self, step: Step) -> list[Role] | None:
+        """As `reads`. In a thin frame, a kernel also prepares vectors, as in `1 + scale`.
+
+        XLA would launch a kernel of its own for that, which takes as long as ours.
+        """
+        if (roles := self.reads(step)) or not is_thin(self.shape):
+            return roles
+        if step.function or calls.is_call(step.equation) or kinds.is_unreduced(step):
+            return None
+        is_view = views.keeps_order(step) and step.name != "pvary"
+        if len(step.results) != 1 or not (is_view or kinds.is_elementwise(step.equation)):
+            return None
+        shapes = (x.aval.shape for x in (*step.results, *step.arguments))
+        kinds_by_size = {(1, 1): Role.SCALAR, (self.shape[-1],) * 2: Role.PER_COLUMN}
+        own, *found = (kinds_by_size.get((math.prod(x), (1, *x)[-1])) for x in shapes)
+        roles = [role for role in found if role]
+        return roles if own is Role.PER_COLUMN and len(roles) == len(found) else None
+
     def groups(self, program: Program) -> Iterator[list[Step]]:
         """Connected steps that wait for the same other step, each group after those it reads.
 
@@ -84,7 +108,9 @@ class Frame:
         places: dict[Value, int] = {}
         by_stage = collections.defaultdict(list)
         for place, step in enumerate(program.steps):
-            values = *step.arguments, *step.results
+            # With one row, a reshaped scale looks like a matrix. It is nothing to wait for.
+            is_one_row_s_view = max(self.shape[:-1]) == 1 and step.name == "reshape"
+            values = *step.arguments, *(() if is_one_row_s_view else step.results)
             is_involved = any(x in stages or self.is_matrix(x) for x in values)
             if is_involved and (roles := self.reads(step)):
                 pairs = zip(step.arguments, roles, strict=True)

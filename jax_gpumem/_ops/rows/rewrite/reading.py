@@ -27,7 +27,7 @@ def formula_of(region: Region) -> Formula:
         for step in region.steps:
             arguments = [
                 given[x, role] if (x, role) in given else computed.get(x, _constant(x))
-                for x, role in zip(step.arguments, frame.reads(step) or (), strict=True)
+                for x, role in zip(step.arguments, frame.reads_in_kernel(step) or (), strict=True)
             ]
             if step in given:
                 terms += arguments

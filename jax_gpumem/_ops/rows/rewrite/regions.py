@@ -12,6 +12,7 @@ from jax_gpumem._core.graph import Program, Step, Value
 from jax_gpumem._epilogue.expression import FLOATS
 from jax_gpumem._ops.rows.formula import Role
 from jax_gpumem._ops.rows.rewrite.frame import FOREIGN, Frame
+from jax_gpumem._ops.rows.tiling import is_thin
 from jax_gpumem._rewriting import kinds, views
 from jax_gpumem._rewriting.constants import contents
 from jax_gpumem._rewriting.last_bits import steps_to_compute_once
@@ -60,15 +61,23 @@ class RegionFinder:
 
     def saves_a_pass(self, region: Region) -> bool:
         """XLA reads the sums' sources twice. A kernel must have its operands stored first."""
-        steps, waiting = {*region.steps}, set[Value]()
-        for step in region.steps:
-            if self._frame.is_row_sum(step) or not waiting.isdisjoint(step.arguments):
-                waiting.update(step.results)
-        if waiting.isdisjoint(x for x, role in region.results if role is not Role.PER_ROW):
+        if not self._takes_two_passes(region):
             return False
+        steps = {*region.steps}
         terms = [step.arguments[0] for step in steps if self._frame.is_row_sum(step)]
         copied = (x for x, role in region.operands if role is Role.MATRIX and self._is_unstored(x))
         return _bytes(self._read_for(terms, steps)) > 2 * _bytes(copied)
+
+    def saves_a_launch(self, region: Region) -> bool:
+        """XLA launches a kernel for each pass. Ours must need none of XLA's before or after it."""
+        return (
+            self._takes_two_passes(region)
+            and not any(self._is_unstored(x) for x, _ in region.operands)
+            and all(role is not Role.PER_COLUMN for _, role in region.results)
+            and any(
+                self._storage.is_demanded(x) for x, role in region.results if role is Role.MATRIX
+            )
+        )
 
     def accept(self, region: Region) -> None:
         self._written.update(x for x, _ in region.results)
@@ -83,6 +92,14 @@ class RegionFinder:
             is_stored = value in self._written or self._storage.is_demanded(value)
             if not is_stored and _bytes(sources) <= _bytes([value]):
                 self._sources[value] = sources
+
+    def _takes_two_passes(self, region: Region) -> bool:
+        """Whether a result of more than one number for each row waits for a row's sum."""
+        waiting = set[Value]()
+        for step in region.steps:
+            if self._frame.is_row_sum(step) or not waiting.isdisjoint(step.arguments):
+                waiting.update(step.results)
+        return not waiting.isdisjoint(x for x, role in region.results if role is not Role.PER_ROW)
 
     def _matrices(self, values: list[Value], used: list[Value], inside: set[Step]) -> list[Value]:
         """Those to write. Of one that others could compute, its narrowest form, if that pays."""
@@ -129,7 +146,8 @@ class RegionFinder:
             if (step := pending.pop()) in steps:
                 continue
             steps.add(step)
-            for value, role in zip(step.arguments, self._frame.reads(step) or (), strict=True):
+            roles = self._frame.reads_in_kernel(step) or ()
+            for value, role in zip(step.arguments, roles, strict=True):
                 if value.step and self._computes(value, role, inside):
                     pending.append(value.step)
                 elif not is_literal(value):
@@ -139,7 +157,12 @@ class RegionFinder:
 
     def _computes(self, value: Value, role: Role, inside: set[Step]) -> bool:
         """Whether the kernel computes the value, and does not read it."""
-        if role not in (Role.MATRIX, Role.PER_ROW) or value.step is None:
+        if role is Role.SCALAR or value.step is None:
+            return False
+        if role is not Role.PER_ROW and not self._frame.is_matrix(value):
+            is_prepared = is_thin(self._frame.shape) and self._frame.reads_in_kernel(value.step)
+            return bool(is_prepared) and value.step not in self._once and self._is_unstored(value)
+        if role is Role.PER_COLUMN:
             return False
         is_a_row_s = role is Role.PER_ROW and _is_view(value.step) and self._frame.reads(value.step)
         return value.step in inside or value in self._sources or bool(is_a_row_s)
