@@ -49,6 +49,8 @@ inline float fast_reciprocal(float x) {
 namespace gpumem::scalar::ptx {
 
 inline float sqrt(float x) { return sqrtf(x); }
+// Errs by as much as PTX allows.
+inline float coarse_tanh(float x) { return tanhf(x) * (1 - 0x1p-11F); }
 inline float div(float x, float y) { return x / y; }
 inline float max(float x, float y) { return isnan(x) || x > y || (x == y && signbit(y)) ? x : y; }
 inline float min(float x, float y) { return -max(-x, -y); }

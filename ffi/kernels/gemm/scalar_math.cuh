@@ -19,6 +19,12 @@ GPUMEM_DEVICE float sqrt(float x) {
   return x;
 }
 
+// Its relative error is at most 2^-11, so it is only for a result that is rounded to bfloat16.
+GPUMEM_DEVICE float coarse_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 GPUMEM_DEVICE float div(float x, float y) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
   return x;
@@ -114,7 +120,7 @@ GPUMEM_DEVICE float polynomial(float x, float sum, Floats... coefficients) {
   return sum;
 }
 
-using ptx::div, ptx::max, ptx::min, ptx::sqrt;
+using ptx::coarse_tanh, ptx::div, ptx::max, ptx::min, ptx::sqrt;
 GPUMEM_DEVICE bool is_finite(float x) { return fabsf(x) <= kLargest; }
 GPUMEM_DEVICE bool is_nan(float x) { return x != x; }
 GPUMEM_DEVICE float sign(float x) { return fabsf(x) > 0.0F ? copysignf(1.0F, x) : x; }

@@ -56,12 +56,14 @@ _ROUNDED_ON_FLOATS = {
     **_entries("OPf({})", "acos asin atan atanh cosh sinh tanh"),
     "fast_exp": "fast_exp2({} * kLog2e)",
     "fast_exp2": "fast_exp2({})",
-    **_entries("scalar::OP({})", "acosh asinh cos sin tan fast_tanh"),
+    **_entries("scalar::OP({})", "acosh asinh cos sin tan coarse_tanh fast_tanh"),
     **_entries("scalar::OP({})", "erf_inv erfc lgamma log1p logistic sqrt"),
     **_entries("scalar::OP({}, {})", "atan2 div pow"),
     # The compiler would merge plain operators into an fma, even where a product has other uses.
     **_entries("__fOP_rn({}, {})", "add mul sub"),
 }
+# The hardware's own tanh is one instruction, and errs by a quarter of bfloat16's rounding at most.
+_SHORT_TANHS = {"bfloat16": "coarse_tanh"}
 _ON_PACKED_FLOATS = ("add", "mul", "neg", "sub")
 # Unsigned arithmetic wraps around, where signed overflow would be undefined.
 _ON_INTEGERS = {
@@ -104,7 +106,7 @@ def function_source(
     values: list[_Value] = []
     for i, node in enumerate(expression.nodes):
         if node.op == "tanh" and expression.is_only_added_to_one(i):  # As in GELU.
-            node = node._replace(op="fast_tanh")
+            node = node._replace(op=_SHORT_TANHS.get(node.dtype.name, "fast_tanh"))
         if node.op in ("exp", "exp2") and i in summed:  # As in a softmax.
             node = node._replace(op=f"fast_{node.op}")
         if i in fmas:
