@@ -65,6 +65,21 @@ def test_default_choice_and_what_is_lowered_agree(m, n, k, implementation, reaso
     assert launches_in(text) == (implementation == "cuda")
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "k", "implementation"),
+    [
+        (1, 1024, 4096, "cuda"),  # XLA would add up the columns.
+        (1, 4096, 4096, "xla"),
+        (1, 256, 1024, "xla"),
+        (128, 4096, 14336, "cuda"),  # XLA would add up parts of K in a second kernel.
+    ],
+)
+def test_thin_products_with_weights_as_a_layer_stores_them(m, n, k, implementation):
+    with gm.options(arch="sm_90a"):
+        (entry,) = gm.explain(gm.matmul, spec(m, k), spec(k, n))
+    assert entry.implementation == implementation
+
+
 OBSTACLES = {
     "older card": ({"arch": "sm_75"}, "the card is sm_75"),
     "integers": (dict.fromkeys("ab", spec(64, 64, dtype=jnp.int8)), "the result is int8"),

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 
 from jax_gpumem._accelerate.regions import Region, RegionFinder
 from jax_gpumem._accelerate.relu_masks import read_masks_from_results
-from jax_gpumem._core.graph import Program, Step, Value, run
+from jax_gpumem._core.graph import Program, Step, run
 from jax_gpumem._core.op import OPS
 from jax_gpumem._core.scopes import fused_name
 from jax_gpumem._epilogue.expression import FLOATS
 from jax_gpumem._epilogue.reductions import Reduction
 from jax_gpumem._fusion.primitive import Products, fuse
 from jax_gpumem._fusion.product import ProductOp
-from jax_gpumem._rewriting.kinds import Storage
+from jax_gpumem._rewriting.kinds import Storage, origin
 
 
 def fold_epilogues(
@@ -65,15 +65,7 @@ def _all_but_the_weights(product: Step) -> Hashable:
     """Equal for the two products of a gate."""
     lhs, rhs, *routing = product.arguments
     settings = product.equation.ctx, *sorted(product.params.items())
-    return _origin(lhs), rhs.aval, *map(_origin, routing), *settings
-
-
-def _origin(value: Value) -> Hashable:
-    """Each layer converts or reshapes its input for itself."""
-    step = value.step
-    if step and step.name in ("convert_element_type", "pvary", "reshape"):
-        return value.aval, step.params.get("dimensions"), _origin(step.arguments[0])
-    return value
+    return origin(lhs), rhs.aval, *map(origin, routing), *settings
 
 
 def _fused(region: Region) -> Step:

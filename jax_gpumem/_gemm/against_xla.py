@@ -22,12 +22,19 @@ _MIN_TIME = 8
 _FLOP = 1 / 6.2e6
 # The kernel may take this many times as long as a perfect one.
 MARGIN = 1.1
+# Or this many, where XLA adds up parts of K through memory and a second kernel.
+_SPLIT_MARGIN = 1.2
 # With unaligned 16-bit rows, XLA multiplies at least this many times slower than a perfect kernel.
 # Each operand adds to that, by the bytes to which its rows are aligned.
 _UNALIGNED_SLOWDOWN, _OPERAND_SLOWDOWN = 1.6, {2: 0.9, 4: 0.9, 8: 0.3, 16: 0}
 _MIN_UNALIGNED_K = 256
 # The time to read a byte and write it again.
 _COPY_BYTE = 2 / 2.5e6
+# XLA multiplies a vector by a matrix of fewer elements than this as a plain sum. If that runs
+# down the columns, it takes this long for each byte, as measured on an H200.
+_MAX_SUMMED_ELEMENTS, _COLUMN_SUM_BYTE = 10**7, 1e-6
+# The side of XLA's usual tile.
+_XLA_TILE = 128
 
 
 def why_it_keeps_up(
@@ -47,9 +54,13 @@ def why_it_keeps_up(
     ours, perfect = kernel + copying_time(problem, card), perfect_time(problem, card)
     epilogue = fused * _separate_epilogue(problem, card, plain_dtype)
     allowed = max(MARGIN * perfect, perfect_time(problem, card, _slowdown(problem))) + epilogue
-    check_worth_compiling(allowed)
-    if not fused and min(problem.m.size, problem.n.size) == 1:
+    column_sums = _column_sums(problem)
+    check_worth_compiling(allowed := max(allowed, column_sums))
+    if not (fused or column_sums) and min(problem.m.size, problem.n.size) == 1:
         raise Obstacle("XLA multiplies a vector at the speed of memory")
+    # With an epilogue, XLA adds up its parts of K in a kernel that is counted already.
+    if not fused:
+        allowed = max(allowed, _margin(problem, config, card) * perfect)
     if not cost.Workload.of(problem).is_result_aligned and problem.k.size < _MIN_UNALIGNED_K:
         raise Obstacle("K is too short to hide the stores of unaligned rows")
     if ours <= allowed + (plain_dtype is not None) * _regrouping(problem, card):
@@ -82,6 +93,26 @@ def _separate_epilogue(problem: Arrangement, card: Card, plain_dtype: np.dtype |
     itemsize = 4 if plain_dtype is None else plain_dtype.itemsize
     elements = problem.c.nbytes / problem.c.dtype.itemsize
     return copy_time(itemsize * elements, card)
+
+
+def _column_sums(problem: Arrangement) -> float:
+    """XLA's time, if it would multiply a vector by adding up a matrix's columns. Otherwise 0."""
+    matrix = problem.b
+    is_vector = problem.m.size == 1 and not problem.batch and matrix.dtype.itemsize == 2
+    is_summed = is_vector and math.prod(matrix.shape) < _MAX_SUMMED_ELEMENTS
+    if not is_summed or problem.is_k_major(matrix) or matrix.copied:
+        return 0
+    return cost.LAUNCH + matrix.nbytes * _COLUMN_SUM_BYTE
+
+
+def _margin(problem: Arrangement, config: GemmConfig, card: Card) -> float:
+    """Where one row of tiles leaves half the card idle, both split K."""
+    tiles = math.ceil(problem.n.size / _XLA_TILE) * problem.batch_size
+    is_thin = problem.m.size <= _XLA_TILE and 2 * tiles <= card.sm_count
+    adds_in_clusters = config.cluster_k > 1 and config.split_k == 1
+    return (
+        _SPLIT_MARGIN if is_thin and adds_in_clusters and problem.b.dtype.itemsize == 2 else MARGIN
+    )
 
 
 def _regrouping(problem: Arrangement, card: Card) -> float:

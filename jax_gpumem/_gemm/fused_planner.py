@@ -8,13 +8,15 @@ import numpy as np
 from jax_gpumem._card import HOPPER, MAX_SHARED_BYTES, Card
 from jax_gpumem._core.contraction import nominal
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._gemm import blackwell_planner, budget, cost, menu, planner
+from jax_gpumem._gemm import blackwell_planner, budget, cost, menu, planner, thin_planner
 from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.fusion import Fusion, as_one_product, tma_operands
 
 # Each half of a gated tile must be whole panels, and whole chunks of the result.
 GATED_WIDTHS = (128, 256)
+# Up to this many rows, the split kernel swaps a gate's operands, and multiplies no rows of padding.
+_MAX_THIN_GATE_ROWS = 32
 # Microseconds for one element on one SM, as measured on an H100: an operation, rounding and storing
 # a result, and waiting for a whole matrix that TMA has not fetched ahead.
 _OPERATION, _RESULT, _DIRECT_READ = 0.8e-5, 4e-5, 15e-5
@@ -41,6 +43,8 @@ def choose_config(problem: Arrangement, fusion: Fusion, card: Card) -> GemmConfi
         return blackwell_planner.persistent_config(wide, card)
     if card.compute_capability != HOPPER:
         return planner.choose_config(wide, card)
+    if products > 1 and not fusion.reductions and nominal(wide.m.size) <= _MAX_THIN_GATE_ROWS:
+        return thin_planner.choose_config(wide, card, min(GATED_WIDTHS))
     # A split kernel has too few tiles for the epilogue to matter.
     may_split = products == 1 and not fusion.reductions
     if may_split and budget.is_split(plain := planner.choose_config(wide, card)):
@@ -71,8 +75,12 @@ def fitted(
     if fusion.reductions and not (is_persistent and card.compute_capability == HOPPER):
         raise Obstacle("the epilogue reduces, which only Hopper's persistent kernel does")
     if fusion.expression.products > 1:
-        if not is_persistent or config.tile_n not in GATED_WIDTHS:
-            raise Obstacle("only the persistent kernels, with a tile_n of 128 or 256, make both")
+        if config.tile_n not in GATED_WIDTHS:
+            raise Obstacle("only a tile_n of 128 or 256 holds both products")
+        if config.mma_sync or config.split_k > 1 or (card.has_tmem and not is_persistent):
+            raise Obstacle(
+                "only the persistent kernels, and Hopper's split kernel without split_k, make both"
+            )
         if problem.swapped:
             raise Obstacle("the weights do not give the result's contiguous axis")
     complete = budget.with_stages(config, card)

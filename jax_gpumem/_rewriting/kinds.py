@@ -1,6 +1,6 @@
 """Sorts equations by what a kernel's epilogue, and XLA's own fusion, can do with them."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
@@ -81,6 +81,14 @@ def behind(value: Value, *names: str) -> Value:
     """What it was made from, by any number of steps with these names."""
     while value.name in names:
         value = value.arguments[0]
+    return value
+
+
+def origin(value: Value) -> Hashable:
+    """Equal for the copies that layers make when each converts or reshapes the same input."""
+    step = value.step
+    if step and step.name in ("convert_element_type", "pvary", "reshape"):
+        return value.aval, step.params.get("dimensions"), origin(step.arguments[0])
     return value
 
 

@@ -62,6 +62,10 @@ def test_every_kind_of_operand(place, case):
         (config(64, 256, 2), False, 1),
         (config(64, 128, cluster_n=2, ping_pong=True), True, 1),
         (config(16, 64, cluster_k=2), False, 2),
+        (config(16, 128, split_k=2), False, 2),
+        (config(32, 128, cluster_k=2), False, 1),
+        (config(16, 256, 2), True, 1),
+        (config(64, 128, cluster_k=2), False, 1),
     ],
     ids=str,
 )
@@ -76,6 +80,20 @@ def test_the_gate(place, config, transposed, launches):
     assert ("two launches" in gm.explain(ours, x, *weights)[0].reason) == (launches == 2)
     expected = on_cpu(functools.partial(run, reference.gated_matmul), x, *weights)
     assert_same(jax.jit(ours)(x, *weights), expected)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns"), [(3, 72), pytest.param(32, 134, marks=pytest.mark.slow)]
+)
+def test_a_gate_with_few_rows_takes_the_split_kernel(place, rows, columns):
+    x = integers((rows, 200), seed=1)
+    weights = [integers((200, columns), seed=i) for i in (2, 3)]
+    ours = functools.partial(gm.gated_matmul, activation=jax.nn.relu)
+    (entry,) = gm.explain(ours, x, *weights)
+    assert entry.config.tile_m <= 32
+    assert "two launches" not in entry.reason
+    expected = functools.partial(reference.gated_matmul, activation=jax.nn.relu)
+    assert_same(jax.jit(ours)(x, *weights), on_cpu(expected, x, *weights))
 
 
 def wide_integers(acc):

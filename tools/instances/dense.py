@@ -13,6 +13,7 @@ from jax_gpumem._epilogue.reductions import Kind, Reduction
 from jax_gpumem._gemm.arrangement import Arrangement, arrange
 from jax_gpumem._gemm.cuda import plan
 from jax_gpumem._gemm.cuda.finish_parts import FinishParts
+from jax_gpumem._gemm.cuda.siblings import SiblingGemm
 from jax_gpumem._gemm.fusion import Fusion, operand_stack
 from jax_gpumem._gemm.partials import TileReduction
 
@@ -60,4 +61,8 @@ def sources(card: Card) -> list[str]:
     gemms.append(FinishParts.after(plan(problem, GemmConfig(), card, fusion(1))))
     if card.compute_capability == HOPPER:
         gemms.append(plan(problem, GemmConfig(tile_n=96), card, _reducing(problem)))
+        thin = arrange(Contraction((0, 1), (1, 2), (0, 2)), {0: 8, 1: 256, 2: 256}, dtype, dtype)
+        swapped = GemmConfig(tile_m=16, tile_n=128, cluster_m=1, stages=4)
+        gemms.append(plan(problem, swapped, card, fusion(2)))
+        gemms.append(SiblingGemm(thin, swapped, card, others=(thin,)))
     return [*(x.source() for x in gemms), _TEMPLATES]

@@ -66,21 +66,32 @@ class alignas(16) PartialTile {
   // All `Threads` threads of each of those CTAs call it, between two cluster barriers.
   template <class Layer, u32 Threads, u32 Width, class Visit>
   GPUMEM_DEVICE void for_each_sum(u32 layers, u32 rows, u32 columns, Visit visit) const {
+    for_each_sum_of_parts<Layer, Threads, Width, 1>(
+        layers, rows, columns, [&](u32 row, u32 column, const Vector<float, Width>(&sums)[1]) {
+          visit(row, column, sums[0]);
+        });
+  }
+
+  // The same, for a tile that holds `Parts` matrices side by side, as a gate's holds two products.
+  // `columns` counts those of one, and `sums` is an array with the same elements of each.
+  template <class Layer, u32 Threads, u32 Width, u32 Parts, class Visit>
+  GPUMEM_DEVICE void for_each_sum_of_parts(u32 layers, u32 rows, u32 columns, Visit visit) const {
     // Load latency dominates, so a thread with several vectors starts their loads together.
     constexpr u32 kVectorsPerThread = ceil_div(Rows * Columns / Width, Threads);
+    constexpr u32 kBatch = ceil_div(4U, Parts);
     if (kVectorsPerThread > 2 && layers <= 2) {
-      add_layers<Layer, Threads, Width, 2, 4>(layers, rows, columns, visit);
+      add_layers<Layer, Threads, Width, Parts, 2, kBatch>(layers, rows, columns, visit);
     } else if (kVectorsPerThread > 4 && layers <= 4) {
-      add_layers<Layer, Threads, Width, 4, 4>(layers, rows, columns, visit);
+      add_layers<Layer, Threads, Width, Parts, 4, kBatch>(layers, rows, columns, visit);
     } else {
-      add_layers<Layer, Threads, Width, kMaxClusterLayers, 1>(layers, rows, columns, visit);
+      add_layers<Layer, Threads, Width, Parts, kMaxClusterLayers, 1>(layers, rows, columns, visit);
     }
   }
 
  private:
-  template <class Layer, u32 Threads, u32 Width, u32 MaxLayers, u32 Batch, class Visit>
+  template <class Layer, u32 Threads, u32 Width, u32 Parts, u32 MaxLayers, u32 Batch, class Visit>
   GPUMEM_DEVICE void add_layers(u32 layers, u32 rows, u32 columns, Visit visit) const {
-    constexpr u32 kVectorsPerRow = Columns / Width;
+    constexpr u32 kVectorsPerRow = Columns / Parts / Width;
     const u32 vectors = min(rows, Rows) * kVectorsPerRow;
     const u32 step = layers * Threads;
     // A load that nothing used could still be in flight when its CTA is allowed to exit.
@@ -90,31 +101,36 @@ class alignas(16) PartialTile {
 #pragma unroll 1
     for (u32 first = Layer::index() * Threads + threadIdx.x; first < vectors;
          first += Batch * step) {
-      Vector<float, Width> parts[Batch][MaxLayers] = {};
+      Vector<float, Width> terms[Batch * Parts][MaxLayers] = {};
 #pragma unroll
-      for (u32 slot = 0; slot < Batch * MaxLayers; ++slot) {
-        const u32 i = first + slot / MaxLayers * step;
+      for (u32 slot = 0; slot < Batch * Parts * MaxLayers; ++slot) {
+        const u32 i = first + slot / (Parts * MaxLayers) * step;
+        const u32 left = slot / MaxLayers % Parts * (Columns / Parts);
         const u32 layer = slot % MaxLayers;
         if (!is_wanted(i) || layer >= layers) continue;
-        const float* part = &values_[i / kVectorsPerRow][i % kVectorsPerRow * Width];
-        parts[slot / MaxLayers][layer] = load_from_cta(
-            reinterpret_cast<const Vector<float, Width>*>(part), Layer::twin_in(layer));
+        const float* term = &values_[i / kVectorsPerRow][left + i % kVectorsPerRow * Width];
+        terms[slot / MaxLayers][layer] = load_from_cta(
+            reinterpret_cast<const Vector<float, Width>*>(term), Layer::twin_in(layer));
       }
 #pragma unroll
       for (u32 turn = 0; turn < Batch; ++turn) {
         const u32 i = first + turn * step;
-        if (is_wanted(i)) visit(i / kVectorsPerRow, i % kVectorsPerRow * Width, sum(parts[turn]));
+        if (!is_wanted(i)) continue;
+        Vector<float, Width> sums[Parts];
+#pragma unroll
+        for (u32 part = 0; part < Parts; ++part) sums[part] = sum(terms[turn * Parts + part]);
+        visit(i / kVectorsPerRow, i % kVectorsPerRow * Width, sums);
       }
     }
   }
 
   template <u32 Width, u32 Count>
-  static GPUMEM_DEVICE Vector<float, Width> sum(const Vector<float, Width> (&parts)[Count]) {
-    Vector<float, Width> total = parts[0];
+  static GPUMEM_DEVICE Vector<float, Width> sum(const Vector<float, Width> (&terms)[Count]) {
+    Vector<float, Width> total = terms[0];
 #pragma unroll
-    for (u32 part = 1; part < Count; ++part) {
+    for (u32 term = 1; term < Count; ++term) {
 #pragma unroll
-      for (u32 j = 0; j < Width; ++j) total[j] += parts[part][j];
+      for (u32 j = 0; j < Width; ++j) total[j] += terms[term][j];
     }
     return total;
   }

@@ -26,9 +26,9 @@ struct OperandLoaders {
   }
 };
 
-template <class Tile, class Cluster, u32 Axes, CacheEviction Hint>
-struct OperandLoaders<TwoWeights, Operand::B, Tile, Cluster, Axes, Hint> {
-  using Loader = GatedTileLoader<Tile, Cluster, Axes, Hint>;
+template <Operand Side, class Tile, class Cluster, u32 Axes, CacheEviction Hint>
+struct OperandLoaders<TwoWeights, Side, Tile, Cluster, Axes, Hint> {
+  using Loader = GatedTileLoader<Side, Tile, Cluster, Axes, Hint>;
   static GPUMEM_DEVICE void prefetch(const TwoWeights& weights) {
     prefetch_tensor_map(weights.gate);
     prefetch_tensor_map(weights.up);
@@ -47,13 +47,18 @@ struct DenseOperands {
   static constexpr u32 kLoadedColumns =
       round_up(Config::kTileN / Cluster::kCtaGroup, Config::kOrderB == Major::K ? 1 : 64);
 
-  // With two products, a tile of B has half its columns from each weight.
-  static constexpr bool kGated = Config::kProducts == 2;
-  static constexpr u32 kResultColumns = Config::kTileN / Config::kProducts;
+  // With two products, the weights' tile has half its columns from each. They are B, unless the
+  // host has swapped the operands.
+  static constexpr bool kSwapped = requires { requires Config::kTransposed; };
+  static constexpr u32 kArraysInA = kSwapped ? Config::kProducts : 1;
+  static constexpr u32 kArraysInB = kSwapped ? 1 : Config::kProducts;
+  static constexpr u32 kResultRows = Config::kTileM / kArraysInA;
+  static constexpr u32 kResultColumns = Config::kTileN / kArraysInB;
 
-  using SourceA = detail::If<Config::kClips, ClippedSource, TensorMap>;
-  using SourceB = detail::If<kGated, TwoWeights, SourceA>;
-  using Order = BandedTileOrder<Config::kTileM, kResultColumns, Config::kBatchRank, Cluster>;
+  using OneArray = detail::If<Config::kClips, ClippedSource, TensorMap>;
+  using SourceA = detail::If<kArraysInA == 2, TwoWeights, OneArray>;
+  using SourceB = detail::If<kArraysInB == 2, TwoWeights, OneArray>;
+  using Order = BandedTileOrder<kResultRows, kResultColumns, Config::kBatchRank, Cluster>;
   using TileA = OperandTile<Config::kOperandType, Config::kOrderA, Config::kTileM>;
   using TileB = OperandTile<Config::kOperandTypeB, Config::kOrderB, kLoadedColumns>;
   using A =
@@ -104,8 +109,8 @@ struct DenseOperands {
                                        const SourceB& b, const GemmShape& shape,
                                        const WorkTile& tile, KRange range) {
     if constexpr (Config::kClips) {
-      if (tile.m + Config::kTileM > shape.m ||
-          tile.n + kLoadedColumns / Config::kProducts > shape.n) [[unlikely]] {
+      if (tile.m + kResultRows > shape.m || tile.n + kLoadedColumns / kArraysInB > shape.n)
+          [[unlikely]] {
         return load_stages(producer, buffers, A::clipped(a, tile.m, shape.m),
                            B::clipped(b, tile.n, shape.n), tile, range);
       }

@@ -30,8 +30,9 @@ struct FinishParts {
     const u32 column = tile.n + lane_index() * kWidth;
     if (row >= shape.m || column >= shape.n) return;
     const u8* first = first_part.at(tile, row, u64{column} * sizeof(float));
-    finish_elements(c, add_parts<kWidth>(reinterpret_cast<const float*>(first), elements, parts),
-                    tile, row, column);
+    const Vector<float, kWidth> sums[] = {
+        add_parts<kWidth>(reinterpret_cast<const float*>(first), elements, parts)};
+    finish_elements(c, sums, tile, row, column);
   }
 };
 

@@ -96,18 +96,20 @@ GPUMEM_DEVICE void read_elements(u32 (&bits)[Config::kOperands + 1][Width],
   }
 }
 
-// Applies the epilogue to `Width` sums of one row, and stores them. Kernels that split K use it.
-template <class Config, u32 Width>
+// Applies the epilogue to each product's `Width` sums in one row, and stores the results. Kernels
+// that split K use it.
+template <class Config, u32 Width, u32 Products>
 GPUMEM_DEVICE void finish_elements(const FusedArrays<Config>& arrays,
-                                   const Vector<float, Width>& sums, const WorkTile& tile, u32 row,
-                                   u32 column) {
-  static_assert(Config::kProducts == 1 && Config::kTmaOperands == 0);
+                                   const Vector<float, Width> (&sums)[Products],
+                                   const WorkTile& tile, u32 row, u32 column) {
+  static_assert(Config::kProducts == Products && Config::kTmaOperands == 0);
   u32 bits[Config::kOperands + 1][Width];
   read_elements<0>(bits, arrays, tile, row, column);
 
-  float products[1][Width];
+  float products[Products][Width];
 #pragma unroll
-  for (u32 i = 0; i < Width; ++i) products[0][i] = sums[i];
+  for (u32 i = 0; i < Products * Width; ++i)
+    products[i / Width][i % Width] = sums[i / Width][i % Width];
 
   constexpr u32 kBytes = size_of(Config::kResultType);
   constexpr u32 kWords = round_up(Width, 2) * kBytes / 4;

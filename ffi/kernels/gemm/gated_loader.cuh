@@ -1,4 +1,4 @@
-// Makes one tile of B from the same columns of two weights, so that one MMA gives both products.
+// Makes one tile from the same columns of two weights, so that one main loop gives both products.
 #pragma once
 
 #include "gpumem/common.cuh"
@@ -16,13 +16,14 @@ struct TwoWeights {
   const TensorMap& up;
 };
 
-// The gate fills the left half of the tile, and so of the accumulators. In a pair of CTAs, which
+// The gate fills the first half of the tile, and so of the accumulators. In a pair of CTAs, which
 // holds half of B in each, each CTA loads one weight.
-template <class Tile, class Cluster, u32 BatchAxes, CacheEviction Eviction>
+template <Operand Side, class Tile, class Cluster, u32 BatchAxes, CacheEviction Eviction>
 class GatedTileLoader {
   static constexpr bool kPaired = Cluster::kCtaGroup == 2;
   using Half = OperandTile<Tile::kType, Tile::kOrder, Tile::kExtent / (kPaired ? 1 : 2)>;
-  using Loader = TmaTileLoader<Operand::B, Half, Cluster, BatchAxes, Eviction>;
+  using Loader = TmaTileLoader<Side, Half, Cluster, BatchAxes, Eviction>;
+  static_assert(Side == Operand::B || !kPaired, "a pair divides only B");
 
  public:
   static constexpr u32 kBoxRows = Loader::kBoxRows;

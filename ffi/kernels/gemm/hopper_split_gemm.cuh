@@ -61,18 +61,19 @@ class HopperSplitGemm {
                 "the host would launch this kernel with the wrong sizes");
 
  public:
-  // K is cut into `layers * gridDim.y` parts, and each needs at least one stage of it.
+  // K is cut into `layers * gridDim.y` parts, and each needs at least one stage of it. The
+  // grid's clusters before `first_block` belong to other products.
   static GPUMEM_DEVICE void run(const Operands::SourceA& a, const Operands::SourceB& b,
                                 const Destination& c, const Operands::Shape& shape, u32 band,
-                                u64 split_stride, u32 layers) {
+                                u64 split_stride, u32 layers, u32 first_block = 0) {
     Shared& shared = *external_memory<Shared>();
     const u32 warp = warp_index();
     if (warp == kConsumerWarps && elect_one_sync()) {
       Operands::prefetch_maps(a, b);
       shared.pipeline.init();
     }
-    const WorkTile tile =
-        typename Operands::Order(shape, band).tile_in(blockIdx.x / (layers * Layer::kSize));
+    const WorkTile tile = typename Operands::Order(shape, band)
+                              .tile_in(blockIdx.x / (layers * Layer::kSize) - first_block);
     const KRange range = KRange::part_of<Config::kKGroupSize>(
         Operands::k_blocks(shape, tile), blockIdx.y * layers + Layer::index(), gridDim.y * layers);
     sync_after_barrier_init<Layer>();

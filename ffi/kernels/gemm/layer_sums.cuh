@@ -18,6 +18,7 @@ template <class Config>
 class LayerSums {
   using Layer = Config::Cluster;  // It is a ClusterLayer.
   static constexpr bool kTransposed = Config::kTransposed;
+  static constexpr u32 kProducts = Config::kProducts;
   static constexpr u32 kElementBytes = size_of(Config::kResultType);
 
  public:
@@ -38,14 +39,14 @@ class LayerSums {
     if (tile.m >= shape.m || tile.n >= shape.n) return;
     const u32 top = kTransposed ? tile.n : tile.m;
     const u32 left = kTransposed ? tile.m : tile.n;
-    partial.template for_each_sum<Layer, Config::kThreads, kStoreWidth>(
+    partial.template for_each_sum_of_parts<Layer, Config::kThreads, kStoreWidth, kProducts>(
         layers, (kTransposed ? shape.n : shape.m) - top, (kTransposed ? shape.m : shape.n) - left,
-        [&](u32 row, u32 column, const Vector<float, kStoreWidth>& sums) {
+        [&](u32 row, u32 column, const Vector<float, kStoreWidth>(&sums)[kProducts]) {
           if constexpr (Config::kFused) {
             finish_elements(c, sums, tile, top + row, left + column);
           } else {
             const u64 byte = offset + u64{left + column} * kElementBytes;
-            store_rounded<Config::kResultType>(c.at(tile, top + row, byte), sums.elements);
+            store_rounded<Config::kResultType>(c.at(tile, top + row, byte), sums[0].elements);
           }
         });
   }

@@ -39,9 +39,10 @@ class _LoadsByTma(Gemm):
         stack = self._stack(operand.buffer)
         return arguments.tensor_map(name, buffer, self.problem, stack, box_rows, multiplied=True)
 
-    def _source(self, operand: TiledOperand) -> Argument:
-        name, rows = "ab"[operand.buffer], self._box_rows(operand)
-        whole = self._map(operand, name, operand.buffer, rows)
+    def _source(self, operand: TiledOperand, number: int = 0) -> Argument:
+        """`number` counts the weights, in a launch that has several products' in a row."""
+        name, rows = "ab"[operand.buffer] + f"{number or ''}", self._box_rows(operand)
+        whole = self._map(operand, name, buffer := operand.buffer + number, rows)
         if operand.buffer == B and self._products > 1:
             return braced(whole, self._map(operand, "up", B + 1, rows))
         if not self._clips:
@@ -50,7 +51,7 @@ class _LoadsByTma(Gemm):
             return braced(whole, whole)
         result = self.problem.c
         left_over = result.shape[result.runs.index(operand.run)] % rows
-        return braced(whole, self._map(operand, f"{name}_edge", operand.buffer, left_over or 1))
+        return braced(whole, self._map(operand, f"{name}_edge", buffer, left_over or 1))
 
     @property
     def _clips(self) -> bool:

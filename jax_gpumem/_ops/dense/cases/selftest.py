@@ -79,6 +79,19 @@ def _epilogues() -> Comparisons:
     yield "gated_matmul", gated, np.maximum(first, 0) * second
 
 
+def _few_rows() -> Comparisons:
+    """The split kernel with several weights: as a gate, and for sibling products."""
+    weights = [integers((2056, n), "bfloat16", n) for n in (2056, 520, 200)]
+    for rows in 1, 29:
+        x = integers((rows, 2056), "bfloat16")
+        exact = [x.astype(np.float32) @ w.astype(np.float32) for w in weights]
+        gated = gm.gated_matmul(x, weights[1], -weights[1], activation=jnp.sign)
+        yield f"a gate of {rows} rows", gated, -abs(exact[1])
+        project = gm.accelerate(lambda x, weights: [jnp.dot(x, w) for w in weights])
+        labels = (f"{rows} rows by {w.shape}" for w in weights)
+        yield from zip(labels, project(x, weights), exact, strict=True)
+
+
 def _reductions() -> Comparisons:
     x, w = integers((1800, 328), "bfloat16"), integers((328, 3592), "bfloat16", 1)
     labels = np.arange(len(x))[:, None] * 7 % w.shape[1]
@@ -121,6 +134,7 @@ CHECKS = [
     Check("cuda", "gemm-split", _split(tile_n=128, cluster_k=4, split_k=2)),
     Check("cuda", "gemm-swapped", _split(tile_m=16, tile_n=128, cluster_k=3)),
     Check("cuda", "epilogues", _epilogues, is_ampere_or_later),
+    Check("cuda", "few-rows", _few_rows, is_hopper),
     Check("cuda", "reductions", _reductions, is_hopper),
     Check("pallas", "gemm-one-cta", _gemm(cluster_m=1)),
     Check("pallas", "gemm-two-ctas", _gemm()),

@@ -1,0 +1,112 @@
+"""The record of the op that runs sibling products in one launch, or else one by one."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+
+from jax_gpumem._card import HOPPER, Card
+from jax_gpumem._core.choice import Function
+from jax_gpumem._core.define import define
+from jax_gpumem._core.kernel_op import Plan, Task
+from jax_gpumem._core.op import Site
+from jax_gpumem._core.request import Request
+from jax_gpumem._errors import Obstacle, UnsupportedError
+from jax_gpumem._gemm import budget, thin_planner
+from jax_gpumem._gemm.against_xla import why_it_keeps_up
+from jax_gpumem._gemm.arrangement import Arrangement, Run
+from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._gemm.cuda.siblings import SiblingGemm
+from jax_gpumem._gemm.op import GemmOp
+from jax_gpumem._gemm.product import to_stacks
+from jax_gpumem._ops.dense.op import DENSE
+from jax_gpumem._ops.dense.siblings.primitive import separately, siblings_p
+from jax_gpumem._ops.dense.siblings.rewrite import REWRITES
+from jax_gpumem._options import Implementation
+
+Problems = tuple[Arrangement, ...]
+
+
+class _Siblings(GemmOp[Problems]):
+    primitive = siblings_p
+    rewrites = REWRITES
+    as_jax_op = staticmethod(DENSE.as_jax_op)
+    checked_steps = staticmethod(separately)
+
+    def reference(self, *operands: jax.Array, request: Request, **params: Any) -> list[jax.Array]:
+        lhs, *weights = operands
+        return [DENSE.reference(lhs, x, request=request, **params) for x in weights]
+
+    def check_while_tracing(self, site: Site) -> None:
+        """Whatever keeps the products from one launch leaves each to its own."""
+
+    def expansion_at(self, site: Site) -> Function | None:
+        with contextlib.suppress(UnsupportedError):
+            if not site.target.partitioned and self.choose(site).implementation == "cuda":
+                return None
+        return functools.partial(separately, request=site.request, **site.params)
+
+    def signature(self, site: Site) -> str:
+        return DENSE.signature(site)
+
+    def admit(self, site: Site, card: Card) -> None:
+        if card.compute_capability != HOPPER:
+            raise Obstacle(f"the card is {card.arch}, and the kernel needs Hopper (sm_90a)")
+
+    def problem(self, site: Site, implementation: Implementation) -> Problems:
+        if implementation == "pallas":
+            raise Obstacle("the Pallas kernel makes one product")
+        found = (DENSE.problem(_alone(site, i), implementation) for i in range(len(site.results)))
+        problems = tuple(x.with_result_unpadded() for x in found if x is not None)
+        if len(problems) < max(2, len(site.results)):
+            raise Obstacle("there is only one product, or one is empty")
+        if any(x.swapped or x.batch or x.a.copied or x.b.copied or x.c.copied for x in problems):
+            raise Obstacle("a product is not of two matrices as they lie")
+        if len({(x.a, x.is_k_major(x.b)) for x in problems}) > 1:
+            raise Obstacle("the weights are stored in different orders")
+        return problems
+
+    def plan(self, task: Task[Problems]) -> Plan:
+        site, _, (first, *others), card = task
+        wide = _side_by_side(task.problem)
+        config = site.request.config or thin_planner.choose_config(wide, card)
+        config = budget.with_stages(budget.with_k_parts_cut(config, first), card)
+        if not budget.is_split(config) or config.split_k > 1:
+            raise Obstacle("only the split kernel, without split_k, makes several products")
+        gemm = SiblingGemm(first, config, card, others=tuple(others))
+
+        def function(lhs: jax.Array, *weights: jax.Array) -> list[jax.Array]:
+            pairs = zip(task.problem, weights, strict=True)
+            stacks = [to_stacks(x, site.params["contraction"], lhs, y) for x, y in pairs]
+            results = gemm.run(stacks[0][0], *(b for _, b in stacks))
+            return [x.reshape(y.shape) for x, y in zip(results, site.results, strict=True)]
+
+        # As with an epilogue, XLA needs at least one launch more.
+        why = functools.partial(why_it_keeps_up, wide, config, card, True, site.results[0].dtype)
+        return Plan(function, why, config)
+
+    def shortlist(self, task: Task[Problems]) -> Iterable[GemmConfig]:
+        first = task.problem[0]
+        others = (budget.with_k_parts_cut(x, first) for x in thin_planner.candidates(first.m.size))
+        return [*dict.fromkeys([self.plan(task).config, *filter(budget.is_split, others)])]
+
+    def neighbours(self, task: Task[Problems], best: GemmConfig) -> Iterable[GemmConfig]:
+        return [dataclasses.replace(best, eviction_hint=not best.eviction_hint)]
+
+
+def _alone(site: Site, number: int) -> Site:
+    operands, values = ([x[0], x[1 + number]] for x in (site.operands, site.values))
+    results = [site.results[number]]
+    return dataclasses.replace(site, op=DENSE, operands=operands, results=results, values=values)
+
+
+def _side_by_side(problems: Problems) -> Arrangement:
+    """To price the tiles as one product's."""
+    first = problems[0]
+    return dataclasses.replace(first, n=Run(first.n.labels, sum(x.n.size for x in problems)))
+
+
+define(_Siblings())
