@@ -21,6 +21,15 @@ namespace gpumem::kernels {
 inline constexpr u32 kChunksAhead = 2;
 inline constexpr u32 kMaxUnrolledOperations = 40;
 
+template <class Config>
+GPUMEM_CONSTEXPR u32 first_bias() {
+  for (u32 i = Config::kTmaOperands; i != Config::kOperands; ++i) {
+    if (Config::kForms[i].along_n && !Config::kForms[i].along_m && Config::kForms[i].bytes > 1)
+      return i;
+  }
+  return Config::kOperands;
+}
+
 // Where TMA puts the chunks of the epilogue's whole matrices, in shared memory.
 template <u32 Warps, u32 Matrices>
 struct alignas(kSwizzleAtomBytes) MatrixBuffers {
@@ -33,8 +42,10 @@ struct MatrixBuffers<Warps, 0> {};
 
 // The warp has `Slabs` runs of 16 rows, which start `SlabStride` apart, by `Columns` of each
 // product. `Store` is a TmaChunkStore or the like. Whole warps call every method.
+//
+// The main loop can spare `SpareRegisters`. If they are enough, a bias waits in them.
 template <class Config, class Store, u32 Warps, u32 Slabs, u32 SlabStride,
-          u32 Columns = Config::kTileN / Config::kProducts>
+          u32 Columns = Config::kTileN / Config::kProducts, u32 SpareRegisters = 0>
 class FusedStore {
  protected:
   using Chunk = typename Store::Chunk;
@@ -43,6 +54,20 @@ class FusedStore {
   using Target = detail::TargetOf<kMatrices>;
   static constexpr u32 kChunks = Slabs * ceil_div(Columns, Chunk::kColumns);
   static_assert(Columns >= Chunk::kColumns, "a tile's rows are at least 128 bytes");
+  static constexpr bool kEvenRows = Config::kResultAlignment > size_of(Config::kResultType);
+
+  // A loop over the chunks keeps a long function's code small, but is slower, and needs registers
+  // for a copy of the current chunk.
+  static constexpr bool kLoops = Config::kOperations >
+                                 kMaxUnrolledOperations&& Config::kProducts*(Slabs* Columns / 2 +
+                                                                             kValues) <= 160;
+
+  // The first operand that is one row of 16-bit or 32-bit numbers, or else the spare entry.
+  static constexpr u32 kBias = first_bias<Config>();
+  static constexpr u32 kBiasBytes = Config::kForms[kBias].bytes;
+  static constexpr u32 kBiasWords = kValues / 2 * kBiasBytes / 4;  // For each chunk.
+  static constexpr bool kHoldsBias = kBias < Config::kOperands && kEvenRows && !kLoops &&
+                                     kChunks / Slabs * kBiasWords <= SpareRegisters;
 
  public:
   using Destination = FusedArrays<Config>;
@@ -80,6 +105,7 @@ class FusedStore {
   GPUMEM_DEVICE void expect(const WorkTile& tile) {
 #pragma unroll
     for (u32 chunk = 0; chunk < kChunksAhead; ++chunk) request(tile, chunk);
+    if constexpr (kHoldsBias) load_bias(tile);
   }
 
   // `fetch(chunk, sums)` gets the sums of slab `chunk % Slabs`, from `column_of(chunk)` on.
@@ -95,10 +121,6 @@ class FusedStore {
 
   // `slab(i)` points to slab i's accumulators, which hold one product after the other.
   GPUMEM_DEVICE void store_registers(const WorkTile& tile, auto slab) {
-    // A loop keeps a long function's code small, but is slower, and needs registers for a copy of
-    // the current chunk.
-    constexpr bool kLoops = Config::kOperations > kMaxUnrolledOperations &&
-                            Config::kProducts * (Slabs * Columns / 2 + kValues) <= 160;
     store_tile<kLoops ? 1 : kChunks>(
         tile, [&](u32 chunk, Sums& sums) { select_chunk(sums, slab, chunk); });
   }
@@ -208,8 +230,38 @@ class FusedStore {
   GPUMEM_DEVICE void read_operands_from(u32 (&bits)[Config::kOperands + 1][kValues],
                                         const WorkTile& tile, u32 chunk) const {
     if constexpr (Index < Config::kOperands) {
-      read_global<Index>(bits[Index], tile, chunk);
+      if constexpr (kHoldsBias && Index == kBias) {
+        read_bias(bits[Index], chunk);
+      } else {
+        read_global<Index>(bits[Index], tile, chunk);
+      }
       read_operands_from<Index + 1>(bits, tile, chunk);
+    }
+  }
+
+  // Nothing uses these loads until the main loop has ended, so no chunk waits for them.
+  GPUMEM_DEVICE void load_bias(const WorkTile& tile) {
+    constexpr u32 kWordsPerPair = kBiasBytes / 2;
+#pragma unroll
+    for (u32 chunk = 0; chunk < kChunks; chunk += Slabs) {
+      const u32 column = tile.n + column_in_tile(chunk) + lane_index() % 4 * 2;
+      const u8* first = arrays_.operands[kBias].strided.at(tile, 0, u64{column} * kBiasBytes);
+#pragma unroll
+      for (u32 pair = 0; pair < kValues / 4; ++pair) {
+        u32* words = &bias_[chunk / Slabs][pair * kWordsPerPair];
+        words[0] = words[kWordsPerPair - 1] = 0;
+        if (column + pair * 8 < columns_) {
+          load_bits<4, kWordsPerPair>(words, first + u64{pair} * 8 * kBiasBytes);
+        }
+      }
+    }
+  }
+
+  GPUMEM_DEVICE void read_bias(u32 (&bits)[kValues], u32 chunk) const {
+    const u32* words = bias_[chunk / Slabs];
+#pragma unroll
+    for (u32 i = 0; i < kValues; ++i) {
+      bits[i] = kBiasBytes == 4 ? words[i / 4 * 2 + i % 2] : words[i / 4] >> i % 2 * 16 & 0xFFFF;
     }
   }
 
@@ -218,7 +270,6 @@ class FusedStore {
   template <u32 Index>
   GPUMEM_DEVICE void read_global(u32 (&bits)[kValues], const WorkTile& tile, u32 chunk) const {
     constexpr OperandForm kForm = Config::kForms[Index];
-    constexpr bool kEvenRows = Config::kResultAlignment > size_of(Config::kResultType);
     constexpr u32 kWidth = kForm.along_n && kEvenRows ? 2 : 1;
     const u32 first_row = tile.m + row_in_tile(chunk) + lane_index() / 4;
     const u32 first_column = tile.n + column_in_tile(chunk) + lane_index() % 4 * 2;
@@ -249,6 +300,7 @@ class FusedStore {
   u32 first_row_;
   u32 first_column_;
   u32 parities_ = 0;  // A bit for each slot.
+  u32 bias_[kChunks / Slabs][kHoldsBias ? kBiasWords : 1];
 };
 
 }  // namespace gpumem::kernels

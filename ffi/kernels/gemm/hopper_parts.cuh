@@ -59,6 +59,7 @@ struct WgmmaMainLoop {
   struct Sources {};
   struct Buffers {};
   static constexpr u32 kCopyingThreads = 0;
+  static constexpr bool kHoldsOnlySums = true;
   static_assert(size_of(Config::kOperandType) > 1,
                 "wgmma keeps too few bits of 8-bit floats' sums");
 
@@ -88,10 +89,20 @@ struct HopperPlainEpilogue
   GPUMEM_DEVICE void expect(const WorkTile& /*tile*/) {}
 };
 
+// The registers that an epilogue may fill before the main loop. Stream-K needs all of its own.
+template <class Config, class Consumers = HopperConsumers<Config>>
+GPUMEM_CONSTEXPR u32 spare_registers() {
+  constexpr bool kIsPlain = requires {
+    Config::MainLoop::kHoldsOnlySums;
+  } && !SharingOperands<typename Config::Operands, typename Consumers::Accumulators>;
+  return kIsPlain && Consumers::kSlabs * Config::kTileN / 2 <= 128 ? 32 : 0;
+}
+
 // Applies `Config::Function` to the sums, and stores them at once: `step` has nothing to do.
 template <class Config, class Consumers = HopperConsumers<Config>>
 struct HopperFusedEpilogue
-    : FusedStore<Config, typename Config::Store, Consumers::kWarps, Consumers::kSlabs, kWgmmaM> {
+    : FusedStore<Config, typename Config::Store, Consumers::kWarps, Consumers::kSlabs, kWgmmaM,
+                 Config::kTileN / Config::kProducts, spare_registers<Config>()> {
   using Fused = HopperFusedEpilogue::FusedStore;
 
   GPUMEM_DEVICE HopperFusedEpilogue(const FusedArrays<Config>& c, const GemmShape& shape,

@@ -70,10 +70,7 @@ class HopperReducingEpilogue : public HopperFusedEpilogue<Config> {
   }
 
   GPUMEM_DEVICE void take(const Consumers::Accumulators& accumulators, const WorkTile& tile) {
-    // As in FusedStore::store_registers, a loop keeps a long function's code small.
-    constexpr bool kLoops = Config::kOperations > kMaxUnrolledOperations &&
-                            Config::kProducts * (kSlabs * kColumns / 2 + kValues) <= 160;
-    constexpr u32 kUnroll = kLoops ? 1 : kStrips;
+    constexpr u32 kUnroll = Base::kLoops ? 1 : kStrips;
     const auto values_of = [&](u32 slab) { return accumulators[slab].values; };
     Lines lines;
     clear<true>(lines);
