@@ -6,8 +6,9 @@ import jax
 import pytest
 
 import jax_gpumem as gm
+from jax_gpumem._ops.ragged.forms import Form
 from tests.cuda_tools import disassembled
-from tests.helpers import BF16, F32, absent_card, needs_cuda_tools, spec
+from tests.helpers import BF16, F32, absent_card, lower_for_hopper, needs_cuda_tools, spec
 
 pytestmark = needs_cuda_tools
 
@@ -34,6 +35,18 @@ def test_three_launches_with_no_spills(dtype, groups, built, tmp_path):
         assert len(re.findall(r"HGMMA.*gsb0", disassembled(kernel.cubin, tmp_path).sass)) == 1
     if dtype == BF16:
         assert lowered.compile().memory_analysis().temp_size_in_bytes < 1024
+
+
+@pytest.mark.slow
+def test_a_long_weight_gradient_sorts_its_groups_and_spills_nothing(built, tmp_path):
+    def gradient(x, g, sizes):
+        return gm.ragged_dot_general(x, g, sizes, Form.DEPTH.dimension_numbers)
+
+    lower_for_hopper(gradient, spec(65536, 2048), spec(65536, 1024), spec(64, dtype="int32"))
+    sort, product = built
+    assert sort.symbol == "gpumem_sort_groups"
+    assert product.symbol.endswith("_ragged_depth_balanced")
+    assert len(re.findall(r"HGMMA.*gsb0", disassembled(product.cubin, tmp_path).sass)) == 1
 
 
 @pytest.mark.slow

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import jax_gpumem as gm
+from jax_gpumem._cuda import compiler
+from jax_gpumem._ops.ragged import planner
 from jax_gpumem._ops.ragged.forms import Form
 from tests.gemm.test_values import config
 from tests.helpers import BF16, F16, F32, assert_same, integers, into_poison
@@ -41,6 +43,25 @@ CASES = {
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_every_element_forward_and_backward(place, case):
     check(*case)
+
+
+@pytest.mark.parametrize(
+    ("check", "case"),
+    [
+        (check, ((101, 32, 64), [30, -5, -LARGEST, 50, LARGEST, LARGEST, 9])),
+        (check, ((91, 8, 8), [3, *[0] * 30, 5, 7, *[0] * 102, 5, 70])),
+        (check, ((201, 24, 136), [3, 66, 129], config(64, 64, 2, stages=3))),
+        (check_gathered, ((151, 24, 72), [3, 0, 135], config(64, 64, ping_pong=True, stages=3))),
+    ],
+    ids=["hostile sizes", "ties, and a second turn that is not full", "pairs", "gathered"],
+)
+def test_a_weight_gradient_that_takes_its_largest_groups_first(place, monkeypatch, check, case):
+    """No other test has these shapes, so no plan for them is cached."""
+    monkeypatch.setattr(planner, "_LEAST_FLOPS_TO_BALANCE", 0)
+    names, build = [], compiler.compile_cached
+    monkeypatch.setattr(compiler, "compile_cached", lambda *xs: names.append(xs[0]) or build(*xs))
+    check(*case)
+    assert any(name.endswith("_balanced") for name in names)
 
 
 def test_gathered_rows(place):

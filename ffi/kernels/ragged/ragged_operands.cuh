@@ -12,6 +12,7 @@
 #include "gpumem/operand_tile.cuh"
 #include "gpumem/tensor_copy.cuh"
 #include "gpumem/warp.cuh"
+#include "ragged/balanced_scheduler.cuh"
 #include "ragged/gather_loader.cuh"
 #include "ragged/ragged_consumer.cuh"
 #include "ragged/ragged_scheduler.cuh"
@@ -58,10 +59,12 @@ class RaggedOperands : public DenseOperands<Config> {
   using typename Dense::Cluster;
   using SourceA = Source<Config::kGathersA, TensorMap>;
   using SourceB = Source<Config::kGathersB, typename Dense::SourceB>;
-  using Shape = RaggedShape;
+  using Shape = detail::If<Config::kBalanced, BalancedShape, RaggedShape>;
   using Tile = RaggedTile;
-  using Scheduler =
-      RaggedTileScheduler<kDepth, Config::kTileM, Dense::kResultColumns, kBlockK, Cluster>;
+  using Scheduler = detail::If<
+      Config::kBalanced,
+      BalancedDepthScheduler<Config::kTileM, Dense::kResultColumns, kBlockK, Cluster>,
+      RaggedTileScheduler<kDepth, Config::kTileM, Dense::kResultColumns, kBlockK, Cluster>>;
 
   static constexpr u32 kLoadingWarps = kGathers ? Gatherer::kWarps : 1;
   static constexpr u32 kCopyingThreads = kGathers ? Gatherer::kArrivals : 0;

@@ -24,6 +24,14 @@ struct RaggedTile : WorkTile {
 
 GPUMEM_DEVICE u32 end_row_of(const WorkTile& tile) { return tile.batch[1]; }
 
+// A tile with nothing to sum takes one block from beyond the end of K, which loads as zeros. So no
+// role has a special case, and every element of the result is written.
+template <u32 BlockK>
+GPUMEM_DEVICE RaggedTile summing(const WorkTile& tile, u32 begin, u32 end, u32 k) {
+  const u32 beyond = round_up(k, BlockK);
+  return begin < end ? RaggedTile{tile, begin, end} : RaggedTile{tile, beyond, beyond + BlockK};
+}
+
 // With `RaggedDepth`, each group of K gives a result of its own. Without, each group of A's rows
 // is multiplied by its own B, in tiles that start where the group does.
 //
@@ -55,7 +63,7 @@ class RaggedTileScheduler {
     const DepthOrder order(shape_, band_);
     StaticTileScheduler(order).for_each_tile([&](const WorkTile& tile) {
       const Group group = cursor.group(tile.batch[0]);
-      visit(summing(tile, group.begin, group.end));
+      visit(summing<BlockK>(tile, group.begin, group.end, shape_.k));
     });
   }
 
@@ -69,7 +77,7 @@ class RaggedTileScheduler {
       if (block >= order.blocks()) return false;
       const WorkTile tile = order.tile_in(block);
       group = GroupCursor<1>(shape_.groups, 0).group(tile.batch[0]);
-      found = summing(tile, group.begin, group.end);
+      found = summing<BlockK>(tile, group.begin, group.end, shape_.k);
     } else {
       if (!RowCursor(shape_.groups, columns()).find(block, group)) return false;
       found = with_rows_of(group, block);
@@ -90,14 +98,7 @@ class RaggedTileScheduler {
     tile.m += group.begin;
     tile.batch[0] = group.index;
     tile.batch[1] = group.end;
-    return summing(tile, 0, group.index < shape_.groups.count ? shape_.k : 0);
-  }
-
-  // A tile with nothing to sum takes one block from beyond the end of K, which loads as zeros. So
-  // no role has a special case, and every element of the result is written.
-  GPUMEM_DEVICE RaggedTile summing(const WorkTile& tile, u32 begin, u32 end) const {
-    const u32 beyond = round_up(shape_.k, BlockK);
-    return begin < end ? RaggedTile{tile, begin, end} : RaggedTile{tile, beyond, beyond + BlockK};
+    return summing<BlockK>(tile, 0, group.index < shape_.groups.count ? shape_.k : 0, shape_.k);
   }
 
   RaggedShape shape_;

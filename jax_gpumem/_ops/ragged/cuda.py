@@ -2,7 +2,11 @@
 
 import dataclasses
 
+import jax
+import numpy as np
+
 from jax_gpumem._card import Card
+from jax_gpumem._cuda.buffer_kernel import BufferKernel, ceil_div
 from jax_gpumem._cuda.entry_point import Argument, braced, pointer, u32
 from jax_gpumem._gemm import budget, fused_planner
 from jax_gpumem._gemm.config import GemmConfig
@@ -13,6 +17,9 @@ from jax_gpumem._gemm.fusion import Fusion
 from jax_gpumem._ops.ragged import planner
 from jax_gpumem._ops.ragged.forms import Form
 from jax_gpumem._ops.ragged.planner import UNIT_BYTES, RaggedArrangement
+
+_SORTING_THREADS = 64
+_GROUP_WORDS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,12 +67,14 @@ class RaggedGemm(Gemm):
 
     def _groups_and_band(self, columns: int) -> list[Argument]:
         """A `RaggedShape`, and the band."""
-        problem = self.problem
-        sizes = pointer("const i32", "sizes", self._sizes_buffer)
-        groups = braced(sizes, u32("groups", problem.batch_size), u32("rows", problem.rows))
+        problem, count = self.problem, u32("groups", self.problem.batch_size)
         extents = map(u32, "mnk", (problem.m.size, columns, problem.k.size))
-        shape = braced(braced(*extents, Argument("{groups, 1, 1}", {})), groups)
-        return [shape, u32("band", self.config.band)]
+        shape = braced(*extents, braced(count, Argument("1, 1", {})))
+        return [braced(shape, self._groups()), u32("band", self.config.band)]
+
+    def _groups(self) -> Argument:
+        sizes = pointer("const i32", "sizes", self._sizes_buffer)
+        return braced(sizes, Argument("groups", {}), u32("rows", self.problem.rows))
 
 
 class _PersistentRaggedGemm(RaggedGemm, PersistentGemm):
@@ -82,7 +91,7 @@ class _PersistentRaggedGemm(RaggedGemm, PersistentGemm):
             store = "RaggedChunkStore<kResultType, kStagingBuffers>"
             members["Store"] = Part("ragged/ragged_store.cuh", store)
         operands = Part("ragged/ragged_operands.cuh", f"RaggedOperands<Config, {gather}>")
-        return members | {"Operands": operands}
+        return members | {"Operands": operands, "kBalanced": False}
 
     def _source(self, operand: TiledOperand) -> Argument:
         if self.problem.terms > 1:
@@ -109,6 +118,31 @@ class HopperRaggedGemm(_PersistentRaggedGemm, HopperGemm):
         """Finding the groups' rows takes registers. Two chunks go straight to staging anyway."""
         most = 4 if self.problem.form is Form.DEPTH else 2 if self.result.dtype.itemsize == 4 else 3
         return min(super()._held_chunks, most)
+
+
+class BalancedRaggedGemm(HopperRaggedGemm):
+    """A weight gradient that takes its largest groups first. A small kernel lists them."""
+
+    @property
+    def name(self) -> str:
+        return f"{super().name}_balanced"
+
+    def run(self, *inputs: jax.Array) -> list[jax.Array]:
+        count, place = self.problem.batch_size, self._sizes_buffer
+        groups = BufferKernel(
+            header="ragged/sort_groups.cuh",
+            type=f"SortGroups<{_SORTING_THREADS}>",
+            shape=[count, self.problem.rows],
+            blocks=ceil_div(count, _SORTING_THREADS),
+            threads=_SORTING_THREADS,
+        )(inputs[place], out=jax.ShapeDtypeStruct((count, _GROUP_WORDS), np.uint32))
+        return super().run(*inputs[:place], groups, *inputs[place + 1 :])
+
+    def _members(self) -> Members:
+        return super()._members() | {"kBalanced": True}
+
+    def _groups(self) -> Argument:
+        return pointer("const Group", "sorted_groups", self._sizes_buffer)
 
 
 class BlackwellRaggedGemm(_PersistentRaggedGemm, BlackwellGemm):
@@ -140,6 +174,7 @@ def plan(
     config, tma_operands = planner.complete(problem, config, card, fusion), 0
     if fusion is not None:
         config, tma_operands = fused_planner.fitted(problem, fusion, config, card)
-    persistent = BlackwellRaggedGemm if card.has_tmem else HopperRaggedGemm
+    hopper = BalancedRaggedGemm if planner.is_worth_balancing(problem) else HopperRaggedGemm
+    persistent = BlackwellRaggedGemm if card.has_tmem else hopper
     kernel = MmaSyncRaggedGemm if config.mma_sync else persistent
     return kernel(problem, budget.with_stages(config, card), card, fusion, tma_operands)

@@ -29,6 +29,9 @@ _SHARED_LOADS = 0.02
 _FREE_GATHER, _GATHER = 0.5, 0.2
 # By its peak rates, an A100 multiplies this many elements of a tile while L2 sends one row of it.
 _ELEMENTS_PER_LOADED_ROW = 64
+# Sorting the groups takes a launch, and time that grows with their number. Within these limits that
+# is about a hundredth of the product, which is all that is lost if the groups are of one size.
+_LEAST_FLOPS_TO_BALANCE, _MOST_GROUPS_TO_BALANCE = 2**37, 512
 _CANDIDATES = tuple(
     config
     for config in (menu.tiling(128, 256, 1, 2), *menu.COOPERATIVE, *menu.PING_PONG)
@@ -107,6 +110,16 @@ def most_blocks(problem: RaggedArrangement, config: GemmConfig, fusion: Fusion |
     if problem.form is Form.DEPTH:
         return math.ceil(rows) * columns * problem.batch_size
     return (math.floor(rows) + problem.batch_size + 1) * columns
+
+
+def is_worth_balancing(problem: RaggedArrangement) -> bool:
+    """Only a weight gradient's tiles differ in length. One or two groups leave nothing to order."""
+    flops = 2 * problem.m.size * problem.n.size * problem.k.size
+    return (
+        problem.form is Form.DEPTH
+        and flops >= _LEAST_FLOPS_TO_BALANCE
+        and 2 < problem.batch_size <= _MOST_GROUPS_TO_BALANCE
+    )
 
 
 def _for_the_form(problem: RaggedArrangement, config: GemmConfig, card: Card) -> GemmConfig:

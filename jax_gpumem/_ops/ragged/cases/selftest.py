@@ -9,6 +9,7 @@ import numpy as np
 
 import jax_gpumem as gm
 from jax_gpumem._cases.selftest import Check, Comparisons, integers, is_ampere_or_later
+from jax_gpumem._ops.ragged.forms import Form
 
 
 def _ragged(
@@ -42,6 +43,20 @@ def _ragged(
     yield "its weight gradient", found_dw, dw
     if not gathers:  # A gather's gradient is a sum of rounded rows.
         yield "its input gradient", found_dx, dx
+
+
+def _long_weight_gradient(rows: int = 17000, width: int = 2048) -> Comparisons:
+    """It is long enough to take its groups by size. Columns repeat, to keep the reference quick."""
+    random = np.random.default_rng(0)
+    sizes = random.multinomial(rows - 50, random.dirichlet([0.2] * 70)).astype(np.int32)
+    x, g = integers((rows, 131), "float32", 0), integers((rows, 137), "float32", 1)
+    of_x, of_g = (np.arange(width) % array.shape[1] for array in (x, g))
+    spans = (slice(end - size, end) for size, end in zip(sizes, np.cumsum(sizes), strict=True))
+    expected = np.stack([x[own].T @ g[own] for own in spans])
+    wide = jnp.asarray(x, jnp.bfloat16)[:, of_x], jnp.asarray(g, jnp.bfloat16)[:, of_g]
+    found = gm.ragged_dot_general(*wide, sizes, Form.DEPTH.dimension_numbers)
+    # Every seventh row and column still reaches each tile.
+    yield "a weight gradient", found[:, ::7, ::7], expected[:, of_x[::7]][:, :, of_g[::7]]
 
 
 def _gate(config: gm.GemmConfig | None, rows: int = 3000) -> Comparisons:
@@ -80,5 +95,6 @@ CHECKS = [
     Check("cuda", "ragged-one-cta", partial(_ragged, gm.GemmConfig(cluster_m=1))),
     Check("cuda", "ragged-two-ctas", partial(_ragged, gm.GemmConfig())),
     Check("cuda", "ragged-gather", partial(_ragged, gathers=True)),
+    Check("cuda", "ragged-balanced", _long_weight_gradient),
     Check("pallas", "ragged", _ragged),
 ]
