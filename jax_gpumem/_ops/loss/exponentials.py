@@ -27,7 +27,6 @@ from jax_gpumem._ops.movement.api import take, transpose
 from jax_gpumem._ops.movement.cuda import sorted_reduce
 from jax_gpumem._ops.movement.cuda.arithmetic import Arithmetic
 from jax_gpumem._ops.movement.indexing import Indexing
-from jax_gpumem._options import Implementation
 
 # Exponentials are stored times 2^-_SHIFT, and a row's must add up to something within _SUMS. That
 # allows for losses up to 69, and leaves 2^56 of the range on either side to `x` and `w`.
@@ -35,6 +34,8 @@ _SHIFT = 30
 _SUMS = 2.0**-40, 2.0**70
 # An ignored label may name a masked column, whose logit says nothing of the others.
 _MASKED = -1e3
+# Picking out a column of `w` takes longer than transposing this many, if they fill whole tiles.
+_COLUMNS_PER_LABEL, _TILE_COLUMNS = 4, 128
 
 
 class _Label(NamedTuple):
@@ -77,14 +78,23 @@ def backward(work: Work, chunks: Chunks) -> list[jax.Array]:
 
 
 def _label_of(work: Work) -> _Label:
-    places, axis = jnp.maximum(work.labels, 0), work.head.vocabulary_axis
-    # For columns XLA's gather would stride through all of `w` for each label. Ours goes by rows.
-    implementation: Implementation = "xla" if work.head.vocabulary_first else "cuda"
-    taken = take(work.w, places, axis, mode="clip", implementation=implementation)
-    column = jnp.moveaxis(taken, axis, 0)
+    places = jnp.maximum(work.labels, 0)
+    column = _columns_at(work, places)
     product = (work.x.astype(work.dtype) * column.astype(work.dtype)).sum(1)
     bias = None if work.bias is None else work.bias.take(places, mode="clip")
     return _Label(column, work.head.logits(product, bias))
+
+
+def _columns_at(work: Work, places: jax.Array) -> jax.Array:
+    """Those of `w`, as [rows, K]."""
+    if work.head.vocabulary_first:
+        by_class = work.w
+    elif work.columns <= _COLUMNS_PER_LABEL * len(places) and work.columns % _TILE_COLUMNS == 0:
+        by_class = transpose(work.w, implementation="cuda")
+    else:
+        # XLA's gather would stride through all of `w` for each label. Ours goes by rows.
+        return take(work.w, places, 1, mode="clip", implementation="cuda").T
+    return take(by_class, places, 0, mode="clip", implementation="xla")
 
 
 def _step(
