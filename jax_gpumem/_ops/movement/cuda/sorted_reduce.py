@@ -15,6 +15,7 @@ _HEADER = "movement/sorted_reduce.cuh"
 _THREADS = 128
 _FAN_IN = 32
 _SEGMENT_WORDS = 4
+_WIDE_ROW_BYTES = 512
 
 
 def check_sizes(sizes: RowSizes) -> None:
@@ -38,11 +39,18 @@ def reduce(
     keys, order = lax.sort((keys, lax.iota(np.uint32, positions)), num_keys=1, is_stable=True)
     key_name = TYPE_NAMES[keys.dtype.name]
 
-    # There is one segment for each index or for each row of the table, whichever are fewer.
-    by_position = positions < key_count
+    row_bytes = sizes.inner * table.dtype.itemsize
+    # XLA clears 16-bit arrays at half the memory's speed, so the kernel writes wide rows' zeros.
+    writes_zeros = (
+        not isinstance(table, jax.Array)
+        and table.dtype.itemsize == 2
+        and row_bytes % _WIDE_ROW_BYTES == 0
+    )
+    # Otherwise there is a segment for each index or for each row of the table, whichever are fewer.
+    by_position = positions < key_count and not writes_zeros
     if by_position and not isinstance(table, jax.Array):
         table = jnp.zeros(table.shape, table.dtype)
-    segment_count = min(positions, key_count)
+    segment_count = positions if by_position else key_count
     segments = BufferKernel(
         header=_HEADER,
         type=f"FindSegments<{key_name}, {_THREADS}>",
@@ -51,7 +59,6 @@ def reduce(
         threads=_THREADS,
     )(keys, out=jax.ShapeDtypeStruct((segment_count, _SEGMENT_WORDS), np.uint32))
 
-    row_bytes = sizes.inner * table.dtype.itemsize
     inner = row_bytes // widest_vector(row_bytes)
     width = row_bytes // inner // arithmetic.element.itemsize
     columns = sizes.outer * inner
