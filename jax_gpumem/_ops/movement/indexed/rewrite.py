@@ -1,4 +1,4 @@
-"""Replaces JAX's scatter-adds, and those that a gather's gradient would make."""
+"""Replaces JAX's scatter-adds, the gathers that products read, and the gradients of gathers."""
 
 import dataclasses
 import functools
@@ -12,11 +12,13 @@ from jax import lax
 
 from jax_gpumem._core.graph import Step, Value
 from jax_gpumem._errors import Obstacle
+from jax_gpumem._ops.movement import against_xla
 from jax_gpumem._ops.movement.indexed import primitives
 from jax_gpumem._ops.movement.indexed.one_hot import one_hot_p, within_mode
 from jax_gpumem._ops.movement.indexing import Indexing, at_least_32_bits
-from jax_gpumem._rewriting.candidate import Candidate
+from jax_gpumem._rewriting.candidate import Candidate, card_of
 from jax_gpumem._rewriting.kinds import behind
+from jax_gpumem._rewriting.one_device import on_one_device
 from jax_gpumem._rewriting.rewrite import Pattern, Rewrite
 
 _MIB = 2**20
@@ -25,6 +27,8 @@ _LEAST_BYTES = {2: 16 * _MIB, 4: 256 * _MIB}
 _LEAST_ROW_BYTES = 256
 # The kernel passes over the whole table, which XLA updates in place.
 _MAX_TABLE_PER_ROW = 4
+# XLA's atomics queue up at a few counters. Comparing each index with every counter is then quicker.
+_MOST_COUNTERS, _FEWEST_COUNTED = 128, 2**15
 _PROMISES = "indices_are_sorted", "unique_indices"
 _Mode = lax.GatherScatterMode
 
@@ -41,6 +45,8 @@ def _scatter_add_steps(candidate: Candidate) -> list[Step] | None:
     into_zeros, numbers = _is_zeros(step.arguments[0]), step.params["dimension_numbers"]
     if into_zeros and _is_one_in_each_row(candidate):
         return _as_one_hot(candidate)
+    if _counts_into_few(candidate):
+        return candidate.steps_of(functools.partial(_counted, mode=step.params["mode"]))
     if not _are_rows(table, indices, rows, *numbers[:4]):
         return None
     _check(candidate, table, rows, into_zeros)
@@ -55,7 +61,7 @@ def _scatter_add_steps(candidate: Candidate) -> list[Step] | None:
 
 
 def _gather(candidate: Candidate) -> list[Step] | None:
-    """The gather stays with XLA, which can fuse it. Only its derivative becomes ours."""
+    """Where XLA can fuse the gather, only its derivative becomes ours."""
     step, request = candidate.step, candidate.request
     table, indices, rows = (x.aval for x in (*step.arguments, *step.results))
     is_float = jnp.issubdtype(table.dtype, jnp.floating)
@@ -71,9 +77,62 @@ def _gather(candidate: Candidate) -> list[Step] | None:
         _check(candidate, table, rows, into_zeros=True)
     except Obstacle:
         return None
+    if _is_stored_for_a_product(candidate):
+        steps = candidate.steps_of(functools.partial(_take, candidate))
+        return [candidate.program.unused_copy(step), *steps]  # JAX's stays for `checkify`.
     function = jax.custom_jvp(candidate.original)
     function.defjvps(derivative, None)
     return [dataclasses.replace(step, function=lambda *arrays: [function(*arrays)])]
+
+
+def _is_stored_for_a_product(candidate: Candidate) -> bool:
+    """Whether XLA would store the rows as they are, which our kernel does sooner."""
+    step, storage = candidate.step, candidate.storage
+    table, (rows,) = step.arguments[0], step.results
+    is_read = any(x.name == "ragged_dot_general" for x in storage.users[rows])
+    if not (is_read and on_one_device(step, candidate.request)):
+        return False
+    if not candidate.must_gain:
+        return True
+    try:
+        against_xla.take(rows.aval, math.prod(table.aval.shape[1:]) * rows.aval.dtype.itemsize)
+    except Obstacle:
+        return False
+    # XLA can compute the table as it gathers, which for few rows is less work than storing it.
+    return storage.is_written(table) or rows.aval.size >= 2 * table.aval.size
+
+
+def _take(candidate: Candidate, table: jax.Array, indices: jax.Array) -> jax.Array:
+    params = candidate.step.params
+    ids, indexing = _ids(indices, table.shape[0], params)
+    value = params["fill_value"] if params["mode"] == _Mode.FILL_OR_DROP else 0
+    fill = np.asarray(value, table.dtype).tobytes()
+    return primitives.take(table, ids, indexing=indexing, fill=fill, request=candidate.request)
+
+
+def _counts_into_few(candidate: Candidate) -> bool:
+    """Matches `bincount`, with which an expert layer finds the sizes of its groups."""
+    step, request = candidate.step, candidate.request
+    table, indices, updates = (x.aval for x in step.arguments)
+    return (
+        tuple(step.params["dimension_numbers"]) == ((), (0,), (0,), (), ())
+        and step.params["mode"] in (_Mode.CLIP, _Mode.FILL_OR_DROP)
+        and table.dtype in (np.int32, np.int64)
+        and indices.dtype in (np.int32, np.int64)
+        and updates.ndim == 1
+        and all(isinstance(size, int) for size in (*table.shape, *updates.shape))
+        and table.size <= _MOST_COUNTERS
+        and updates.size >= _FEWEST_COUNTED
+        and request.implementation != "xla"
+        and card_of(request) is not None  # A CPU needs no atomics.
+        and on_one_device(step, request)
+    )
+
+
+def _counted(table: jax.Array, indices: jax.Array, updates: jax.Array, *, mode: Any) -> jax.Array:
+    ids = within_mode(indices[:, 0], len(table), mode)
+    is_hit = lax.iota(ids.dtype, len(table))[:, None] == ids[None]
+    return table + jnp.where(is_hit, updates[None], 0).sum(1, table.dtype)
 
 
 def _are_rows(table: Any, indices: Any, rows: Any, *numbers: tuple[int, ...]) -> bool:

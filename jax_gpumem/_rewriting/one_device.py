@@ -1,0 +1,18 @@
+"""For the rewrites that might make XLA send more between devices."""
+
+import jax
+
+from jax_gpumem._core.graph import Step
+from jax_gpumem._core.request import Request
+
+
+def on_one_device(step: Step, request: Request) -> bool:
+    """Whether the step runs on one device, or on one device's shards within `shard_map`.
+
+    Types do not show `jit`'s `in_shardings`, so without a mesh any device might take part, unless
+    the caller has named an implementation.
+    """
+    meshes = {x.aval.sharding.mesh for x in (*step.arguments, *step.results)}
+    if all(x.empty for x in meshes):
+        return request.implementation is not None or jax.device_count() == 1
+    return all(x.shape[axis] == 1 for x in meshes for axis in (*x.auto_axes, *x.explicit_axes))
