@@ -54,6 +54,7 @@ def _takes_an_epilogue(step: Step) -> bool:
     lhs, rhs, result = (x.aval for x in (*step.arguments[:2], *step.results))
     return (
         op.fused_names(step.params) is not None
+        and len(step.arguments) == 2 + op.routing_count(step.params)  # A sum of terms has more.
         and (lhs.dtype == rhs.dtype or op.has_narrow_weights)
         and {lhs.dtype, result.dtype} <= {*FLOATS}
         and not result.weak_type

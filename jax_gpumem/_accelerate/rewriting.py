@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,13 +18,19 @@ from jax_gpumem._accelerate.fp8_values import fp8_values, rounds_through_fp8
 from jax_gpumem._accelerate.replacement import replace_ops
 from jax_gpumem._accelerate.scans import carry_layers
 from jax_gpumem._accelerate.selection import EPILOGUE, Selection
+from jax_gpumem._accelerate.stacked_results import carry_results
 from jax_gpumem._accelerate.tracing import call_traced
 from jax_gpumem._core import calls, checkpoint
 from jax_gpumem._core.graph import Program, Step
 from jax_gpumem._core.request import Request
 from jax_gpumem._options import Options, replace_options
 from jax_gpumem._rewriting import kinds
-from jax_gpumem._rewriting.rewrite import every_last_rewrite
+from jax_gpumem._rewriting.rewrite import (
+    LastRewrite,
+    MiddleRewrite,
+    every_last_rewrite,
+    every_middle_rewrite,
+)
 from jax_gpumem._rewriting.stacks import Counts, Stacks
 
 # The parameters that hold a custom derivative's rules, under `jax_custom_vjp3` and its kin.
@@ -64,6 +70,8 @@ class Rewriter:
         """`origins` are those of the inputs, as far as they are known."""
         program, by_type = Program(jaxpr, _is_inlined), dict(self.origins_by_type)
         carry_layers(program, self.selection)
+        with replace_options(self.options):
+            carry_results(program, self.selection)
         leaves = (x for step in program.steps for x in step.arguments if x.step is None)
         known = {x: by_type.get((x.aval.shape, x.aval.dtype), Origin()) for x in leaves if by_type}
         known.update(zip(program.inputs, origins, strict=False))
@@ -87,13 +95,22 @@ class Rewriter:
         return program(*arrays)
 
     def _fold(self, program: Program, storage_now: Callable[[], kinds.Storage]) -> None:
+        self._apply(every_middle_rewrite(), program, storage_now)
+        if self.selection.allows_kind(EPILOGUE):
+            fold_epilogues(program, storage_now, self.selection.allows_scope_of)
+        self._apply(every_last_rewrite(), program, storage_now)
+
+    def _apply(
+        self,
+        rewrites: Sequence[MiddleRewrite | LastRewrite],
+        program: Program,
+        storage_now: Callable[[], kinds.Storage],
+    ) -> None:
         selection = self.selection
-        if selection.allows_kind(EPILOGUE):
-            fold_epilogues(program, storage_now, selection.allows_scope_of)
         hidden = [x for x in program.steps if not (x.function or selection.allows_scope_of(x))]
         for step in hidden:
             step.function = step.bind
-        for rewrite in (x for x in every_last_rewrite() if selection.allows_kind(x.op)):
+        for rewrite in (x for x in rewrites if selection.allows_kind(x.op)):
             rewrite.apply(program, Request.of(rewrite.op, None), storage_now)
         for step in hidden:
             step.function = None

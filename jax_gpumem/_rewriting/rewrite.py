@@ -70,6 +70,13 @@ class EarlyRewrite(NamedTuple):
     """Where a match that is left alone gets its remark, across which nothing is folded."""
 
 
+class MiddleRewrite(NamedTuple):
+    """Like a `LastRewrite`, but the products, which are already ours, have no epilogues yet."""
+
+    op: str
+    apply: Callable[[Program, Request, Callable[[], Storage]], None]
+
+
 class LastRewrite(NamedTuple):
     """Edits a whole program, in which the products have already taken their epilogues.
 
@@ -93,6 +100,10 @@ def every_rewrite() -> list[Rewrite]:
 def every_early_rewrite() -> list[EarlyRewrite]:
     found = (x for op in OPS.values() for x in op.rewrites if isinstance(x, EarlyRewrite))
     return [*dict.fromkeys(found)]
+
+
+def every_middle_rewrite() -> list[MiddleRewrite]:
+    return [x for op in OPS.values() for x in op.rewrites if isinstance(x, MiddleRewrite)]
 
 
 def every_last_rewrite() -> list[LastRewrite]:

@@ -52,7 +52,7 @@ from jax_gpumem._options import Implementation
 
 class Ragged(ProductOp[RaggedArrangement]):
     primitive = ragged_p
-    rewrites = rewrite.REWRITES
+    rewrites = (*rewrite.REWRITES, rewrite.JOIN_TERMS)
     axes = staticmethod(ragged_axes)
     as_jax_op = staticmethod(as_jax_product)
     kernel = staticmethod(plan_kernel)
