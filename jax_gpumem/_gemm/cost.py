@@ -1,7 +1,8 @@
 """Predicts a product's time in microseconds, for many configs and values of M at once.
 
-The constants were fitted on an H100, over random shapes. Those of the tensor cores and of the
-memory are scaled by a card's rates. The rest are kept, so elsewhere its times are estimates.
+The constants were fitted on an H100 and an H200, over random shapes, and are given at an H100's
+rates. Those of the tensor cores and of the memory are scaled by a card's own. The rest are kept, so
+elsewhere its times are estimates.
 """
 
 import math
@@ -21,51 +22,60 @@ LAUNCH = 2.27
 # A step, which is one block of K on one SM, takes the longest of three times: multiplying each
 # element of the tile, writing each row of the stage, and fetching each cache line.
 _MULTIPLY = 1.67e-5
-_WRITE_ROW = 8.95e-4
-_FETCH_LINE = 3.78e-4
+_WRITE_ROW = 8.34e-4
+_FETCH_LINE = 3.81e-4
 # Writing takes longer for a row of zeros, and where the stage comes from several CTAs.
 _FILL_ROW = 2.21e-4
-_SHARE_STAGE = 0.0705
+_SHARE_STAGE = 0.0715
 # A row that straddles two lines costs two, and this many more if it splits their sectors.
 _SPLIT_SECTORS = 1.61
-# Steps are this many times as long with three stages, several CTAs on an SM, or `cluster_k` > 1.
-_SHORT_RING = 1.09
-_CROWDED = 1.2
-_CLUSTER_SPLIT = 1.14
+# Multiplying takes this many times as long with three stages, without `ping_pong`, or in 256 rows.
+_SHORT_RING = 1.07
+_COOPERATIVE = 1.01
+_TALL = 1.03
+# Steps are this many times as long with several CTAs on an SM, `cluster_k` > 1, or `stream_k` > 1.
+_CROWDED = 1.23
+_CLUSTER_SPLIT = 1.07
+_STREAMED = 1.05
 # A load's round trip, which the other stages hide.
-_LATENCY = 0.673
+_LATENCY = 0.691
 # The whole card's limits: a byte of memory, a line of L2, and power, as a share of full speed.
 _READ_BYTE = 3.29e-7
 _WRITE_BYTE = 3.79e-7
-_L2_LINE = 6.08e-6
+_L2_LINE = 6.79e-6
 _POWER = 0.806
+# Tiles are dealt down the columns, so neighbouring SMs ask L2 for the same lines of B at once. Such
+# a line costs this share of another.
+_SHARED_LINE = 0.658
 # Where the weights' rows straddle lines, a tile reads as if it were this much wider.
 _OVERFETCHED_COLUMNS = 8
 # An eviction hint cuts the time for writing to this share.
 _HINTED_WRITE = 0.833
 # Between two tiles: a fixed time, and one for each element.
-_NEXT_TILE = 0.125
-_PAUSE = 2.42e-5
-_PING_PONG_PAUSE = 1.36e-5
+_NEXT_TILE = 0.137
+_PAUSE = 2.46e-5
+_PING_PONG_PAUSE = 1.31e-5
 # The time to store each element of the last tile, which nothing overlaps.
-_STORE = 2.82e-5
+_STORE = 2.71e-5
 # Pauses and stores are this many times as long where TMA cannot store the rows.
 _UNALIGNED_STORE = 1.38
-_MULTICAST_START = 0.199
+_MULTICAST_START = 0.176
 # A split kernel's CTAs start with an empty pipeline, and end by adding their partial sums.
-_RESTART = 1.59
-_FINISH = 0.358
-_FINISH_PART = 0.0441
-_FINISH_ELEMENT = 1.33e-4
-_SUM_KERNEL = 2.26
-_WORKSPACE_ELEMENT = 1.20e-6
+_RESTART = 1.75
+_FINISH = 0.38
+_FINISH_PART = 0.0459
+_FINISH_ELEMENT = 1.38e-4
+_SUM_KERNEL = 2
+_WORKSPACE_ELEMENT = 1.11e-6
 # Memory takes about this many times as long to write sectors that arrive in parts.
 _UNALIGNED_WRITE = 2
 _SECTOR_BYTES = 32
 # This one is an estimate, and was not fitted.
 _MMA_SYNC_SLOWDOWN = 1.6
-# So are these, one for each of `fix_up_terms`. tools/measure_planner.py fits them.
-FIX_UP = np.array([1.0, 1.5e-5, 1.2e-6, 0.4e-6])
+# One for each of `fix_up_terms`. tools/measure_planner.py fits them.
+FIX_UP = np.array([2.43, 3.07e-5, 2.65e-7, 1.50e-4])
+# In ping-pong, a next tile of this many multiplications hides half of that time.
+_HALF_HIDDEN = 5.63e5
 # The children of a node, in the tree that adds stream-K's parts.
 _CHILDREN = 8
 # A cluster lies within one GPC. By its size, the share of the SMs that such clusters can fill.
@@ -174,15 +184,17 @@ def microseconds(work: Workload, m: Sizes, table: Table, card: Card) -> np.ndarr
         waves = np.where(table.stream_k > 1, turns, waves)
     steps = np.ceil(work.k_blocks / (table.cluster_k * table.split_k))
     all_steps = blocks * (table.cluster_size * steps)
-    multiply, step, lines = _step(work, m, table, rates.arithmetic)
+    multiply, step, lines_a, lines_b = _step(work, m, table, rates.arithmetic)
     step = step * np.where(turns > waves, _CROWDED, 1)
+    lines = lines_a + lines_b * (1 - (1 - _SHARED_LINE) * _share_of_b_in_common(m, table, turns))
 
     area = table.tile_m * table.tile_n
     storing = work.result_itemsize / 2 * (1 if work.is_result_aligned else _UNALIGNED_STORE)
     pause = np.where(table.ping_pong, _PING_PONG_PAUSE, _PAUSE) * table.persistent * storing
     reading = work.reading_time(m)
-    if not work.b_is_k_major and _straddles(work.n * work.operand_itemsize):
-        reading = reading * (1 + _OVERFETCHED_COLUMNS / table.tile_n * (m < work.n))
+    if not work.b_is_k_major:
+        overfetches = _straddles(work.n * work.operand_itemsize) & (m < work.n)
+        reading = reading * (1 + _OVERFETCHED_COLUMNS / table.tile_n * overfetches)
     writing = work.writing_time(m) * np.where(table.eviction_hint, _HINTED_WRITE, 1)
     busy = _smooth_maximum(
         turns * (steps * step + (pause * area + _NEXT_TILE)),
@@ -198,41 +210,55 @@ def microseconds(work: Workload, m: Sizes, table: Table, card: Card) -> np.ndarr
     ending = np.where(table.persistent, last_tile, waves * finish - _RESTART)
     workspace = m * (table.split_k * (_WORKSPACE_ELEMENT * work.n * work.batch)) + _SUM_KERNEL
     if table.has_stream_k:
-        ending = ending + fix_up_terms(blocks, table, card) @ FIX_UP
+        ending = ending + fix_up_terms(work, blocks, table, card) @ FIX_UP
     start = LAUNCH + _MULTICAST_START * table.multicasts
     return start + busy + ending + workspace * (table.split_k > 1)
 
 
-def fix_up_terms(blocks: np.ndarray, table: Table, card: Card) -> np.ndarray:
+def fix_up_terms(work: Workload, blocks: np.ndarray, table: Table, card: Card) -> np.ndarray:
     """What adding stream-K's parts costs, in four counts along a new last axis.
 
-    They are the tree's levels, the elements of the parts that one warp reads in turn, and those
-    that pass through the workspace. Where ping-pong hides all three, the last is counted apart.
+    They are the tree's levels, the elements of the parts that one warp reads in turn, those that
+    pass through the workspace, and those of a second part, if a cluster's run covers two tiles.
     """
-    whole, share = np.divmod(table.turns(blocks, card), 1)
-    parts = np.ceil(np.round(1 / np.where(share > 0, share, 1), 6))
-    levels = np.ceil(np.round(np.log(parts) / np.log(_CHILDREN), 6))
-    full_levels = np.maximum(levels - 1, 0)
-    reads = full_levels * (_CHILDREN - 1) + np.ceil(parts / _CHILDREN**full_levels) - 1
-    area = table.tile_m * table.tile_n
-    passed = blocks % table.wave(card) * table.cluster_size * (parts - 1) * area
-    is_hidden = table.ping_pong & (whole > 0)
-    exposed = (x * ~is_hidden for x in (levels, reads * area, passed))
-    return np.stack([*exposed, passed * is_hidden], axis=-1)
+    wave, area = table.wave(card), table.tile_m * table.tile_n
+    whole_waves = np.floor(blocks / wave)
+    rest = blocks - whole_waves * wave
+    parts = np.minimum(wave / np.maximum(rest, 1), np.where(rest > 0, table.stream_k, 1))
+    covers_two = parts < np.where(rest > 0, table.stream_k, 1)
+    upper_levels = (parts > _CHILDREN) * 1.0 + (parts > _CHILDREN**2)
+    reads = upper_levels * (_CHILDREN - 1) + parts / _CHILDREN**upper_levels - 1
+    passed = rest * (parts - 1) * (table.cluster_size * area)
+    hiding = table.ping_pong * (area * work.k_blocks / _HALF_HIDDEN) * (whole_waves > 0)
+    terms = (parts > 1) + upper_levels, reads * area, passed, covers_two * area
+    return np.stack(terms, axis=-1) / (1 + hiding[..., None])
+
+
+def _share_of_b_in_common(m: Sizes, table: Table, turns: np.ndarray) -> np.ndarray:
+    """The share of the loads of B that repeat a neighbour's. Parts of one tile share none."""
+    rows = np.ceil(m / (table.tile_m * table.cluster_m))
+    return (1 - 1 / rows) * (table.cluster_k == 1) * (np.floor(turns) / turns)
 
 
 def _step(
     work: Workload, m: Sizes, table: Table, arithmetic: float
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For one step along K: its time to multiply, its whole time, and the lines for one CTA."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """For one step along K: its time to multiply, its whole time, and a CTA's lines of A and B."""
     multiply = table.tile_m * table.tile_n * np.where(table.stages < 4, _SHORT_RING, 1) * _MULTIPLY
+    multiply *= np.where(table.ping_pong, 1, _COOPERATIVE) * np.where(table.tile_m > 128, _TALL, 1)
     multiply *= np.where(table.mma_sync, _MMA_SYNC_SLOWDOWN, 1) / arithmetic
     write_a, lines_a = _load(work, m, table.tile_m, work.a_is_k_major)
     write_b, lines_b = _load(work, work.n, table.tile_n, work.b_is_k_major)
     write = write_a + (write_b + _SHARE_STAGE * table.multicasts)
-    lines = lines_a / table.cluster_n + lines_b / table.cluster_m
-    step = np.maximum(np.maximum(multiply, write), _FETCH_LINE * lines)
-    return multiply, step * np.where(table.cluster_k > 1, _CLUSTER_SPLIT, 1), lines
+    lines_a, lines_b = lines_a / table.cluster_n, lines_b / table.cluster_m
+    step = np.maximum(np.maximum(multiply, write), _FETCH_LINE * (lines_a + lines_b))
+    slowdown = np.where(table.cluster_k > 1, _CLUSTER_SPLIT, 1)
+    return (
+        multiply,
+        step * (slowdown * np.where(table.stream_k > 1, _STREAMED, 1)),
+        lines_a,
+        lines_b,
+    )
 
 
 def _load(
@@ -247,8 +273,8 @@ def _load(
         return _WRITE_ROW * rows, rows * (1 + more_lines)
     rows = np.ceil(rows / budget.PANEL) * budget.PANEL
     zeros = straddles * (-extent % budget.PANEL)
-    # If the tile is not whole panels, every other one starts within a line.
-    more_lines = np.maximum(more_lines, (tile % budget.PANEL != 0) / 2)
+    # If the tile is not whole panels, this share of the tiles start within a line.
+    more_lines = np.maximum(more_lines, 1 - np.gcd(tile.astype(int), budget.PANEL) / budget.PANEL)
     return _WRITE_ROW * rows + _FILL_ROW * zeros, rows * (1 + more_lines)
 
 

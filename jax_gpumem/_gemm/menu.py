@@ -56,8 +56,24 @@ def _split() -> Iterator[GemmConfig]:
     yield tiling(32, 64, stages=7, cluster_k=4, split_k=7)
 
 
+# The widths between those above, for results that they would leave with a partly idle wave.
+_FINE = (
+    *(tiling(128, n, 2) for n in (208, 240)),
+    *(tiling(128, *x, ping_pong=True) for x in ((96,), (112,), (144, 2), (160, 1, 2), (176, 1, 2))),
+)
+# None is so large that it would spill, or that its workspace would exceed a split's.
+_STREAM_K = tuple(
+    dataclasses.replace(config, stream_k=parts)
+    for config in (
+        *(tiling(*x, ping_pong=True) for x in ((128, 128, 1, 2), (128, 128, 2), (64, 192))),
+        tiling(128, 192, 2),
+    )
+    for parts in (2, 3, 4, 5, 6, 8, 11)
+)
+# Only a dense product with no epilogue is offered these.
+ONLY_PLAIN = (*_FINE, *_STREAM_K)
 # Configs that share a cubin are neighbours.
-FOR_HOPPER = (*COOPERATIVE, *PING_PONG, _WRITE_BOUND, *_split())
+FOR_HOPPER = (*COOPERATIVE, *PING_PONG, _WRITE_BOUND, *_split(), *ONLY_PLAIN)
 FOR_PALLAS = tuple(
     tiling(*tile, *cluster)
     for tile, cluster in itertools.product(

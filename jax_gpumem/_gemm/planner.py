@@ -26,9 +26,15 @@ _WIDE_N = 2048
 # Up to these many blocks of K, a tile's height does not matter, and writing the result dominates.
 _SHORT_K, _WRITE_BOUND_K = 8, 4
 _L2_BYTES = 50e6
+# Up to this M, neither stream-K nor a fine width was ever the fastest.
+_FEW_ROWS = 128
+# They must be predicted to win by this factor. An idle SM leaves power to the others, so in a long
+# run a full wave gains less than it did in the short ones that were fitted.
+_MIN_GAIN = 1.02
 
 
-def choose_config(problem: Arrangement, card: Card) -> GemmConfig:
+def choose_config(problem: Arrangement, card: Card, plain: bool = False) -> GemmConfig:
+    """A `plain` product is dense and has no epilogue, so it may take any of the menu."""
     if card.has_tmem:
         return blackwell_planner.choose_config(problem, card)
     if not card.has_tma_gemm:
@@ -37,7 +43,7 @@ def choose_config(problem: Arrangement, card: Card) -> GemmConfig:
         return _cheapest(problem, Table(menu.COOPERATIVE + menu.PING_PONG), card)
     work, m = Workload.of(problem), nominal(problem.m.size)
     # The time goes in calls to NumPy, so this M and the sweep are priced together.
-    rows = _times_on_hopper(work, np.concatenate([[[m]], _SWEEP]), card)
+    rows = _times_on_hopper(work, np.concatenate([[[m]], _SWEEP]), card, plain)
     times = rows[0] if m > _SWEPT_M else np.where(_worth_compiling(work, rows[1:]), rows[0], np.inf)
     config = menu.FOR_HOPPER[np.argmin(times)]
     direct_store = problem.c.padded and budget.is_persistent(config)
@@ -48,16 +54,19 @@ def choose_for_pallas(problem: Arrangement, card: Card) -> GemmConfig:
     return _cheapest(problem, Table(menu.FOR_PALLAS), card)
 
 
-def _times_on_hopper(work: Workload, m: np.ndarray, card: Card) -> np.ndarray:
+def _times_on_hopper(work: Workload, m: np.ndarray, card: Card, plain: bool) -> np.ndarray:
     """The configs' times, in a row for each M. Those that do not suit an M come last."""
     table = _hopper_table()
     times = cost.microseconds(work, m, table, card)
     above, up_to = _heights_served(work, table)
     workspace = m * (4.0 * work.n * work.batch * table.split_k * (table.split_k > 1))
     # A split that was cut short would be another kernel.
-    offered = table.cluster_k * table.split_k <= work.k_blocks
+    offered = table.cluster_k * table.split_k * table.stream_k <= work.k_blocks
     offered &= (table.tile_n >= budget.WGMMA_ROWS) | (work.n <= _MAX_NARROW_EXTENT)
     offered = offered & (above < m) & (m <= up_to) & (workspace <= budget.MAX_WORKSPACE_BYTES)
+    only_plain = np.s_[:, len(table.configs) - len(menu.ONLY_PLAIN) :]
+    offered[only_plain] &= (m > _FEW_ROWS) & (plain and work.is_result_aligned)
+    times[only_plain] *= _MIN_GAIN
     return np.where(offered, times, times * 1e6)
 
 

@@ -27,7 +27,7 @@ def plan(
     """Completes `config`, or picks one. Raises an `Obstacle` if the card cannot run it."""
     if config is None and fusion is not None:
         config = fused_planner.choose_config(problem, fusion, card)
-    config = config or planner.choose_config(problem, card)
+    config = config or planner.choose_config(problem, card, plain=True)
     config_rules.check_for_card(config, card)
     if problem.is_symbolic:
         # A kernel that is not persistent needs the sizes for its grid and its strides.
