@@ -105,6 +105,12 @@ def test_a_few_rows_are_left_alone_unless_a_launch_is_saved(function):
     assert ours(gm.accelerate(function), spec(8, 4096), spec(4096)) == {}
 
 
+@pytest.mark.usefixtures("any_size")
+def test_a_sum_over_a_few_rows_is_no_work_on_a_vector():
+    x, _, scale, _ = inputs(4, 2048, dtype=F32)
+    assert "rows" in compare(lambda x, scale: RMS(x - x.mean(0), scale), x, scale, tolerance=0.01)
+
+
 @pytest.mark.sweep
 @pytest.mark.usefixtures("any_size")
 @pytest.mark.parametrize("shape", [(8, 8), (2, 3, 16)], ids=str)

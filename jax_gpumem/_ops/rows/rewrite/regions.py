@@ -157,7 +157,7 @@ class RegionFinder:
 
     def _computes(self, value: Value, role: Role, inside: set[Step]) -> bool:
         """Whether the kernel computes the value, and does not read it."""
-        if role is Role.SCALAR or value.step is None:
+        if role is Role.SCALAR or value.step is None or self._frame.is_column_sum(value.step):
             return False
         if role is not Role.PER_ROW and not self._frame.is_matrix(value):
             is_prepared = is_thin(self._frame.shape) and self._frame.reads_in_kernel(value.step)
