@@ -1,9 +1,12 @@
-"""The self-test's check of the row kernel."""
+"""The self-test's checks of the row kernel, and of a cache's update."""
 
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+import jax_gpumem as gm
 from jax_gpumem._cases.selftest import Check, Comparisons, integers, is_ampere_or_later
 from jax_gpumem._ops.rows.cases import norms
 
@@ -28,5 +31,28 @@ def _centred(x: Any, scale: Any) -> Any:
     return (x - x.sum(-1, keepdims=True)) * scale
 
 
+def _cache_update() -> Comparisons:
+    new, cache = integers((5, 1, 3, 42), "bfloat16"), integers((5, 300, 3, 42), "bfloat16", 1)
+    for position, place in (7, 7), (-2, 298), (999, 299):
+        inputs = jax.device_put((new, cache, -cache, np.int32(position)))
+        *found, _ = norms.accelerated(remember, *inputs, implementation="cuda")
+        keys, values = cache.copy(), -cache
+        keys[:, [place]] = np.concatenate([-new[..., 21:], new[..., :21]], -1)
+        values[:, [place]] = new
+        yield f"keys at {position}", found[0], keys
+        yield f"values at {position}", found[1], values
+
+
+def remember(new: Any, keys: Any, values: Any, position: Any) -> list[jax.Array]:
+    """`accelerate` joins the writes that one of our ops waits for."""
+    turned = jnp.concatenate([-new[..., 21:], new[..., :21]], -1)
+    keys = jax.lax.dynamic_update_slice_in_dim(keys, turned, position, 1)
+    values = jax.lax.dynamic_update_slice_in_dim(values, new, position, 1)
+    return [keys, values, gm.einsum("btnh,btnh->bn", keys, values, implementation="xla")]
+
+
 RANK = 55
-CHECKS = [Check("cuda", "rows", _rows, is_ampere_or_later)]
+CHECKS = [
+    Check("cuda", "rows", _rows, is_ampere_or_later),
+    Check("cuda", "cache-update", _cache_update, is_ampere_or_later),
+]

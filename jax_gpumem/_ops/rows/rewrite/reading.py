@@ -1,11 +1,13 @@
 """Turns a region's steps into the formula for one element."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jax_gpumem._core.graph import Step
 from jax_gpumem._epilogue import expression as ir
 from jax_gpumem._epilogue.extraction import extract, is_operation
 from jax_gpumem._errors import Obstacle
@@ -18,8 +20,6 @@ def formula_of(region: Region) -> Formula:
     frame = region.frame
     sums = list(filter(frame.is_row_sum, region.steps))
     dtypes = [x.aval.dtype for x, _ in region.operands] + [np.float32] * len(sums)
-    if not {*map(np.dtype, dtypes)} <= {*ir.DTYPES}:
-        raise Obstacle("an operand has a dtype that the kernel lacks")
 
     def of_scalars(*scalars: jax.Array) -> list[jax.Array]:
         given = dict(zip([*region.operands, *sums], scalars, strict=True))
@@ -33,12 +33,19 @@ def formula_of(region: Region) -> Formula:
                 terms += arguments
                 arguments = [given[step].astype(step.results[0].aval.dtype)]
             elif is_operation(step.equation):
-                unsharded = {"sharding": None} if "sharding" in step.params else {}
-                arguments = step.bind(*arguments, **unsharded)
+                arguments = [on_scalars(step, *arguments)]
             # To one element, a view is nothing. So is a sum over the rows, which the op makes last.
             computed[step.results[0]] = arguments[0]
         return terms + [computed[x] for x, _ in region.results]
 
+    operands, results = (tuple(role for _, role in x) for x in (region.operands, region.results))
+    return Formula(expression_of(of_scalars, dtypes), operands, results)
+
+
+def expression_of(of_scalars: Callable[..., Any], dtypes: Sequence[Any]) -> ir.Expression:
+    """Its operands are the function's arguments, in their order."""
+    if not {*map(np.dtype, dtypes)} <= {*ir.DTYPES}:
+        raise Obstacle("an operand has a dtype that the kernel lacks")
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         jaxpr = jax.make_jaxpr(of_scalars)(*(jax.ShapeDtypeStruct((), x) for x in dtypes))
     extraction = extract(jaxpr, products=0)
@@ -49,8 +56,13 @@ def formula_of(region: Region) -> Formula:
         x._replace(numbers=(leaves[x.numbers[0]].source,)) if x.op == ir.OPERAND else x
         for x in expression.nodes
     )
-    operands, results = (tuple(role for _, role in x) for x in (region.operands, region.results))
-    return Formula(dataclasses.replace(expression, nodes=(*nodes,)), operands, results)
+    return dataclasses.replace(expression, nodes=(*nodes,))
+
+
+def on_scalars(step: Step, *scalars: Any) -> jax.Array:
+    """Runs an elementwise step on one element of each argument."""
+    unsharded = {"sharding": None} if "sharding" in step.params else {}
+    return step.bind(*scalars, **unsharded)[0]
 
 
 def _constant(value: Any) -> Any:
