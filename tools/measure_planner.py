@@ -51,7 +51,7 @@ def measure(case: Product) -> dict[str, Any]:
     if isinstance(job, str):
         sys.exit(job)
     space: Any = job.space
-    plan = functools.partial(planner.choose_config, space.problem, job.card)
+    plan = functools.partial(planner.choose_config, space.problem, job.card, plain=True)
     planning = statistics.median(timeit.repeat(plan, number=1))
 
     trial = Trial(space, report=lambda _: None)
@@ -86,8 +86,8 @@ def _fix_ups(problem: Arrangement, times: dict[Any, float], card: Card) -> Itera
     """
     for config in (x for x in times if x.stream_k > 1 and _whole(x) in times):
         table = cost.Table([config, _whole(config)], card)
-        blocks = table.blocks(cost.Workload.of(problem), problem.m.size)
-        terms = cost.fix_up_terms(blocks, table, card)[0]
+        work = cost.Workload.of(problem)
+        terms = cost.fix_up_terms(work, table.blocks(work, problem.m.size), table, card)[0]
         streamed, whole = cost.predicted(problem, table, card)
         rest = (streamed - terms @ cost.FIX_UP) * times[_whole(config)] / whole
         yield [*terms, times[config] - rest, times[config]]

@@ -50,7 +50,7 @@ def test_a_large_model_runs_on_kernels_by_default():
 NO_GAIN = {
     "compute or slice the right operand": (
         lambda x, w: x @ w.astype(BF16),
-        *(FEW, spec(4096, 4096, dtype=np.int8)),
+        *(FEW, spec(4096, 4096, dtype=np.int16)),
     ),
     "K is short": (lambda x, w: (x @ w).astype(F32), spec(8192, 32), spec(32, 8192)),
     "not been measured ahead on int32": (add_rows, *of_dtype(np.int32, TABLE, IDS, ROWS)),

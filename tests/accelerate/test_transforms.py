@@ -106,7 +106,7 @@ def test_linear_transpose():
         rows = x[np.array([3, 3, 0, 1, 7, 2, 2, 5])]
         return (x @ W) * BIAS - x @ V + 2 * lax.ragged_dot(rows, EXPERTS, SIZES)
 
-    assert ours(gm.accelerate(fn), X) == {"gate": 1, "fused": 1}
+    assert ours(gm.accelerate(fn), X) == {"gate": 1, "fused": 1, "take": 1}
     assert compare(fn, X, under=transposed).keys() >= {"dot", "ragged_dot"}
 
 

@@ -58,5 +58,5 @@ def test_arrays_with_their_heads_first_are_read_where_they_lie():
 
     text = lower_for_hopper(with_gradients(attend), *[spec(1, 2, 64, 16)] * 3)
     launches = [line for line in text.splitlines() if launches_in(line)]
-    assert launches
-    assert all("1x2x64x16xbf16" in x and "1x64x2x16xbf16" not in x for x in launches)
+    assert sum("1x2x64x16xbf16" in x for x in launches) == 3
+    assert not any("1x64x2x16xbf16" in x for x in launches)

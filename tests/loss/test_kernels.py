@@ -46,6 +46,12 @@ def test_the_options_with_a_reduction(cuda, loss, keywords):
     check(x, w, labels, arrays, loss=loss, implementation=cuda, **keywords)
 
 
+@pytest.mark.slow
+def test_a_head_of_few_columns_is_transposed_to_pick_the_labels(cuda):
+    x, w, labels = inputs((2, 19), 24, 128, BF16, spread=2)
+    check(x, w, labels, implementation=cuda, reduction="mean")
+
+
 def explained(rows=16384, width=768, dtype=BF16, arch="sm_90a", differentiate=jax.grad, **keywords):
     loss = functools.partial(gm.linear_cross_entropy, reduction="mean", **keywords)
     types = spec(rows, width, dtype=dtype), spec(width, 50257, dtype=dtype), spec(rows, dtype="i")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_gpumem as gm
-from tests.helpers import BF16, F16, F32, assert_same, integers, on_cpu
+from tests.helpers import BF16, F16, F32, assert_same, integers, into_poison, on_cpu
 from tests.movement.data import assert_same_bits, indices_around, random_bits, reduced_at
 from tests.simulator.in_jax import HAS_NO_GPU
 
@@ -35,6 +35,12 @@ def summed(rows, ids, size):
 def test_segment_sum_of_any_dtype(implementation, x64, dtype, width):
     rows, ids = integers((1500, width), dtype, bound=30), indices_around(13, 1500)
     assert_same(gm.segment_sum(rows, ids, 13, implementation=implementation), summed(rows, ids, 13))
+
+
+def test_empty_segments_of_wide_rows_are_cleared_by_the_kernel(cuda):
+    rows, ids = integers((40, 256), BF16), indices_around(90, 40)
+    found = into_poison(lambda *xs: gm.segment_sum(*xs, 90, implementation=cuda), rows, ids)
+    assert_same(found, summed(rows, ids, 90))
 
 
 def spreads():

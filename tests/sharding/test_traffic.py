@@ -169,7 +169,7 @@ def test_a_transposed_product_is_rounded_before_a_constraint_moves_it(monkeypatc
 def test_a_ragged_gradient_is_made_as_it_is_wanted():
     program = Program("ragged", (P(), ROWS, ROWS, ROWS), explicit=True, size=1)
     ours = measure(program, gm.accelerate)
-    assert ours.kernels == 3
+    assert ours.kernels == 4  # One sorts the groups for the weights' gradient.
     assert ours.sent.total() <= measure(program).sent.total()
 
 

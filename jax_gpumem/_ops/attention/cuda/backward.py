@@ -121,7 +121,7 @@ class GradientKernel(TiledKernel):
     ) -> tuple[jax.Array, dict[int, jax.Array], list[jax.Array]]:
         """Returns the statistics, its gradients' buffers by their owners, and any of the scores.
 
-        `saved` has the result and its remainder, and `written` has the buffers of the launches before it.
+        `saved` has the result and its remainder. `written` has the earlier launches' buffers.
         """
         problem, owners = self.problem, self._owners
         inputs = [*inputs, *self.scoring.arrays(operands), *saved * self._reads_result]
