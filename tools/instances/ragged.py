@@ -11,7 +11,7 @@ from jax_gpumem._ops.ragged import cuda as ragged
 from jax_gpumem._ops.ragged import planner as ragged_planner
 from jax_gpumem._ops.ragged.forms import Form
 
-_SORT_GROUPS = "template struct gpumem::kernels::SortGroups<64>;"
+_SORT_GROUPS = "template struct gpumem::kernels::SortGroups<64>;\n"
 
 
 def sources(card: Card) -> list[str]:

@@ -52,7 +52,7 @@ class SiblingGemm(HopperSplitGemm):
             problem, (_, weights) = gemm.problem, sorted(gemm._operands)
             c = arguments.strided_matrices(f"c{i}", 1 + len(each) + i, problem, problem.c)
             place = u32(f"columns{i}", problem.n.size), u32(f"first_block{i}", first_block)
-            siblings.append(braced(gemm._source(weights, i), c, *place))
+            siblings.append(braced(gemm._nth_source(weights, i), c, *place))
             first_block += budget.blocks(problem, self.config)
         return [
             self._source(min(self._operands)),

@@ -39,7 +39,10 @@ class _LoadsByTma(Gemm):
         stack = self._stack(operand.buffer)
         return arguments.tensor_map(name, buffer, self.problem, stack, box_rows, multiplied=True)
 
-    def _source(self, operand: TiledOperand, number: int = 0) -> Argument:
+    def _source(self, operand: TiledOperand) -> Argument:
+        return self._nth_source(operand, 0)
+
+    def _nth_source(self, operand: TiledOperand, number: int) -> Argument:
         """`number` counts the weights, in a launch that has several products' in a row."""
         name, rows = "ab"[operand.buffer] + f"{number or ''}", self._box_rows(operand)
         whole = self._map(operand, name, buffer := operand.buffer + number, rows)

@@ -98,7 +98,8 @@ class _Siblings(GemmOp[Problems]):
 
 
 def _alone(site: Site, number: int) -> Site:
-    operands, values = ([x[0], x[1 + number]] for x in (site.operands, site.values))
+    operands = [site.operands[0], site.operands[1 + number]]
+    values = [site.values[0], site.values[1 + number]]
     results = [site.results[number]]
     return dataclasses.replace(site, op=DENSE, operands=operands, results=results, values=values)
 

@@ -65,8 +65,8 @@ def _batch(
     return [x for x, _ in found], [axis for _, axis in found]
 
 
-def _without_unused(used: Sequence[bool], equation: Any) -> tuple[list[bool], Any]:
-    read = [any(used), *used]
+def _without_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
+    equation, read = rest[-1], [any(used), *used]  # JAX 0.12 passes one more argument first.
     invars, outvars = [*compress(equation.invars, read)], [*compress(equation.outvars, used)]
     return read, equation.replace(invars=invars, outvars=outvars) if any(used) else None
 

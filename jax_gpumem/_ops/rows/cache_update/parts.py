@@ -129,8 +129,8 @@ class _Reader:
             return lambda _: contents(value)
         step = value.step
         if step is None or not self._goes_through(step, at):
-            source = value, places(at, value.aval.shape)
-            number = self._sources.setdefault(source, len(self._sources))
+            view = value, places(at, value.aval.shape)
+            number = self._sources.setdefault(view, len(self._sources))
             return lambda scalars: scalars[number]
         self._steps.append(step)
         if len(self._steps) > _MOST_READS:
