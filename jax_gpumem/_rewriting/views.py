@@ -44,5 +44,6 @@ def keeps_order(step: Step) -> bool:
     if step.name == "reshape":
         return step.params["dimensions"] is None
     if step.name in ("broadcast_in_dim", "reduce_sum"):
-        return step.arguments[0].aval.size == step.results[0].aval.size
+        axes = [*step.params.get("broadcast_dimensions", ())]  # In another order, they transpose.
+        return step.arguments[0].aval.size == step.results[0].aval.size and axes == sorted(axes)
     return step.name in ("copy", "pvary", "squeeze")

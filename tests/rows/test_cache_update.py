@@ -91,6 +91,20 @@ def test_every_element_at_any_position(rotated, sizes):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("any_size", "place")
+def test_a_broadcast_may_transpose():
+    def plain(x, keys, values):
+        turned = lax.broadcast_in_dim(x[:, 0], x.shape, (0, 3, 2))
+        keys = _written(keys, turned)
+        return _attend(x, keys, _written(values, x)), keys
+
+    given = integers((2, 1, 4, 4)), *(integers((2, 8, 4, 4), seed=i) for i in (1, 2))
+    fast = gm.accelerate(plain)
+    assert ours(fast, *given)["cache_update"]
+    assert_same(jax.jit(fast)(*given)[1], on_cpu(plain, *given)[1])
+
+
+@pytest.mark.slow
 @pytest.mark.usefixtures("any_size")
 @pytest.mark.parametrize("under", [gradient, functools.partial(jax.vmap, in_axes=0)])
 def test_transformations_see_the_plain_steps(under):
@@ -128,9 +142,18 @@ def _waits_for_the_keys(x, keys, values):
     return _attend(x, keys, _written(values, keys[:, :1]))
 
 
+def _makes_the_key_from_the_query(x, keys, values):
+    return _attend(q := 2 * x, _written(keys, q + 1), _written(values, x))
+
+
+def _crosses_two_launches(x, keys, values):
+    keys, values = _written(keys, x), _written(values, x)
+    return _attend(x, _written(keys, -x), values), _attend(x, keys, _written(values, -x))
+
+
 def _guards_a_shared_value(x, keys, values):
-    unit = jnp.tanh(x)
-    return _attend(x, _written(keys, jnp.where(unit < 1, unit, 0)), _written(values, x)), 1 / unit
+    gap = 1 - jnp.tanh(x)
+    return _attend(x, _written(keys, (gap > 0) * x), _written(values, x)), 1 / gap
 
 
 @pytest.mark.usefixtures("any_size")
@@ -143,13 +166,35 @@ def _guards_a_shared_value(x, keys, values):
         (lambda x, k, v: _attend(x, _written(k, x), _written(v, k[:, 2:3])), 0),
         (lambda x, k, v: _attend(x, _written(k, jnp.sin(x)), _written(v, x)), 0),
         (_waits_for_the_keys, 0),
+        (_makes_the_key_from_the_query, 0),
+        (_crosses_two_launches, 1),
         (_guards_a_shared_value, 0),
     ],
-    ids=["two", "one", "one cache", "reads a cache", "a sine", "waits", "last bits"],
+    ids=[
+        "two",
+        "one",
+        "one cache",
+        "reads a cache",
+        "a sine",
+        "waits",
+        "chained",
+        "crossed",
+        "last bits",
+    ],
 )
 def test_what_is_left_alone(function, launches):
     found = ours(gm.accelerate(function), spec(2, 1, 4, 16), *[spec(2, 8, 4, 16)] * 2)
     assert found.get("cache_update", 0) == launches
+
+
+@pytest.mark.usefixtures("any_size")
+def test_a_slice_of_an_array_of_symbolic_size_is_left_alone():
+    def plain(x, keys, values):
+        new = lax.slice_in_dim(x, 0, 1, axis=1)
+        return _attend(new, _written(keys, new), _written(values, new))
+
+    x = spec(*jax.export.symbolic_shape("2, t, 4, 16"))
+    assert "cache_update" not in ours(gm.accelerate(plain), x, *[spec(2, 8, 4, 16)] * 2)
 
 
 @pytest.mark.sweep

@@ -20,6 +20,7 @@ from jax_gpumem._ops.rows.rewrite.reading import expression_of, on_scalars
 from jax_gpumem._ops.rows.rewrite.regions import is_literal
 from jax_gpumem._rewriting import kinds, views
 from jax_gpumem._rewriting.constants import contents
+from jax_gpumem._rewriting.reading import is_plain
 
 _MOST_PARTS, _MOST_READS = 4, 128
 _JOINS = ("concatenate", "stack")
@@ -127,6 +128,8 @@ class _Reader:
         """A function from an element of each source to that of the value."""
         if is_literal(value):
             return lambda _: contents(value)
+        if not is_plain(value):
+            raise Obstacle("an array's size is not known")
         step = value.step
         if step is None or not self._goes_through(step, at):
             view = value, places(at, value.aval.shape)

@@ -39,7 +39,7 @@ def _join(program: Program, request: Request, storage_now: Callable[[], kinds.St
     storage, once = storage_now(), steps_to_compute_once(program)
     places = {step: place for place, step in enumerate(program.steps)}
     written: dict[Value, Value] = {}
-    launches = {}
+    launches, last_joined = {}, -1
     for reader in (x for x in program.steps if x.equation.primitive in OPS):
         found = (_written_for(x, storage) for x in reader.arguments)
         arrays = [x for x in dict.fromkeys(found) if x and x not in written]
@@ -47,7 +47,8 @@ def _join(program: Program, request: Request, storage_now: Callable[[], kinds.St
         if len(arrays) > 1 and has_cache:
             with contextlib.suppress(Obstacle):
                 launch = _Launch(arrays, storage)
-                launch.check(once, places)
+                launch.check(once, places, last_joined)
+                last_joined = max(places[x.step] for x in arrays if x.step)
                 launches[reader] = [step := launch.step(request), reader]
                 written.update(zip(arrays, step.results, strict=True))
     # The caller's steps stay, for wherever no kernel runs, but only their own launch reads them.
@@ -87,9 +88,13 @@ class _Launch:
         self._steps = {x.step for x in arrays if x.step}
         self._results = tuple(map(self._result, arrays))
 
-    def check(self, once: set[Step], places: dict[Step, int]) -> None:
-        users, outputs = self._storage.users, self._storage.outputs
-        for value in (x for step in self._steps & once for x in step.results):
+    def check(self, once: set[Step], places: dict[Step, int], last_joined: int) -> None:
+        """`last_joined` is the place of the last step that another launch has taken."""
+        users, outputs, inexact = self._storage.users, self._storage.outputs, set[Value]()
+        for step in sorted(self._steps, key=places.__getitem__):
+            if step in once or not inexact.isdisjoint(step.arguments):
+                inexact.update(step.results)
+        for value in inexact:
             is_shared = value in outputs or not self._steps.issuperset(users[value])
             if is_shared and value not in self._arrays:
                 raise Obstacle("XLA would compute a value again, with other last bits")
@@ -99,9 +104,11 @@ class _Launch:
         if len({*buffers} - {self._operands[i] for i in read}) < len(caches):
             raise Obstacle("it would use a cache while it writes that")
         first = min(places[x.step] for x in self._arrays if x.step)
-        sources = [x.step for x in self._operands if x.step]
-        needed = in_order(sources, lambda x: x.step is None or places[x.step] < first)
-        if any(x.step in needed for x in self._arrays):
+        if first <= last_joined:
+            raise Obstacle("it overlaps an earlier launch, so each might wait for the other")
+        steps = [x.step for x in self._arrays if x.step]
+        needed = in_order(steps, lambda x: x.step is None or places[x.step] < first)
+        if any(x in self._arrays for step in needed for x in step.arguments):
             raise Obstacle("one of the arrays waits for another")
 
     def step(self, request: Request) -> Step:
