@@ -44,6 +44,12 @@ def keeps_order(step: Step) -> bool:
     if step.name == "reshape":
         return step.params["dimensions"] is None
     if step.name in ("broadcast_in_dim", "reduce_sum"):
-        axes = [*step.params.get("broadcast_dimensions", ())]  # In another order, they transpose.
-        return step.arguments[0].aval.size == step.results[0].aval.size and axes == sorted(axes)
+        is_same_size = step.arguments[0].aval.size == step.results[0].aval.size
+        return is_same_size and not is_transposing_broadcast(step)
     return step.name in ("copy", "pvary", "squeeze")
+
+
+def is_transposing_broadcast(step: Step) -> bool:
+    """`lax.broadcast_in_dim` takes its axes in any order."""
+    axes = [*step.params.get("broadcast_dimensions", ())]
+    return axes != sorted(axes)

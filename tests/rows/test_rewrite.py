@@ -106,6 +106,15 @@ def test_a_few_rows_are_left_alone_unless_a_launch_is_saved(function):
 
 
 @pytest.mark.usefixtures("any_size")
+def test_a_broadcast_that_transposes_is_no_view():
+    def function(x, scale):
+        return RMS(x + lax.broadcast_in_dim(x, x.shape, (1, 0, 2)), scale)
+
+    x, _, scale, _ = inputs(4, 4, 16, dtype=F32)
+    compare(function, x, scale, tolerance=0.01)
+
+
+@pytest.mark.usefixtures("any_size")
 def test_a_sum_over_a_few_rows_is_no_work_on_a_vector():
     x, _, scale, _ = inputs(4, 2048, dtype=F32)
     assert "rows" in compare(lambda x, scale: RMS(x - x.mean(0), scale), x, scale, tolerance=0.01)

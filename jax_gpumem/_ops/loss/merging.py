@@ -18,6 +18,7 @@ from jax_gpumem._epilogue import extraction
 from jax_gpumem._ops.loss.cotangents import Given
 from jax_gpumem._ops.loss.head import Named
 from jax_gpumem._ops.loss.primitive import backward_p, statistics_p
+from jax_gpumem._rewriting import views
 from jax_gpumem._rewriting.candidate import Candidate
 from jax_gpumem._rewriting.rewrite import Pattern, Rewrite
 
@@ -143,6 +144,8 @@ def _steps_between(forward: Step, cotangents: Sequence[Value]) -> list[Step] | N
 def _is_row_by_row(step: Step) -> bool:
     if step.name == "reshape":
         return step.params["dimensions"] is None
+    if views.is_transposing_broadcast(step):
+        return False
     return step.name in (*_VIEWS, "stop_gradient") or extraction.is_operation(step.equation)
 
 

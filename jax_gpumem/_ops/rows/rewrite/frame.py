@@ -66,7 +66,7 @@ class Frame:
         if self.is_row_sum(step) or self.is_column_sum(step):
             return [Role.MATRIX]
         own, *shapes = (getattr(x.aval, "shape", ()) for x in (*step.results, *step.arguments))
-        if self.role(own) not in _BY_ROWS or not shapes:
+        if self.role(own) not in _BY_ROWS or not shapes or views.is_transposing_broadcast(step):
             return None
         if step.name == "broadcast_in_dim":
             sizes = dict(zip(step.params["broadcast_dimensions"], shapes[0], strict=True))
