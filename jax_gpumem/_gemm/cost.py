@@ -44,6 +44,9 @@ _READ_BYTE = 3.29e-7
 _WRITE_BYTE = 3.79e-7
 _L2_LINE = 6.79e-6
 _POWER = 0.806
+# The fit's runs were too short to stay at that limit. From this many microseconds and blocks of K,
+# a tile of up to 128 x 128 is about this many times slower: it reads more for each multiplication.
+_SUSTAINED_TIME, _SUSTAINED_K, _SMALL_TILE_POWER = 400, 32, 1.05
 # Tiles are dealt down the columns, so neighbouring SMs ask L2 for the same lines of B at once. Such
 # a line costs this share of another.
 _SHARED_LINE = 0.658
@@ -196,13 +199,16 @@ def microseconds(work: Workload, m: Sizes, table: Table, card: Card) -> np.ndarr
         overfetches = _straddles(work.n * work.operand_itemsize) & (m < work.n)
         reading = reading * (1 + _OVERFETCHED_COLUMNS / table.tile_n * overfetches)
     writing = work.writing_time(m) * np.where(table.eviction_hint, _HINTED_WRITE, 1)
+    at_full_power = all_steps * (multiply * _POWER / card.sm_count)
     busy = _smooth_maximum(
         turns * (steps * step + (pause * area + _NEXT_TILE)),
         waves * (steps * _LATENCY / (table.stages - 1)),
         all_steps * lines * _L2_LINE,
-        all_steps * (multiply * _POWER / card.sm_count),
+        at_full_power,
         (reading + writing * (1 if work.is_result_aligned else _UNALIGNED_WRITE)) / rates.memory,
     )
+    is_sustained = (at_full_power > _SUSTAINED_TIME) & (work.k_blocks >= _SUSTAINED_K)
+    busy = busy * np.where(is_sustained & (area <= 128 * 128), _SMALL_TILE_POWER, 1)
 
     stored = np.minimum(m, table.tile_m) * np.minimum(work.n, table.tile_n)
     last_tile = stored * np.where(table.cluster_k > 1, _FINISH_ELEMENT, _STORE * storing)

@@ -77,6 +77,8 @@ def test_hopper_s_plan_is_valid_and_copies_no_result(problem):
         ((8, 5120, 8192), {"tile_m": 16, "split_k": 1}),
         ((192, 192, 100000), {"cluster_k": 1, "split_k": 22}),
         ((6144, 6144, 6144), {"tile_m": 128, "tile_n": 256, "cluster_m": 2}),
+        ((7000, 4096, 12288), {"ping_pong": False}),
+        ((768, 3072, 16384), {"stream_k": 11}),
         ((16384, 8192, 64), {"eviction_hint": True}),
         ((6000, 6001, 1024), {"ping_pong": True, "direct_store": True}),
     ],
