@@ -71,5 +71,12 @@ import jax, jax_gpumem as gm
 x = jax.ShapeDtypeStruct((8, 8), "bfloat16")
 jax.eval_shape(lambda x: gm.transpose(gm.fused_matmul(gm.matmul(x, x), x, abs)), x)
 jax.eval_shape(gm.accelerate(jax.grad(lambda x: (jax.nn.softmax(x @ x.T) @ x).sum())), x)
+x, ids = jax.ShapeDtypeStruct((8, 4096), "bfloat16"), jax.ShapeDtypeStruct((4096,), "int32")
+w, sizes = jax.ShapeDtypeStruct((2, 4096, 8), "bfloat16"), jax.ShapeDtypeStruct((2,), "int32")
+jax.eval_shape(gm.accelerate(lambda x, i, *r: jax.lax.ragged_dot(x[i], *r)), x, ids, w, sizes)
+# It still rewrites for the card that may come.
+w = jax.ShapeDtypeStruct((4096, 4096), "int8")
+traced = jax.make_jaxpr(gm.accelerate(lambda x, w: x @ w.astype(x.dtype)))(x, w)
+assert "gpumem_quantized" in str(traced)
 jax.config.update("jax_num_cpu_devices", jax.config.jax_num_cpu_devices + 1)
 """)

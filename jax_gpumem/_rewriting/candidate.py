@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jax_gpumem import _jax_private
-from jax_gpumem._card import Card
+from jax_gpumem._card import HOPPER, Card
 from jax_gpumem._core.arithmetic import flops_per_element
 from jax_gpumem._core.graph import Program, Step, Value
 from jax_gpumem._core.op import signature_of
@@ -93,6 +93,12 @@ class Candidate:
 def card_of(request: Request) -> Card | None:
     """The card that the program will most likely run on. Only the lowering knows for sure."""
     return request.card or (Card.present() if _jax_private.has_started_backends() else None)
+
+
+def may_run_on_hopper(request: Request) -> bool:
+    """Before JAX has looked for its devices, any card is possible."""
+    card = card_of(request)
+    return card.compute_capability == HOPPER if card else not _jax_private.has_started_backends()
 
 
 @contextlib.contextmanager

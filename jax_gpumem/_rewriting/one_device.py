@@ -2,6 +2,7 @@
 
 import jax
 
+from jax_gpumem import _jax_private
 from jax_gpumem._core.graph import Step
 from jax_gpumem._core.request import Request
 
@@ -14,5 +15,7 @@ def on_one_device(step: Step, request: Request) -> bool:
     """
     meshes = {x.aval.sharding.mesh for x in (*step.arguments, *step.results)}
     if all(x.empty for x in meshes):
-        return request.implementation is not None or jax.device_count() == 1
+        # To count the devices would start JAX's backends, which tracing must not do.
+        is_alone = _jax_private.has_started_backends() and jax.device_count() == 1
+        return is_alone or request.implementation is not None
     return all(x.shape[axis] == 1 for x in meshes for axis in (*x.auto_axes, *x.explicit_axes))

@@ -180,6 +180,7 @@ def compile_races(
     report: Callable[[str], None] = print,
 ) -> dict[str, Race]:
     """Unless `side_by_side`, the programs whose compile times count go first, one at a time."""
+    jax.devices()  # As in a program that has made its arrays, `accelerate` then knows the card.
     races = {x: Race(x, models[x], peers, implementation, side_by_side) for x in models}
     with compiling_threads() as pool:
         for name, race in () if side_by_side else races.items():

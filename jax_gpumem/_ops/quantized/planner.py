@@ -26,8 +26,8 @@ _MAX_ROWS = 256
 # Smaller weights are read in less time than a launch takes.
 _MIN_WEIGHTS = 2**20
 _KIB = 1024
-# Times in microseconds, fitted on an H200. A block of K takes one for each column and one for each
-# sum, and a wait that another CTA on the SM can fill.
+# Estimates in microseconds, which rank the tilings as an H200 does. A block of K takes one for each
+# column and one for each sum, and a wait that another CTA on the SM can fill.
 _UNPACK_COLUMN, _MULTIPLY_ELEMENT, _BLOCK_LATENCY = 1.6e-3, 2.5e-5, 0.15
 # A CTA ends by adding its cluster's sums, and the next starts with an empty pipeline.
 _FINISH_ELEMENT, _FINISH_PART, _RESTART = 1e-4, 0.05, 2.0

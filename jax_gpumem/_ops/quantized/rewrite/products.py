@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_gpumem._card import HOPPER
 from jax_gpumem._core import gate
 from jax_gpumem._core.graph import Step, Value
 from jax_gpumem._core.op import OPS
@@ -26,7 +25,7 @@ from jax_gpumem._ops.quantized.product import check_groups
 from jax_gpumem._ops.quantized.rewrite.weights import Weights, is_widened, read_weights
 from jax_gpumem._ops.ragged.forms import as_int32, form_of_rows
 from jax_gpumem._rewriting import kinds
-from jax_gpumem._rewriting.candidate import NUMERICS, Candidate, card_of
+from jax_gpumem._rewriting.candidate import NUMERICS, Candidate, card_of, may_run_on_hopper
 from jax_gpumem._rewriting.indices import new_axis, size_of
 from jax_gpumem._rewriting.reading import is_plain
 
@@ -102,8 +101,7 @@ def _replacement(candidate: Candidate, match: _Match) -> list[Step]:
         raise Obstacle("it asks for an algorithm")
     *stack, k, n = map(size_of, weights.axes)
     if candidate.must_gain:
-        card = card_of(candidate.request)
-        if card is None or card.compute_capability != HOPPER or not weights.lies_in_order:
+        if not (may_run_on_hopper(candidate.request) and weights.lies_in_order):
             raise Obstacle("the kernel would not run, or would need a copy")
         if weights.has_reciprocal:
             raise Obstacle("it divides by a scale, whose reciprocal might not fit in float32")
