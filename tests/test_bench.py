@@ -315,7 +315,7 @@ def test_a_wrong_peer_is_left_out_with_the_reason(monkeypatch):
 def test_every_installed_peer_runs(name):
     peers = _contenders.installed_peers()
     row = measured(parse(name), "cuda", peers)
-    assert (set(row.windows), row.excluded) == ({"ours", *peers} - {"cudnn"}, {})
+    assert (set(row.windows), row.excluded) == ({"ours", *peers} - {"cudnn", "xla-tuned"}, {})
 
 
 def test_contenders_take_turns_in_changing_order():
