@@ -13,7 +13,7 @@ _REMEDIES = {
         'Run it on an NVIDIA GPU, or ask about one under options(arch="sm_90a").'
     ),
     r'options name "xla"|asked for by name': 'Leave out implementation="xla".',
-    r"(have|has) never run": f"{_BY_NAME} runs the kernel anyway.",
+    r"never run|chosen only by name": f"{_BY_NAME} runs the kernel anyway.",
     r"the card is|needs? Hopper": "It needs another card.",
     _FOR_SPEED: f"That is for speed. {_BY_NAME} runs the kernel anyway.",
     r"which fuses": "Nothing: it needs no kernel.",

@@ -112,7 +112,7 @@ def _pallas_kernel(task: Task[Arrangement], fusion: Fusion | None) -> ProductKer
     site, _, problem, card = task
     request, product = site.request, _product(site)
     if request.implementation is None:
-        raise Obstacle("its kernel for fp8 has never run, so it is chosen only by name")
+        raise Obstacle("its kernel for fp8 has not been timed, so it is chosen only by name")
     from jax_gpumem._ops.fp8 import pallas  # Late: Pallas is slow to import.
 
     config = pallas.plan(problem, request.config, card, request.interpret, fusion)
