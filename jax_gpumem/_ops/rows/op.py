@@ -39,10 +39,8 @@ def _axes(like: ShapedArray, *_: ShapedArray, formula: Formula) -> Factors:
     return Factors(in_order(*operands), results, local, dict.fromkeys(rows, 1))
 
 
-class _Rows(KernelOp[Tiling]):
-    primitive = rows_p
-    axes = staticmethod(_axes)
-    rewrites = REWRITES
+class StandIn[Problem](KernelOp[Problem]):
+    """What the records of the primitives in primitive.py have in common."""
 
     def reference(self, *operands: jax.Array, request: Request, **params: Any) -> Any:
         return plain_results(operands, params["formula"])
@@ -52,6 +50,12 @@ class _Rows(KernelOp[Tiling]):
 
     def admit(self, site: Site, card: Card) -> None:
         """The kernel needs nothing that any card lacks."""
+
+
+class _Rows(StandIn[Tiling]):
+    primitive = rows_p
+    axes = staticmethod(_axes)
+    rewrites = REWRITES
 
     def problem(self, site: Site, implementation: Implementation) -> Tiling:
         if implementation == "pallas":

@@ -3,39 +3,28 @@
 import functools
 from typing import Any
 
-import jax
-
 from jax_gpumem._card import Card
 from jax_gpumem._core.choice import Function
 from jax_gpumem._core.define import define
-from jax_gpumem._core.kernel_op import KernelOp, Plan, Task
-from jax_gpumem._core.op import Site, signature_of
-from jax_gpumem._core.request import Request
+from jax_gpumem._core.kernel_op import Plan, Task
+from jax_gpumem._core.op import Site
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._ops.rows.cache_update.cuda import CacheUpdateKernel
 from jax_gpumem._ops.rows.cache_update.formula import Formula
 from jax_gpumem._ops.rows.cache_update.rewrite import REWRITES
-from jax_gpumem._ops.rows.primitive import cache_update_p, plain_results, read_by_kernel
+from jax_gpumem._ops.rows.op import StandIn
+from jax_gpumem._ops.rows.primitive import cache_update_p, read_by_kernel
 from jax_gpumem._options import Implementation
 
 
-class _CacheUpdate(KernelOp[Formula]):
+class _CacheUpdate(StandIn[Formula]):
     primitive = cache_update_p
     rewrites = REWRITES
-
-    def reference(self, *operands: jax.Array, request: Request, **params: Any) -> Any:
-        return plain_results(operands, params["formula"])
 
     def expansion_at(self, site: Site) -> Function | None:
         """Between devices, XLA splits the caller's own steps."""
         plain = functools.partial(self.reference, request=site.request, **site.params)
         return plain if site.target.partitioned else None
-
-    def signature(self, site: Site) -> str:
-        return signature_of(read_by_kernel(site.operands, site.params["formula"]), site.results)
-
-    def admit(self, site: Site, card: Card) -> None:
-        """The kernel needs nothing that any card lacks."""
 
     def problem(self, site: Site, implementation: Implementation) -> Formula:
         if implementation == "pallas":
