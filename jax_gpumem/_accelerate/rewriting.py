@@ -25,12 +25,7 @@ from jax_gpumem._core.graph import Program, Step
 from jax_gpumem._core.request import Request
 from jax_gpumem._options import Options, replace_options
 from jax_gpumem._rewriting import kinds
-from jax_gpumem._rewriting.rewrite import (
-    LastRewrite,
-    MiddleRewrite,
-    every_last_rewrite,
-    every_middle_rewrite,
-)
+from jax_gpumem._rewriting.rewrite import ProgramRewrite, every_program_rewrite
 from jax_gpumem._rewriting.stacks import Counts, Stacks
 
 # The parameters that hold a custom derivative's rules, under `jax_custom_vjp3` and its kin.
@@ -95,14 +90,15 @@ class Rewriter:
         return program(*arrays)
 
     def _fold(self, program: Program, storage_now: Callable[[], kinds.Storage]) -> None:
-        self._apply(every_middle_rewrite(), program, storage_now)
+        rewrites = every_program_rewrite()
+        self._apply([x for x in rewrites if x.before_epilogues], program, storage_now)
         if self.selection.allows_kind(EPILOGUE):
             fold_epilogues(program, storage_now, self.selection.allows_scope_of)
-        self._apply(every_last_rewrite(), program, storage_now)
+        self._apply([x for x in rewrites if not x.before_epilogues], program, storage_now)
 
     def _apply(
         self,
-        rewrites: Sequence[MiddleRewrite | LastRewrite],
+        rewrites: Sequence[ProgramRewrite],
         program: Program,
         storage_now: Callable[[], kinds.Storage],
     ) -> None:

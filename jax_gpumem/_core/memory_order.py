@@ -65,8 +65,8 @@ def _producer(value: Any) -> str | None:
 def _is_reshaped(value: Any) -> bool:
     if _producer(value) == "stablehlo.broadcast_in_dim":
         axes = list(ir.DenseI64ArrayAttr(value.owner.attributes["broadcast_dimensions"]))
-        sizes = (math.prod(x.type.shape) for x in (value, value.owner.operands[0]))
-        return len({*sizes}) == 1 and axes == sorted(axes)
+        is_same_size = math.prod(value.type.shape) == math.prod(value.owner.operands[0].type.shape)
+        return is_same_size and axes == sorted(axes)
     return _producer(value) == "stablehlo.reshape"
 
 

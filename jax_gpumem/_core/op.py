@@ -23,7 +23,7 @@ from jax_gpumem._core.target import UNKNOWN, Target
 from jax_gpumem._options import Implementation
 
 if TYPE_CHECKING:
-    from jax_gpumem._rewriting.rewrite import EarlyRewrite, LastRewrite, MiddleRewrite, Rewrite
+    from jax_gpumem._rewriting.rewrite import EarlyRewrite, ProgramRewrite, Rewrite
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Op:
     primitive: Primitive
     expansion: Callable[..., Any] | None = None
     """If given, the op lowers to this function of our other ops, which make their own choices."""
-    rewrites: Sequence["Rewrite | EarlyRewrite | MiddleRewrite | LastRewrite"] = ()
+    rewrites: Sequence["Rewrite | EarlyRewrite | ProgramRewrite"] = ()
     """The patterns of JAX's own ops that `accelerate` replaces by it."""
     axes: Callable[..., Factors] | None = None
     """How it splits between devices, from the operands' types and all parameters but `request`.

@@ -70,15 +70,8 @@ class EarlyRewrite(NamedTuple):
     """Where a match that is left alone gets its remark, across which nothing is folded."""
 
 
-class MiddleRewrite(NamedTuple):
-    """Like a `LastRewrite`, but the products, which are already ours, have no epilogues yet."""
-
-    op: str
-    apply: Callable[[Program, Request, Callable[[], Storage]], None]
-
-
-class LastRewrite(NamedTuple):
-    """Edits a whole program, in which the products have already taken their epilogues.
+class ProgramRewrite(NamedTuple):
+    """Edits a whole program, in which the products are already ours.
 
     It must not replace a step that has a `function`, as those in a skipped scope do.
     """
@@ -86,6 +79,8 @@ class LastRewrite(NamedTuple):
     op: str
     apply: Callable[[Program, Request, Callable[[], Storage]], None]
     """Its last argument says what is stored in the program as it then is."""
+    before_epilogues: bool = False
+    """Whether it runs before the products take their epilogues, and not after."""
 
 
 def every_kind() -> set[str]:
@@ -102,9 +97,5 @@ def every_early_rewrite() -> list[EarlyRewrite]:
     return [*dict.fromkeys(found)]
 
 
-def every_middle_rewrite() -> list[MiddleRewrite]:
-    return [x for op in OPS.values() for x in op.rewrites if isinstance(x, MiddleRewrite)]
-
-
-def every_last_rewrite() -> list[LastRewrite]:
-    return [x for op in OPS.values() for x in op.rewrites if isinstance(x, LastRewrite)]
+def every_program_rewrite() -> list[ProgramRewrite]:
+    return [x for op in OPS.values() for x in op.rewrites if isinstance(x, ProgramRewrite)]

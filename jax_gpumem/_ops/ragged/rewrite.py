@@ -12,7 +12,7 @@ from jax_gpumem._ops.ragged.primitive import ragged_p
 from jax_gpumem._rewriting.candidate import NUMERICS, Candidate
 from jax_gpumem._rewriting.kinds import Storage, behind
 from jax_gpumem._rewriting.one_device import on_one_device
-from jax_gpumem._rewriting.rewrite import MiddleRewrite, Pattern, Rewrite
+from jax_gpumem._rewriting.rewrite import Pattern, ProgramRewrite, Rewrite
 
 
 def _ragged_dot(candidate: Candidate) -> list[Step]:
@@ -67,4 +67,4 @@ def _are_alike(first: Step, second: Step) -> bool:
 REWRITES: Sequence[Rewrite] = (
     Rewrite(Pattern("ragged_dot_general"), "ragged_dot_general", _ragged_dot),
 )
-JOIN_TERMS = MiddleRewrite("ragged_dot_general", _join_terms)
+JOIN_TERMS = ProgramRewrite("ragged_dot_general", _join_terms, before_epilogues=True)

@@ -17,7 +17,7 @@ from jax_gpumem._gemm.thin_planner import MAX_ROWS
 from jax_gpumem._ops.dense.primitive import dot_p
 from jax_gpumem._ops.dense.siblings.primitive import siblings_p
 from jax_gpumem._rewriting import kinds
-from jax_gpumem._rewriting.rewrite import LastRewrite
+from jax_gpumem._rewriting.rewrite import ProgramRewrite
 
 # With fewer weights in all, there is nothing to gain for a compilation.
 FEWEST_WEIGHTS = 2**22
@@ -91,4 +91,4 @@ def _joined(products: Sequence[_Thin], op: str) -> Step:
     return Step(first.step.equation, arguments, results, names, function)
 
 
-REWRITES = (LastRewrite("sibling_products", _join),)
+REWRITES = (ProgramRewrite("sibling_products", _join),)

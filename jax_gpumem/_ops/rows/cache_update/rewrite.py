@@ -24,10 +24,10 @@ from jax_gpumem._rewriting import kinds
 from jax_gpumem._rewriting.constants import contents
 from jax_gpumem._rewriting.last_bits import steps_to_compute_once
 from jax_gpumem._rewriting.reading import is_plain
-from jax_gpumem._rewriting.rewrite import LastRewrite
+from jax_gpumem._rewriting.rewrite import ProgramRewrite
 
 _UPDATE = "dynamic_update_slice"
-# The kernel moves single elements. Beyond this many in an array, XLA's wider loads win.
+# The kernel moves single elements. Beyond this many in an array, XLA's wider loads should win.
 _MOST_ELEMENTS = 2**18
 # With smaller caches, there is nothing to gain for a compilation.
 FEWEST_CACHED = 2**16
@@ -139,9 +139,8 @@ class _Launch:
     def _parts(self, value: Value, shape: Sequence[int], first: int) -> tuple[Part, ...]:
         found = []
         for box, coordinates, expression, sources, steps in parts.read(value):
-            is_table = (x.aval.size < value.aval.size for x, _ in sources)
-            is_stored = (self._storage.is_written(x) for x, _ in sources)
-            if not sources or not all(map(max, is_table, is_stored)):
+            large = (x for x, _ in sources if x.aval.size >= value.aval.size)
+            if not sources or not all(map(self._storage.is_written, large)):
                 raise Obstacle("XLA would still launch a kernel for it")
             self._steps.update(steps)
             numbered = tuple((self._operand(x), at) for x, at in sources)
@@ -186,4 +185,4 @@ def _alike(first: Value, second: Value) -> bool:
     return _without_casts(first) is _without_casts(second)
 
 
-REWRITES = (LastRewrite("cache_update", _join),)
+REWRITES = (ProgramRewrite("cache_update", _join),)

@@ -14,7 +14,7 @@ from jax_gpumem._ops.rows.rewrite.regions import Region, RegionFinder
 from jax_gpumem._ops.rows.rewrite.splicing import Fusion, splice
 from jax_gpumem._ops.rows.tiling import is_thin, tiling_for
 from jax_gpumem._rewriting.kinds import Storage, behind
-from jax_gpumem._rewriting.rewrite import LastRewrite
+from jax_gpumem._rewriting.rewrite import ProgramRewrite
 
 # Below this, a launch takes longer than a pass, so the kernel gains only if it saves a launch.
 FEWEST_ELEMENTS = 2**21
@@ -55,4 +55,4 @@ def _formula_if_it_fits(region: Region) -> Formula | None:
     return formula
 
 
-REWRITES = (LastRewrite("row_fusion", _fuse_rows),)
+REWRITES = (ProgramRewrite("row_fusion", _fuse_rows),)
