@@ -31,13 +31,27 @@ class Disassembly(NamedTuple):
     usage: str
 
 
-def disassembled(cubin, folder):
-    """Fails if the kernel spills."""
+def descriptors_moved(sass):
+    """Counts the moves to uniform registers between two wgmmas, each of which delays the second.
+
+    ptxas needs them where it cannot prove that a warp's lanes run together.
+    """
+    opcodes = " ".join(re.findall(r"\*/\s+(?:@\S+ )?([A-Z0-9]+)", sass))
+    gaps = [x.split() for x in opcodes.split("HGMMA")[1:-1]]
+    return sum(gap.count("R2UR") for gap in gaps if len(gap) < 20)
+
+
+def sass_in(cubin, folder):
     path = folder / "kernel.cubin"
     path.write_bytes(cubin)
-    usage = subprocess.check_output([cuda_tool("cuobjdump"), "-res-usage", path], text=True)
     # Its analysis of data flow only annotates jumps, and takes a third of the time.
-    sass = subprocess.check_output([cuda_tool("nvdisasm"), "-c", "--no-dataflow", path], text=True)
+    return subprocess.check_output([cuda_tool("nvdisasm"), "-c", "--no-dataflow", path], text=True)
+
+
+def disassembled(cubin, folder):
+    """Fails if the kernel spills."""
+    sass, path = sass_in(cubin, folder), folder / "kernel.cubin"
+    usage = subprocess.check_output([cuda_tool("cuobjdump"), "-res-usage", path], text=True)
     assert "STACK:0 " in usage
     assert not re.search(r"\b(STL|LDL)\b", sass)
     return Disassembly(sass, usage)

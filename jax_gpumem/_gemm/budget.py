@@ -128,7 +128,7 @@ def held_chunks(config: GemmConfig, result_itemsize: int, by_tma: bool) -> int:
     room = _RESULT_REGISTERS - (0 if by_tma or result_itemsize == 2 else 2 * _REGISTERS_PER_CHUNK)
     # These stores need the most addresses, which would spill beside stream-K's own.
     if config.stream_k > 1 and (result_itemsize > 2 or not by_tma or config.tile_m > 128):
-        room -= 2 * _REGISTERS_PER_CHUNK
+        room -= 3 * _REGISTERS_PER_CHUNK
     return max(0, min(result, room - accumulators, _MAX_HELD_REGISTERS)) // _REGISTERS_PER_CHUNK
 
 

@@ -9,6 +9,7 @@ import pytest
 import jax_gpumem as gm
 from jax_gpumem._ops.attention.cuda.tiling import Pass
 from tests.attention.kernel_cases import CARD, Case
+from tests.cuda_tools import descriptors_moved, sass_in
 from tests.helpers import needs_cuda_tools, spec
 
 
@@ -19,7 +20,7 @@ def causal(i, j, *_):
 @needs_cuda_tools
 @pytest.mark.slow
 @pytest.mark.parametrize(("size", "most_spilled"), [(64, 128), (128, 0), (256, 128)])
-def test_no_product_is_serialised_and_little_spills(size, most_spilled):
+def test_no_product_is_serialised_and_little_spills(size, most_spilled, tmp_path):
     """What does spill is in the producer, or in the code for rows that are not ordinary."""
 
     def step(q, k, v):
@@ -37,6 +38,7 @@ def test_no_product_is_serialised_and_little_spills(size, most_spilled):
     for kernel in kernels:
         assert kernel.warnings == ""
         assert kernel.spill_store_bytes <= most_spilled
+        assert descriptors_moved(sass_in(kernel.cubin, tmp_path)) < 4
 
 
 @pytest.mark.slow

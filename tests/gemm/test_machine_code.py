@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.cuda_tools import compile_with_nvcc, disassembled
+from tests.cuda_tools import compile_with_nvcc, descriptors_moved, disassembled
 from tests.gemm_kernels import compiled, planned
 from tests.helpers import BF16, F16, F32, needs_cuda_tools
 
@@ -47,6 +47,11 @@ def test_hopper_s_variants_keep_wgmma_in_flight_and_spill_nothing(fields, instru
     sass = sass_of(kernel(**{"text": BATCHED} | fields), tmp_path)
     assert len(re.findall(r"HGMMA.*gsb0", sass)) == 1
     assert [x for x in instructions if x not in sass] == []
+
+
+@pytest.mark.parametrize("fields", [{}, {"tile_n": 128, "ping_pong": True, "stream_k": 2}], ids=str)
+def test_descriptors_stay_in_uniform_registers(fields, tmp_path):
+    assert descriptors_moved(sass_of(kernel("km,kn->mn", **fields), tmp_path)) == 0
 
 
 @pytest.mark.parametrize(

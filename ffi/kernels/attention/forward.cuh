@@ -144,6 +144,9 @@ class Forward {
         return is_live ? x * shares[at] : 0;
       });
       store(result, out, [&](u32 row) { return is_before(row, in.shape.queries); }, position);
+      // Unless ptxas sees the lanes meet again, it keeps wgmma's descriptors out of uniform
+      // registers.
+      __syncwarp();
     };
 
 #pragma unroll 1

@@ -112,6 +112,7 @@ class StageWriter {
       ring.full(stage).arrive_and_expect_bytes(bytes);  // This publishes the description.
       load(stage, ring.full(stage));
     }
+    __syncwarp();  // Or ptxas would guard each later shuffle and vote against divergence.
   }
 
   Shared& shared_;

@@ -34,12 +34,12 @@ class ArrivalCounter {
 
   // Looks up to `looks` times for `arrivals`, after which no more may come. It does not arrive.
   GPUMEM_DEVICE bool reaches(u32 arrivals, u32 looks) const {
-    bool reached = false;
-    if (lane_index() == 0) {
+    // A loop of one lane would make ptxas treat the whole kernel as divergent, which slows wgmma.
 #pragma unroll 1
-      for (; looks > 0 && !reached; --looks) reached = load_acquire() == tag() + arrivals;
+    for (; looks > 0; --looks) {
+      if (close_if(lane_index() == 0 && load_acquire() == tag() + arrivals)) return true;
     }
-    return close_if(reached);
+    return false;
   }
 
  private:

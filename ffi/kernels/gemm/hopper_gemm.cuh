@@ -92,13 +92,13 @@ class HopperGemm {
       const u32 warpgroup = own / kWarpsPerWarpgroup;
       const u32 first_row = Consumers::first_row(own);
       Epilogue epilogue(c, shape, shared.staging[own], shared.epilogue, own);
-      consume(shared, scheduler, shape, own, warpgroup, first_row, epilogue);
+      consume(shared, scheduler, shape, warpgroup, first_row, epilogue);
     }
   }
 
  private:
   static GPUMEM_DEVICE void consume(Shared& shared, const auto& scheduler, const Shape& shape,
-                                    u32 warp, u32 warpgroup, u32 first_row, Epilogue& epilogue) {
+                                    u32 warpgroup, u32 first_row, Epilogue& epilogue) {
     typename Ring::Consumer consumer(shared.pipeline);
     Turns::Player turn(shared.turns, warpgroup);
     u32 tiles = 0;
@@ -123,7 +123,7 @@ class HopperGemm {
       MainLoop::run(reader, shared.stages, shared.main_loop, first_row, k_blocks, accumulators,
                     overlap);
       if constexpr (kSharesTiles) {
-        combine_and_take(epilogue, accumulators, shape, tile, warp);
+        combine_and_take(epilogue, accumulators, shape, tile);
       } else {
         epilogue.take(accumulators, tile);
       }
@@ -133,9 +133,9 @@ class HopperGemm {
 
   // Only the warp that is left with a tile's whole sums takes them to its epilogue.
   static GPUMEM_DEVICE void combine_and_take(Epilogue& epilogue, Consumers::Accumulators& sums,
-                                             const Shape& shape, const Tile& tile, u32 warp) {
+                                             const Shape& shape, const Tile& tile) {
     if (!is_whole(tile)) {
-      const auto combine = [&] { return Operands::combine(sums, shape, tile, warp); };
+      const auto combine = [&] { return Operands::combine(sums, shape, tile, warp_index()); };
       if (!with_spare_registers(epilogue, combine)) return;
       epilogue.expect(tile);
     }

@@ -79,7 +79,7 @@ def needs_result(problem: Problem) -> bool:
 
 
 def cudnn_is_faster(problem: Problem) -> bool:
-    """In the forward pass. With no blocks to skip, it was 5 to 9% ahead on long sequences."""
+    """In the forward pass. With no blocks to skip, it is about 2% ahead on long sequences."""
     is_unmasked = problem.scoring.mask is None and not problem.operands
     return is_unmasked and problem.head_size <= 128 and min(problem.queries, problem.keys) >= 2048
 
