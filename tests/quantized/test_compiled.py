@@ -30,9 +30,11 @@ def test_unpacking_keeps_within_its_instructions(built, tmp_path, case):
         traced = jax.jit(lambda *xs: case.ours("cuda", *xs)).trace(*case.input_types)
         traced.lower(lowering_platforms=("cuda",))
     sass = disassembled(built[0].cubin, tmp_path).sass
-    loop = sass[sass.index("LDSM") : sass.rindex("HGMMA") + len("HGMMA")]
+    mma = "HMMA" if case.m <= 16 else "HGMMA"
+    loop = sass[sass.index("LDSM") : sass.rindex(mma) + len(mma)]
     counts = collections.Counter(re.findall(r"\*/\s+(?:@\S+ )?([A-Z0-9]+)", loop))
-    eights = counts["HGMMA"]  # A thread unpacks eight weights for each.
+    # A thread unpacks eight weights for each wgmma, and for an mma.sync with each eight rows.
+    eights = counts[mma] // (2 if case.m == 16 else 1)
     assert (eights in (8, 16), counts["I2F"], counts["F2F"]) == (True, 0, 0)
     assert counts.total() <= 25 * eights
 
@@ -83,3 +85,13 @@ def test_xla_unpacks_no_4_bit_array_within_its_product():
     program = compiled(lambda *xs: gm.quantized_matmul(*xs, implementation="xla"), *types)
     products = [x for x in program.as_text().split("\n\n") if re.match("%gemm_fusion", x)]
     assert [x for x in products if "s4[" in x] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", [16, 32, 64])
+def test_the_largest_tile_for_few_rows_does_not_spill(group):
+    config = gm.GemmConfig(tile_m=16, tile_n=256, cluster_m=1)
+    types = spec(16, 4096), spec(4096, 4096, dtype=S4), spec(4096 // group, 4096)
+    with gm.options(arch="sm_90a", implementation="cuda"):
+        (kernel,) = gm.inspect_kernels(lambda *xs: gm.quantized_matmul(*xs, config=config), *types)
+    assert kernel.spill_store_bytes == 0

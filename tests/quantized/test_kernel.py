@@ -27,13 +27,20 @@ def multiply(x, values, scales, zeros=None, *, sizes=None, transposed=False, **k
     return into_poison(product, x, values.mT.copy() if transposed else values, scales, zeros, sizes)
 
 
-def weights_of(dtype, values, scales, zeros=None, **keywords):
+# The two main loops differ in where they apply a scale.
+FEW_ROWS, MANY_ROWS = config(8, 128), config(32, 128)
+each_loop = pytest.mark.parametrize(
+    "loop", [pytest.param(FEW_ROWS, id="mma.sync"), pytest.param(MANY_ROWS, id="wgmma", marks=slow)]
+)
+
+
+def weights_of(dtype, values, scales, zeros=None, *, loop):
     """As the kernel makes them. Only the first row is read, since 0 * NaN would spoil any other."""
-    rows = np.zeros((32, values.size), values.dtype)
+    rows = np.zeros((64, values.size), values.dtype)
     rows[0] = values
     strips = (x if x is None else np.stack([x, np.ones_like(x)]) for x in (scales, zeros))
-    x = np.eye(1, 32, dtype=dtype)
-    return multiply(x, rows, *strips, preferred_element_type=F32, **keywords)[0]
+    x = np.eye(1, 64, dtype=dtype)
+    return multiply(x, rows, *strips, preferred_element_type=F32, config=loop)[0]
 
 
 def named(*parts):
@@ -48,11 +55,12 @@ def named(*parts):
         for y in (BF16, F16)
     ],
 )
-def test_every_value_is_exact(place, narrow, dtype):
+@each_loop
+def test_every_value_is_exact(place, narrow, dtype, loop):
     """Each is tried beside every other in its byte, and NaN stays NaN."""
     values = reference.every_value(narrow)
     values = np.stack(np.meshgrid(values, values), -1).ravel() if values.size == 16 else values
-    found = weights_of(dtype, values, np.ones(values.size, dtype))
+    found = weights_of(dtype, values, np.ones(values.size, dtype), loop=loop)
     assert_same(found, values.astype(F32))
 
 
@@ -64,12 +72,14 @@ def test_every_value_is_exact(place, narrow, dtype):
     ],
     ids=named,
 )
-def test_every_scale_byte(place, narrow, dtype):
+@each_loop
+def test_every_scale_byte(place, narrow, dtype, loop):
     scales = reference.every_value(narrow)
     values = np.resize(np.array([1, -0.5], E2M1), scales.size)
     with np.errstate(over="ignore"):
-        expected = (values.astype(np.float64) * scales.astype(np.float64)).astype(dtype)
-    found = np.array(weights_of(dtype, values, scales))
+        exact = values.astype(np.float64) * scales.astype(np.float64)
+        expected = exact.astype(F32 if loop is FEW_ROWS else dtype)
+    found = np.array(weights_of(dtype, values, scales, loop=loop))
     # A weight that is infinite or NaN spoils its group's zeros too. The sums flush subnormals.
     is_normal = np.isfinite(expected) & (abs(expected.astype(F32)) >= np.finfo(F32).tiny)
     assert_same(found[is_normal], expected[is_normal].astype(F32))
@@ -78,11 +88,12 @@ def test_every_scale_byte(place, narrow, dtype):
 
 
 @pytest.mark.parametrize("dtype", [BF16, pytest.param(F16, marks=slow)], ids=named)
-def test_a_float32_scale_is_not_rounded_first(place, dtype):
+@each_loop
+def test_a_float32_scale_is_not_rounded_first(place, dtype, loop):
     """In float16 these would be subnormal, and lose most of their bits."""
     values, scales = codes((256,), S8), reference.scales((256,), F32) / 2**14
     exact = values.astype(np.float64) * scales
-    error = abs(np.asarray(weights_of(dtype, values, scales)) - exact)
+    error = abs(np.asarray(weights_of(dtype, values, scales, loop=loop)) - exact)
     assert (error <= 1.02 * np.spacing(abs(exact).astype(dtype)).astype(F32) / 2).all()
 
 
@@ -91,10 +102,11 @@ def test_a_float32_scale_is_not_rounded_first(place, dtype):
     [(U4, S4, BF16), *(pytest.param(*x, marks=slow) for x in ((S8, S8, BF16), (U8, F32, F16)))],
     ids=named,
 )
-def test_a_zero_point_never_wraps_and_is_not_rounded(place, narrow, zero, dtype):
+@each_loop
+def test_a_zero_point_never_wraps_and_is_not_rounded(place, narrow, zero, dtype, loop):
     values = codes((256,), narrow)
     zeros = values.astype(F32) - 2**-8 if zero == F32 else codes((256,), zero, 1)
-    found = weights_of(dtype, values, np.ones(256, dtype), zeros)
+    found = weights_of(dtype, values, np.ones(256, dtype), zeros, loop=loop)
     assert_same(found, values.astype(F32) - zeros.astype(F32))
 
 
@@ -115,6 +127,8 @@ CASES = {
     "K of 2880": ((1, 32, 2880), E2M1, (E8M0, 32), None, {"transposed": True}),
     "rows that end within a byte": ((2, 33, 192), S4, (BF16, 96), S8, {}),
     "odd K, stored transposed": ((2, 16, 131), S4, (BF16, 131), BF16, {"transposed": True}),
+    "a group for each step": ((11, 136, 208), U4, (F16, 16), U4, {"config": config(16, 256)}),
+    "one scale, many rows": ((33, 72, 264), S8, (BF16, 264), None, {}),
     "two tall tiles": ((70, 272, 160), E4M3, (E4M3, 16), None, {"config": config(64, 256)}),
     "the tallest tile": ((130, 136, 384), S4, (BF16, 64), U4, {"config": config(128, 128)}),
     "wide, transposed": (
@@ -174,16 +188,16 @@ def test_a_gate_is_an_epilogue(place, simulated_kernels):
 
 @slow
 @pytest.mark.parametrize(
-    ("header", "old", "new", "message"),
+    ("header", "old", "new", "message", "rows"),
     [
-        ("quantized_operands.cuh", " + Scales::kBytes", "", "deadlock"),
-        ("quantized_main_loop.cuh", "wgmma_wait_group<0>();", "", "wgmma"),
+        ("quantized_operands.cuh", " + Scales::kBytes", "", "deadlock", 8),
+        ("quantized_main_loop.cuh", "wgmma_wait_group<0>();", "", "wgmma", 32),
     ],
     ids=["a byte count", "an early release"],
 )
-def test_planted_bugs_fail(edit_header, header, old, new, message):
+def test_planted_bugs_fail(edit_header, header, old, new, message, rows):
     edit_header(header, old, new)
     # Each has a shape of its own, or JAX would run the other's program.
     arrays = normal((len(message), 512), BF16), codes((512, 32), S4), np.ones((4, 32), BF16)
     with gm.options(interpret=True), pytest.raises(gm.KernelError, match=message):
-        gm.quantized_matmul(*arrays, implementation="cuda", config=config(8, 128, stages=2))
+        gm.quantized_matmul(*arrays, implementation="cuda", config=config(rows, 128, stages=2))

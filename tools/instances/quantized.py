@@ -1,4 +1,4 @@
-"""Instances of the GEMM with quantised weights: each storage order, and each way to scale."""
+"""Instances of the GEMM with quantised weights: each storage order, way to scale and main loop."""
 
 import dataclasses
 
@@ -29,5 +29,7 @@ def sources(card: Card) -> list[str]:
     ragged = dataclasses.replace(
         dense, b=matrix(n, k, jnp.int8), scales=scales._replace(group=None), zeros=None, groups=4
     )
-    config = GemmConfig(tile_m=16, tile_n=128, cluster_m=1)
-    return [QuantizedGemm(problem, config, card).source() for problem in (dense, ragged)]
+    return [
+        QuantizedGemm(problem, GemmConfig(tile_m=rows, tile_n=128, cluster_m=1), card).source()
+        for problem, rows in ((dense, 16), (ragged, 32))
+    ]

@@ -45,23 +45,27 @@ struct MmaFragment {
   u32 words[4];
 };
 
-// Adds a * b to 16 by 16 sums: eight values in each lane, laid out like a WgmmaAccumulator's.
+// Adds a * b to 16 by 8 sums: four values in each lane, laid out like a WgmmaAccumulator's. `a` is
+// laid out like a step of a RegisterOperand, and the words of B are two matrices of ldmatrix.
 template <Dtype Type>
 // NOLINTNEXTLINE(readability-non-const-parameter): the asm writes to it.
-GPUMEM_DEVICE void mma_sync(float* sums, const MmaFragment<Operand::A>& a,
-                            const MmaFragment<Operand::B>& b) {
+GPUMEM_DEVICE void mma_sync_n8(float* sums, const u32 (&a)[4], u32 b_low, u32 b_high) {
   static_assert(Type <= Dtype::F32, "the operands are BF16, F16 or F32");
   constexpr detail::PtxText kForm =
       detail::name_of(Type, "m16n8k16.row.col.f32.bf16.bf16", "m16n8k16.row.col.f32.f16.f16",
                       "m16n8k8.row.col.f32.tf32.tf32");
-#pragma unroll
-  for (u32 word = 0; word < 4; word += 2, sums += 4) {
-    asm volatile(
-        "mma.sync.aligned.%10.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b.words[word]),
-          "r"(b.words[word + 1]), GPUMEM_TEXT(kForm));
-  }
+  asm volatile(
+      "mma.sync.aligned.%10.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high), GPUMEM_TEXT(kForm));
+}
+
+// The same for 16 by 16 sums, with eight values in each lane.
+template <Dtype Type>
+GPUMEM_DEVICE void mma_sync(float* sums, const MmaFragment<Operand::A>& a,
+                            const MmaFragment<Operand::B>& b) {
+  mma_sync_n8<Type>(sums, a.words, b.words[0], b.words[1]);
+  mma_sync_n8<Type>(sums + 4, a.words, b.words[2], b.words[3]);
 }
 
 }  // namespace gpumem

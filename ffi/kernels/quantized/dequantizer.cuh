@@ -10,20 +10,21 @@ namespace gpumem::kernels {
 
 // It holds the scale and the zero point of one group of one column. Neither is ever rounded, since
 // that error would be the same for the whole group and so would add up.
-template <class Half, Format Values, Format Scales, Format Zeros, bool HasOneScale>
+template <class Half, Format Values, Format Scales, Format Zeros, bool MayDeferScale>
 class Dequantizer {
   using Pair = scalar::Packed<Half>;
   using Codes = Decoder<Values, Half>;
   // float16 has too little range for any scale but its own.
-  static constexpr bool kInFloat32 = !holds<Half>(Zeros) || (!HasOneScale && !holds<Half>(Scales) &&
-                                                             kFormatOf<Half> == Format::F16);
+  static constexpr bool kInFloat32 =
+      !holds<Half>(Zeros) ||
+      (!MayDeferScale && !holds<Half>(Scales) && kFormatOf<Half> == Format::F16);
   // Such a zero point and the decoder's bias have an exact sum, so one subtraction takes off both.
   static constexpr bool kJoinsZero = is_small_integer(Values) && is_small_integer(Zeros);
   static constexpr bool kSubtractsZero = Zeros != Format::NONE && !kJoinsZero;
 
  public:
-  // A scale for a whole column can wait for the float32 sums, and is then the caller's to apply.
-  static constexpr bool kDefersScale = Scales != Format::NONE && HasOneScale && !kInFloat32;
+  // A deferred scale waits for the float32 sums, and is the caller's to apply.
+  static constexpr bool kDefersScale = Scales != Format::NONE && MayDeferScale && !kInFloat32;
   static constexpr bool kAppliesScale = Scales != Format::NONE && !kDefersScale;
 
   // These two take an element's bits.

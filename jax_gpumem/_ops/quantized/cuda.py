@@ -23,6 +23,8 @@ from jax_gpumem._ops.quantized.formats import FORMATS, bits_in, packed
 from jax_gpumem._ops.quantized.product import BLOCK_K, QuantizedArrangement, Strip
 
 _NOTHING = Argument("{}", {})
+_WGMMA_LOOP = Part("quantized/quantized_main_loop.cuh", "QuantizedMainLoop<Config>")
+_FEW_ROWS_LOOP = Part("quantized/few_rows_main_loop.cuh", "FewRowsMainLoop<Config>")
 
 
 class QuantizedGemm(Gemm):
@@ -94,7 +96,7 @@ class QuantizedGemm(Gemm):
             "kSharedBytes": self._shared_bytes,
             "Cluster": Part("gpumem/cluster.cuh", "ClusterLayer<1, 1>"),
             "Operands": Part("quantized/quantized_operands.cuh", "QuantizedOperands<Config>"),
-            "MainLoop": Part("quantized/quantized_main_loop.cuh", "QuantizedMainLoop<Config>"),
+            "MainLoop": _FEW_ROWS_LOOP if planner.has_few_rows(config) else _WGMMA_LOOP,
         }
         for name, strip in ("Scale", problem.scales), ("Zero", problem.zeros):
             members[f"k{name}s"] = f"Format::{FORMATS[strip.dtype] if strip else 'NONE'}"

@@ -29,6 +29,8 @@ _KIB = 1024
 # Estimates in microseconds, which rank the tilings as an H200 does. A block of K takes one for each
 # column and one for each sum, and a wait that another CTA on the SM can fill.
 _UNPACK_COLUMN, _MULTIPLY_ELEMENT, _BLOCK_LATENCY = 1.6e-3, 2.5e-5, 0.15
+# The loop for few rows unpacks in this share of that time, and may then wait for each byte instead.
+_FEW_ROWS_SHARE, _READ_BYTE = 0.75, 2.9e-7
 # A CTA ends by adding its cluster's sums, and the next starts with an empty pipeline.
 _FINISH_ELEMENT, _FINISH_PART, _RESTART = 1e-4, 0.05, 2.0
 
@@ -74,6 +76,11 @@ def neighbours(problem: QuantizedArrangement, best: GemmConfig) -> list[GemmConf
         dataclasses.replace(best, stages=2),
         *(dataclasses.replace(best, tile_m=x) for x in heights if x < 2 * problem.m.size),
     ]
+
+
+def has_few_rows(config: GemmConfig) -> bool:
+    """Whether it takes the main loop of mma.sync, which gains nothing on taller tiles."""
+    return config.tile_m <= 16
 
 
 def clusters(problem: QuantizedArrangement, config: GemmConfig) -> int:
@@ -126,11 +133,17 @@ def microseconds(problem: QuantizedArrangement, config: GemmConfig, card: Card) 
     while clusters_that_fit(card, parts, ctas) < count:
         ctas += 1
     area = config.tile_m * config.tile_n
-    block = _UNPACK_COLUMN * config.tile_n + _MULTIPLY_ELEMENT * area
+    unpack = _UNPACK_COLUMN * config.tile_n * (_FEW_ROWS_SHARE if has_few_rows(config) else 1)
     together = min(ctas, ctas_per_sm(problem, config))
-    blocks = math.ceil(_k_blocks(problem) / parts) * (block + _BLOCK_LATENCY / together)
+    block = unpack + _MULTIPLY_ELEMENT * area + _BLOCK_LATENCY / together
+    blocks = math.ceil(_k_blocks(problem) / parts) * block
     finish = _FINISH_ELEMENT * area * (parts > 1) + _FINISH_PART * parts
-    return ctas * (blocks + finish) + math.ceil(ctas / together) * _RESTART
+    read = count * config.tile_n * problem.k.size * bits_in(problem.b.dtype) / 8
+    return (
+        max(ctas * blocks, read * _READ_BYTE)
+        + ctas * finish
+        + math.ceil(ctas / together) * _RESTART
+    )
 
 
 def _choose(problem: QuantizedArrangement, card: Card) -> GemmConfig:
