@@ -113,7 +113,8 @@ def test_explain_and_export(op):
     [
         ("copy", (2**14, 2**14), BF16, "xla", "can fuse"),
         ("transpose", (2**14, 2**14), BF16, "cuda", "measured"),
-        ("transpose", (2**14, 2**14 + 1), BF16, "xla", "multiple of 256 bytes"),
+        ("transpose", (15000, 17004), BF16, "cuda", "measured"),
+        ("transpose", (2**14, 2**14 + 1), BF16, "xla", "multiple of 8 bytes"),
         ("transpose", (2**10, 2**10), BF16, "xla", "below 256 MiB"),
         ("take", (2**20, 128), BF16, "cuda", "measured"),
         ("take", (2**20, 1001), BF16, "xla", "aligned"),

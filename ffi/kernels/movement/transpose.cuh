@@ -20,6 +20,7 @@ class Transpose {
   static GPUMEM_CONSTEXPR u32 log2(u32 value) { return value > 1 ? 1 + log2(value / 2) : 0; }
 
   static constexpr u32 kBankRowBytes = 128;
+  static constexpr AsyncCopyOptions kWholeLines{.l2_prefetch = 128};
   // Shared memory is read in whole words, which hold this many columns.
   static constexpr u32 kWordWidth = ceil_div(sizeof(u32), sizeof(T));
   static constexpr u32 kGranule = LoadWidth > kWordWidth ? LoadWidth : kWordWidth;
@@ -43,8 +44,9 @@ class Transpose {
   };
 
   static GPUMEM_DEVICE void run(const T* source, T* destination, const Shape& shape) {
-    const auto [stripe, tile_column] = shape.tile_columns.divide(blockIdx.x);
-    const auto [matrix, tile_row] = shape.tile_rows.divide(stripe);
+    // Neighbouring CTAs write neighbouring bytes, so that lines which they share leave L2 whole.
+    const auto [stripe, tile_row] = shape.tile_rows.divide(blockIdx.x);
+    const auto [matrix, tile_column] = shape.tile_columns.divide(stripe);
     const u64 row = tile_row * Side;
     const u64 column = tile_column * Side;
 
@@ -83,7 +85,7 @@ class Transpose {
       const T* from = source + min(row, tile.rows - 1) * stride + column;
       Piece& to = tile.template at<LoadWidth>(row, column);
       if constexpr (sizeof(Piece) >= sizeof(u32)) {
-        if (row < tile.rows) async_copy<sizeof(Piece)>(&to, from);
+        if (row < tile.rows) async_copy<sizeof(Piece), kWholeLines>(&to, from);
       } else {
         to = *reinterpret_cast<const Piece*>(from);
       }

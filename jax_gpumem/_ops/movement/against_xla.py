@@ -1,4 +1,4 @@
-"""Where the data-movement kernels run by default. The limits were measured on an H100.
+"""Where the data-movement kernels run by default. The limits were measured on Hopper.
 
 Each function is a `Plan.why_default`: it gives the reason, or raises an `Obstacle`.
 """
@@ -23,8 +23,8 @@ def permute(x: ShapedArray, axes: Sequence[int]) -> str:
     row_bytes = x.dtype.itemsize * math.gcd(
         merged[-1].size, next(axis.size for axis in merged if axis.stride == 1)
     )
-    if row_bytes % 256:
-        raise Obstacle("XLA is as fast unless rows are a multiple of 256 bytes")
+    if row_bytes % 8:
+        raise Obstacle("XLA is as fast unless rows are a multiple of 8 bytes")
     return _by_size(x, 256 * _MIB)
 
 
@@ -56,4 +56,4 @@ def _check_rows(row_bytes: int, least: int) -> None:
 def _by_size(array: ShapedArray, least: int) -> str:
     if array.size * array.dtype.itemsize < least:
         raise Obstacle(f"XLA is as fast below {least // _MIB} MiB")
-    return "measured ahead of XLA on arrays like this, on an H100"
+    return "measured ahead of XLA on arrays like this, on Hopper"
