@@ -115,7 +115,14 @@ def interleaved(x):
     return attend(*jnp.split(heads_of(x, 48), 3, -1))
 
 
+def transposed_by_a_broadcast(x):
+    """It has as many tokens as a slice has features, so its shape does not show the exchange."""
+    parts = jnp.split(x[0, :32], 3, -1)
+    return attend(*(heads_of(jax.lax.broadcast_in_dim(y, (1, 32, 32), (2, 1))) for y in parts))
+
+
 OTHERS = {
+    "transposed by a broadcast": transposed_by_a_broadcast,
     "with a part left over": lambda x: attend(*map(heads_of, jnp.split(x, 6, -1)[:3])),
     "overlapping": lambda x: attend(*(heads_of(x[..., i : i + 64]) for i in (0, 32, 32))),
     "with gaps": lambda x: attend(*(heads_of(x)[:, :, i::3] for i in range(3))),

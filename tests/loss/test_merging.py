@@ -36,6 +36,12 @@ def transposed(x, w):
     return (found * found.T).sum(), ()
 
 
+def transposed_by_a_broadcast(x, w):
+    found = losses(x[:, :2], w, LABELS[:, :2])
+    weights = jax.lax.broadcast_in_dim(jax.lax.stop_gradient(found), (1, 2, 2), (2, 1))
+    return (found * weights.reshape(2, 2)).sum(), ()
+
+
 def crossed(x, w):
     """Each loss weighs the other, so only one can wait for its cotangents."""
     return (losses(x, w) * losses(2 * x, w)).sum(), ()
@@ -48,7 +54,12 @@ def crossed(x, w):
         (clipped_ratio, 3),
         *(
             pytest.param(*x, marks=pytest.mark.slow)
-            for x in ((by_sequence, 4), (transposed, 4), (crossed, 7))
+            for x in (
+                (by_sequence, 4),
+                (transposed, 4),
+                (transposed_by_a_broadcast, 4),
+                (crossed, 7),
+            )
         ),
     ],
 )

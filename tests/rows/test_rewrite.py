@@ -108,9 +108,9 @@ def test_a_few_rows_are_left_alone_unless_a_launch_is_saved(function):
 @pytest.mark.usefixtures("any_size")
 def test_a_broadcast_that_transposes_is_no_view():
     def function(x, scale):
-        return RMS(x + lax.broadcast_in_dim(x, x.shape, (1, 0, 2)), scale)
+        return RMS(x + lax.broadcast_in_dim(x[0], x.shape, (2, 1, 3)), scale)
 
-    x, _, scale, _ = inputs(4, 4, 16, dtype=F32)
+    x, _, scale, _ = inputs(1, 4, 4, 16, dtype=F32)
     compare(function, x, scale, tolerance=0.01)
 
 
