@@ -348,6 +348,7 @@ def test_case_names_parse():
         (["--case", "fused tanh 8x8x8"], "'fused bias_gelu|relu2|bias_silu_residual MxNxK'"),
         (["--case", "experts G2 top3 8x8x8"], "to more experts than there are"),
         (["--rounds", "0"], "--rounds must be at least 1"),
+        (["--steps", "0"], "--steps must be at least 1"),
         (["--window", "nan"], "--window must be above 0"),
         (["--json", "absent/out.json"], "folder that exists"),
         (["--chart", "out.gif"], "--chart must end in"),

@@ -59,6 +59,12 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[tuple[s
         action="store_true",
         help=f"compile all of {MODELS} at once, which is quicker but gives no compile times",
     )
+    add(
+        "--steps",
+        type=int,
+        default=_models.STEPS,
+        help=f"over which each model's losses are checked (default: {_models.STEPS})",
+    )
     add("--rounds", type=int, default=8, help="windows per contender (default: 8)")
     add("--window", type=float, default=100, metavar="MS", help="of each (default: 100)")
     add("--json", type=Path, metavar="FILE", help="write every measurement here")
@@ -68,8 +74,9 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[tuple[s
     # Everything is checked now, so that a long run cannot end in a typing mistake.
     if unknown := [family for family in args.families if family not in known]:
         parser.error(f"there is no family {unknown[0]!r}; choose from {', '.join(known)}")
-    if args.rounds < 1:
-        parser.error(f"--rounds must be at least 1; got {args.rounds}")
+    for name in "rounds", "steps":
+        if (count := getattr(args, name)) < 1:
+            parser.error(f"--{name} must be at least 1; got {count}")
     if not 0 < args.window <= _LONGEST_WINDOW_MS:
         parser.error(f"--window must be above 0, up to {_LONGEST_WINDOW_MS}; got {args.window}")
     for path in filter(None, (args.json, args.chart)):
@@ -146,7 +153,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             args.models, args.model_peers, implementation, args.side_by_side, progress.print
         )
         for race in races.values():
-            race.train()
+            race.train(args.steps)
             race.check()
             models.append(race.time(*timing))
             progress.print(_report.summary(models[-1]), markup=False)

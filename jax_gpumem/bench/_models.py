@@ -30,7 +30,7 @@ from jax_gpumem.bench._threads import compiling_threads
 
 MODELS, TORCH = "models", "torch"
 TITLES = {OURS: "ours", PLAIN: "Plain", TUNED: "Tuned", TORCH: "PyTorch"}
-_STEPS = 100
+STEPS = 100
 # Of the reference's loss, at any step. Rounding differs, and training amplifies that.
 _LOSS_TOLERANCE = 0.05
 # A step can take as long as another family's whole window.
@@ -106,7 +106,7 @@ class Race:
             self._excluded[PLAIN] = reason_for(DoesNotFit("XLA needs more memory than a card has"))
         self.programs = ModelPrograms(workload, self._entrants, implementation)
 
-    def train(self, steps: int = _STEPS) -> dict[str, list[float]]:
+    def train(self, steps: int = STEPS) -> dict[str, list[float]]:
         """The losses of each contender, from the same weights and on the same batches."""
         self._runs = {}
         key, *batch_keys = jax.random.split(jax.random.key(0), 1 + steps)
