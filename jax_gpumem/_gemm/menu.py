@@ -45,7 +45,7 @@ _WRITE_BOUND = dataclasses.replace(COOPERATIVE[0], eviction_hint=True)
 
 def _split() -> Iterator[GemmConfig]:
     # Tiles, with their stages. Several CTAs of the smallest fit on an SM.
-    small = (16, 64, 7), (16, 128, 6), (32, 64, 7), (32, 128, 8), (64, 32, 12), (128, 16, 8)
+    small = (16, 64, 7), (16, 128, 6), (32, 64, 7), (32, 128, 5), (64, 32, 12), (128, 16, 8)
     large = (64, 64, 7), (128, 64, 8), (128, 128, 6), (128, 192, 4), (128, 256, 4), (64, 256, 5)
     for (m, n, stages), cluster_k in itertools.product(small + large, (1, 2, 3, 4, 6, 8)):
         if cluster_k > 1 or (m, n, stages) in small:
