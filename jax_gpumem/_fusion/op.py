@@ -196,7 +196,7 @@ class Fused(GemmOp[Arrangement]):
             note = f"; the gate takes two launches, because {obstacle}"
 
         def why_default() -> str:
-            whole = as_one_product(problem, 1 if second else epilogue.products)
+            whole = as_one_product(kernel.problem, 1 if second else epilogue.products)
             return product.why_default(
                 task._replace(site=alone, problem=whole), kernel.config, fused=True
             )

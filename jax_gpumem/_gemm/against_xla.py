@@ -12,7 +12,7 @@ from jax_gpumem._card import Card
 from jax_gpumem._core.contraction import nominal
 from jax_gpumem._core.rates import Source, rates_of
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._gemm import cost
+from jax_gpumem._gemm import budget, cost
 from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
 
@@ -28,6 +28,8 @@ _SPLIT_MARGIN = 1.2
 # Each operand adds to that, by the bytes to which its rows are aligned.
 _UNALIGNED_SLOWDOWN, _OPERAND_SLOWDOWN = 1.6, {2: 0.9, 4: 0.9, 8: 0.3, 16: 0}
 _MIN_UNALIGNED_K = 256
+# XLA was ahead on some unaligned weights of 8 MB, and behind on all from 45 MB.
+_MIN_UNALIGNED_BYTES = 32e6
 # The time to read a byte and write it again.
 _COPY_BYTE = 2 / 2.5e6
 # XLA multiplies a vector by a matrix of fewer elements than this as a plain sum. If that runs
@@ -50,6 +52,8 @@ def why_it_keeps_up(
     """
     if problem.is_symbolic:
         raise Obstacle("the shapes are symbolic, so the faster of the two is not known")
+    if problem.has_unaligned_weights:
+        return _why_unaligned_weights_win(problem, config, card)
     (kernel,) = cost.predicted(problem, cost.Table([config], card), card)
     ours, perfect = kernel + copying_time(problem, card), perfect_time(problem, card)
     epilogue = fused * _separate_epilogue(problem, card, plain_dtype)
@@ -71,6 +75,14 @@ def why_it_keeps_up(
         raise Obstacle("the product would not repay copying an operand first")
     share = f"{perfect / ours:.0%} of the card"
     raise Obstacle(f"the kernel's tiles would use only {share}, so XLA may be faster")
+
+
+def _why_unaligned_weights_win(problem: Arrangement, config: GemmConfig, card: Card) -> str:
+    ctas = budget.blocks(problem, config) * config.split_k
+    is_large = problem.b.nbytes >= _MIN_UNALIGNED_BYTES and problem.k.size >= _MIN_UNALIGNED_K
+    if not is_large or ctas < card.sm_count:
+        raise Obstacle("the weights' rows are unaligned, and XLA is as fast unless they are large")
+    return "it reads the weights' unaligned rows in place, at nearly the speed of memory"
 
 
 def check_worth_compiling(microseconds: float) -> None:

@@ -109,6 +109,11 @@ class Arrangement:
         rows = (stack.runs[-1].size * stack.dtype.itemsize for stack in (self.a, self.b, self.c))
         return any(row % TMA_GRANULE.row_bytes != 0 for row in rows)
 
+    @property
+    def has_unaligned_weights(self) -> bool:
+        """Whether a kernel reads rows of `b` that would otherwise have been padded."""
+        return self.b.shape[-1] * self.b.dtype.itemsize % TMA_GRANULE.row_bytes != 0
+
     def with_result_unpadded(self) -> "Arrangement":
         """Drops the result's padding, for a kernel that can store rows of any length."""
         c = dataclasses.replace(self.c, padding=(0,) * len(self.c.runs))

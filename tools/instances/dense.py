@@ -65,4 +65,6 @@ def sources(card: Card) -> list[str]:
         swapped = GemmConfig(tile_m=16, tile_n=128, cluster_m=1, stages=4)
         gemms.append(plan(problem, swapped, card, fusion(2)))
         gemms.append(SiblingGemm(thin, swapped, card, others=(thin,)))
+        odd = arrange(Contraction((0, 1), (1, 2), (0, 2)), {0: 8, 1: 256, 2: 257}, dtype, dtype)
+        gemms.append(plan(odd, None, card))
     return [*(x.source() for x in gemms), _TEMPLATES]

@@ -14,16 +14,22 @@ namespace gpumem {
 template <u32 Slabs, u32 N>
 struct WarpTile {
   struct Operands {
-    template <class Stage>
-    GPUMEM_DEVICE void load(const Stage& stage, u32 first_row, u32 first_column, u32 step) {
+    // A loader whose B is no OperandTile has a `read` for its fragments.
+    template <class Stage, class LoaderB = int>
+    GPUMEM_DEVICE void load(const Stage& stage, u32 first_row, u32 first_column, u32 step,
+                            const LoaderB& loader = {}) {
 #pragma unroll
       for (u32 i = 0; i < Slabs; ++i) {
         a[i].template load<typename Stage::A>(shared_address(&stage.a), first_row + i * 16, step);
       }
 #pragma unroll
       for (u32 j = 0; j < N / 16; ++j) {
-        b[j].template load<typename Stage::B>(shared_address(&stage.b), first_column + j * 16,
-                                              step);
+        const u32 first = first_column + j * 16;
+        if constexpr (requires { loader.read(b[j], stage.b, first, step); }) {
+          loader.read(b[j], stage.b, first, step);
+        } else {
+          b[j].template load<typename Stage::B>(shared_address(&stage.b), first, step);
+        }
       }
     }
 
@@ -81,7 +87,7 @@ GPUMEM_DEVICE void mma_sync_main_loop(Stage (&stages)[Stages], LoaderA a, Loader
 
   // Each step's operands are read while the step before is multiplied.
   typename WarpTile<Slabs, N>::Operands operands[2];
-  operands[0].load(stages[0], first_row, first_column, 0);
+  operands[0].load(stages[0], first_row, first_column, 0, b);
 #pragma unroll 1
   for (u32 k_block = 0; k_block < k_blocks; ++k_block) {
 #pragma unroll
@@ -92,7 +98,7 @@ GPUMEM_DEVICE void mma_sync_main_loop(Stage (&stages)[Stages], LoaderA a, Loader
         if (k_block + 1 < k_blocks) reading.advance();
       }
       operands[(step + 1) % 2].load(stages[reading.stage], first_row, first_column,
-                                    (step + 1) % kSteps);
+                                    (step + 1) % kSteps, b);
       if (step == 0) start_loading(k_block + Stages - 1);
       tile.template add<Stage::A::kType>(operands[step % 2]);
     }

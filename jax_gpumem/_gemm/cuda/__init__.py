@@ -7,6 +7,7 @@ from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import budget, config_rules, fused_planner, planner
 from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
+from jax_gpumem._gemm.cuda import unaligned_weights
 from jax_gpumem._gemm.cuda.kernel import Gemm
 from jax_gpumem._gemm.cuda.mma_sync import MmaSyncGemm
 from jax_gpumem._gemm.cuda.stream_k import HopperStreamKGemm
@@ -25,6 +26,9 @@ def plan(
     problem: Arrangement, config: GemmConfig | None, card: Card, fusion: Fusion | None = None
 ) -> Gemm:
     """Completes `config`, or picks one. Raises an `Obstacle` if the card cannot run it."""
+    reads_in_place = unaligned_weights.suits(problem, fusion)
+    if config is None and reads_in_place and not card.has_tmem:
+        config = unaligned_weights.choose_config(problem, card)
     if config is None and fusion is not None:
         config = fused_planner.choose_config(problem, fusion, card)
     config = config or planner.choose_config(problem, card, plain=True)
@@ -50,9 +54,11 @@ def plan(
     if not budget.is_persistent(config):
         if not one_cluster_per_block:
             raise Obstacle(f"tiles of {config.tile_m} x {config.tile_n} would need 2^31 CTAs")
-        split = BlackwellSplitGemm if card.has_tmem else HopperSplitGemm
-        kernel = MmaSyncGemm if config.mma_sync else split
-        return kernel(problem.with_result_unpadded(), config, card, fusion)
+        fields = problem.with_result_unpadded(), config, card, fusion
+        if not config.mma_sync:
+            return (BlackwellSplitGemm if card.has_tmem else HopperSplitGemm)(*fields)
+        gemm = MmaSyncGemm(*fields)
+        return unaligned_weights.UnalignedWeightsGemm.instead_of(gemm) if reads_in_place else gemm
     if (card.has_tmem or config.direct_store) and not problem.is_symbolic:
         problem = problem.with_result_unpadded()
     if not card.has_tmem:

@@ -68,6 +68,11 @@ def _odd_rows() -> Comparisons:
     yield from _product("mk,kn->mn", "bfloat16", gm.GemmConfig(direct_store=True), n=3593)
 
 
+def _unaligned_weights() -> Comparisons:
+    yield from _product("mk,kn->mn", "bfloat16", m=5, n=50257, k=328)
+    yield from _product("bmk,bkn->bmn", "float16", b=3, m=70, n=1002, k=1099)
+
+
 def _epilogues() -> Comparisons:
     x, gate = integers((1800, 328), "bfloat16"), integers((328, 3592), "bfloat16", 1)
     up, residual = gate[::-1].copy(), integers((len(x), gate.shape[1]), "bfloat16", 2)
@@ -126,6 +131,7 @@ CHECKS = [
     Check("cuda", "gemm-tf32", partial(_product, "mk,nk->mn", "float32"), is_ampere_or_later),
     Check("cuda", "gemm-other-shapes", _other_shapes, is_ampere_or_later),
     Check("cuda", "gemm-odd-rows", _odd_rows),
+    Check("cuda", "gemm-unaligned-weights", _unaligned_weights, is_ampere_or_later),
     Check("cuda", "gemm-wide-tile", _gemm(tile_n=320, eviction_hint=True), is_hopper),
     Check("cuda", "gemm-part-panel", _gemm(tile_m=256, tile_n=160), is_hopper),
     Check("cuda", "gemm-ping-pong", _gemm(tile_n=128, ping_pong=True), is_hopper),
