@@ -61,7 +61,7 @@ _FINE = (
     *(tiling(128, n, 2) for n in (208, 240)),
     *(tiling(128, *x, ping_pong=True) for x in ((96,), (112,), (144, 2), (160, 1, 2), (176, 1, 2))),
 )
-# None is so large that it would spill, or that its workspace would exceed a split's.
+# None is so large that its sums would spill, or that its workspace would exceed a split's.
 _STREAM_K = tuple(
     dataclasses.replace(config, stream_k=parts)
     for config in (

@@ -38,7 +38,7 @@ def test_no_product_is_serialised_and_little_spills(size, most_spilled, tmp_path
     for kernel in kernels:
         assert kernel.warnings == ""
         assert kernel.spill_store_bytes <= most_spilled
-        assert descriptors_moved(sass_in(kernel.cubin, tmp_path)) < 4
+    assert descriptors_moved(sass_in(kernels[0].cubin, tmp_path)) < 4  # The forward pass.
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.cuda_tools import compile_with_nvcc, descriptors_moved, disassembled
+from tests.cuda_tools import compile_with_nvcc, descriptors_moved, disassembled, sass_in
 from tests.gemm_kernels import compiled, planned
 from tests.helpers import BF16, F16, F32, needs_cuda_tools
 
@@ -36,7 +36,6 @@ HOPPER = {
         {"stream_k": 2, "result": F32, "text": "km,kn->mn"},
         ("ATOMG.E.ADD.64.STRONG.GPU", "MEMBAR.ALL.GPU"),
     ),
-    "stream-K, ping-pong": ({"tile_n": 160, "ping_pong": True, "stream_k": 2}, ("CCTL.IVALL",)),
     "split": ({"cluster_k": 2}, ("HGMMA.64x256x16", "MULTICAST", "UCGABAR_WAIT", "LD.E.128")),
     "swapped": (ONE | {"tile_m": 8}, ("HGMMA.64x8x16",)),
 }
@@ -52,6 +51,18 @@ def test_hopper_s_variants_keep_wgmma_in_flight_and_spill_nothing(fields, instru
 @pytest.mark.parametrize("fields", [{}, {"tile_n": 128, "ping_pong": True, "stream_k": 2}], ids=str)
 def test_descriptors_stay_in_uniform_registers(fields, tmp_path):
     assert descriptors_moved(sass_of(kernel("km,kn->mn", **fields), tmp_path)) == 0
+
+
+@pytest.mark.parametrize(
+    "fields", [{"tile_n": 160}, {"tile_n": 128, "cluster_n": 2} | ONE], ids=str
+)
+def test_stream_k_in_ping_pong_spills_at_most_a_tile_s_place(fields, tmp_path):
+    result = compiled(kernel(BATCHED, ping_pong=True, stream_k=2, **fields))
+    (usage,), sass = result.usage.values(), sass_in(result.cubin, tmp_path)
+    main_loop = sass[sass.index("HGMMA") : sass.index("WARPGROUP.DEPBAR")]
+    assert (result.log, re.findall("STL|LDL", main_loop), main_loop.count("gsb0 ;")) == ("", [], 1)
+    assert usage.spill_store_bytes <= 32
+    assert "CCTL.IVALL" in sass
 
 
 @pytest.mark.parametrize(

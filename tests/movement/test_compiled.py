@@ -51,7 +51,7 @@ def test_movers_issue_every_load_before_a_store(sass_of, name, fn):
 @pytest.mark.parametrize("dtype", [np.int8, BF16, F32, np.float64, np.complex128])
 def test_transposes_copy_asynchronously_and_store_whole_vectors(sass_of, dtype):
     sass = sass_of(gm.transpose, spec(256, 256, dtype=dtype))["transpose"]
-    assert "LDGSTS.E.BYPASS.128" in sass
+    assert "LDGSTS.E.BYPASS.LTC128B.128" in sass
     assert set(re.findall(r"\bSTG\S*", sass)) == {"STG.E.128"}
 
 
