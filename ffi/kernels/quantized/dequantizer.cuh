@@ -10,22 +10,31 @@ namespace gpumem::kernels {
 
 // It holds the scale and the zero point of one group of one column. Neither is ever rounded, since
 // that error would be the same for the whole group and so would add up.
-template <class Half, Format Values, Format Scales, Format Zeros, bool MayDeferScale>
+template <class Half, Format Values, Format Scales, Format Zeros, bool HasOneScale>
 class Dequantizer {
   using Pair = scalar::Packed<Half>;
   using Codes = Decoder<Values, Half>;
   // float16 has too little range for any scale but its own.
-  static constexpr bool kInFloat32 =
-      !holds<Half>(Zeros) ||
-      (!MayDeferScale && !holds<Half>(Scales) && kFormatOf<Half> == Format::F16);
+  static constexpr bool kInFloat32 = !holds<Half>(Zeros) || (!HasOneScale && !holds<Half>(Scales) &&
+                                                             kFormatOf<Half> == Format::F16);
   // Such a zero point and the decoder's bias have an exact sum, so one subtraction takes off both.
   static constexpr bool kJoinsZero = is_small_integer(Values) && is_small_integer(Zeros);
   static constexpr bool kSubtractsZero = Zeros != Format::NONE && !kJoinsZero;
+  static constexpr u32 kOne = 0x3F800000;  // In float32. Twice this, less a power, is its inverse.
 
  public:
-  // A deferred scale waits for the float32 sums, and is the caller's to apply.
-  static constexpr bool kDefersScale = Scales != Format::NONE && MayDeferScale && !kInFloat32;
-  static constexpr bool kAppliesScale = Scales != Format::NONE && !kDefersScale;
+  // A scale for a whole column can wait for the float32 sums, and is then the caller's to apply.
+  static constexpr bool kDefersScale = Scales != Format::NONE && HasOneScale && !kInFloat32;
+  // But bfloat16's unscaled sums could overflow. So its weights take the scale's power of two,
+  // which rounds none of them, and only the rest waits.
+  static constexpr bool kSplitsScale = kDefersScale && kFormatOf<Half> == Format::BF16;
+  static constexpr bool kAppliesScale = Scales != Format::NONE && (!kDefersScale || kSplitsScale);
+
+  // What the caller multiplies the sums by, from the scale's bits.
+  static GPUMEM_DEVICE float deferred_scale(u32 bits) {
+    const float whole = to_float<Scales>(bits);
+    return kSplitsScale ? whole * __uint_as_float(2 * kOne - power_in(bits)) : whole;
+  }
 
   // These two take an element's bits.
   GPUMEM_DEVICE void set_zero_point(u32 bits) {
@@ -39,7 +48,9 @@ class Dequantizer {
   }
 
   GPUMEM_DEVICE void set_scale(u32 bits) {
-    if constexpr (kInFloat32) {
+    if constexpr (kSplitsScale) {
+      scale_ = twice(power_in(bits) >> 16);
+    } else if constexpr (kInFloat32) {
       scale_ = __float_as_uint(to_float<Scales>(bits));
     } else if constexpr (holds<Half>(Scales)) {
       scale_ = to_pair<Scales, Half>(bits);
@@ -63,11 +74,17 @@ class Dequantizer {
     }
     if constexpr (kSubtractsZero) pair = Pair::sub(pair, zero_);
     if constexpr (!kAppliesScale) return pair;
-    if constexpr (holds<Half>(Scales)) return Pair::mul(pair, scale_);
+    if constexpr (kSplitsScale || holds<Half>(Scales)) return Pair::mul(pair, scale_);
     return Half::fma(pair, scale_, Pair::mul(pair, rest_of_scale_));
   }
 
  private:
+  // The float32 bits of a scale's power of two, within 2^-100 and 1, so that weights stay normal.
+  static GPUMEM_DEVICE u32 power_in(u32 bits) {
+    const u32 exponent = __float_as_uint(to_float<Scales>(bits)) & 0x7F800000U;
+    return min(max(exponent, kOne - (100U << 23)), kOne);
+  }
+
   GPUMEM_DEVICE float in_float32(float value) const {
     if constexpr (kSubtractsZero) value -= __uint_as_float(zero_);
     return kAppliesScale ? value * __uint_as_float(scale_) : value;

@@ -1,8 +1,8 @@
 // The main loop of a product of a few rows with quantised weights, by mma.sync.
 //
 // Here unpacking sets the pace, not the tensor cores. With mma.sync no warp waits for its
-// warpgroup, and a group's sums can be read at once. Where they are fewer than its weights, its
-// scales go onto them.
+// warpgroup. A group's scale still goes onto its weights: its sums are fewer, but unscaled they can
+// overflow where the product does not.
 #pragma once
 
 #include "gpumem/common.cuh"
@@ -19,8 +19,7 @@ namespace gpumem::kernels {
 template <class Config>
 class FewRowsMainLoop {
   using Operands = QuantizedOperands<Config>;
-  // For each of its columns, a thread has kTileN / 4 sums, and a group's kDepth / 8 words of A.
-  using Weights = Unpacker<Config, (2 * Config::kTileN < Operands::Scales::kDepth)>;
+  using Weights = Unpacker<Config>;
   using Stage = Weights::Stage;
   using Sums = Weights::Sums;
   static constexpr u32 kEights = Config::kTileN / 8;
@@ -38,7 +37,9 @@ class FewRowsMainLoop {
     Weights weights;
 #pragma unroll 1
     for (u32 blocks_left = k_blocks; blocks_left > 0; --blocks_left) {
-      add_stage(sums, weights, stages[consumer.acquire()]);
+      const Stage& stage = stages[consumer.acquire()];
+      add_stage(sums, weights, stage);
+      if (blocks_left == 1) Weights::finish(sums, stage);
       // Each lane has read the stage for itself, and no mma has waited for the last scales.
       fence_async_view_proxy();
       __syncwarp();
@@ -52,7 +53,6 @@ class FewRowsMainLoop {
 
  private:
   static GPUMEM_DEVICE void add_stage(Sums& sums, Weights& weights, const Stage& stage) {
-    Sums unscaled = {};
 #pragma unroll
     for (u32 first_k = 0; first_k < kQuantizedBlockK; first_k += kBatchK) {
       typename Weights::Batch batch;
@@ -60,17 +60,7 @@ class FewRowsMainLoop {
       u32 x[kEights][4];
       read_rows(x, stage.x, first_k);
 #pragma unroll
-      for (u32 step = 0; step < Weights::kSteps; ++step) {
-        add_step(Weights::kDefersScales ? unscaled : sums, batch, x, step);
-        if constexpr (Weights::kDefersScales) {
-          const u32 k = first_k + step * Weights::kStepK;
-          if ((k + Weights::kStepK) % Operands::Scales::kDepth != 0) continue;
-          Weights::for_each_scale(stage, k, [&](u32 slab, u32 i, float scale) {
-            sums[slab].values[i] = fmaf(unscaled[slab].values[i], scale, sums[slab].values[i]);
-            unscaled[slab].values[i] = 0;
-          });
-        }
-      }
+      for (u32 step = 0; step < Weights::kSteps; ++step) add_step(sums, batch, x, step);
     }
   }
 

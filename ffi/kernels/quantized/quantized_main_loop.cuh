@@ -16,7 +16,7 @@ namespace gpumem::kernels {
 template <class Config>
 class QuantizedMainLoop {
   using Operands = QuantizedOperands<Config>;
-  using Weights = Unpacker<Config, Config::kHasOneScale>;
+  using Weights = Unpacker<Config>;
   using Stage = Weights::Stage;
   using Sums = Weights::Sums;
 
@@ -48,11 +48,7 @@ class QuantizedMainLoop {
       // The SM's other warpgroups fill the gap.
       wgmma_wait_group<0>();
       for (auto& slab : sums) slab.pin();
-      if constexpr (Weights::kDefersScales) {
-        // Every stage brings the columns' only scales.
-        const auto apply = [&](u32 slab, u32 i, float scale) { sums[slab].values[i] *= scale; };
-        if (blocks_left == 1) Weights::for_each_scale(stage, 0, apply);
-      }
+      if (blocks_left == 1) Weights::finish(sums, stage);
       __syncwarp();  // Each lane has read the stage for itself.
       consumer.release();
     }

@@ -11,8 +11,7 @@
 
 namespace gpumem::kernels {
 
-// With `MayDeferScales`, the main loop is ready to apply the scales to its sums instead.
-template <class Config, bool MayDeferScales>
+template <class Config>
 class Unpacker {
  public:
   static constexpr u32 kSlabs = Config::kTileM / (Config::kConsumers * kWgmmaM);
@@ -24,10 +23,9 @@ class Unpacker {
   using Reader = CodeReader<typename Operands::Values, bits_in(Config::kValues), kSlabs>;
   using Half = detail::If<Config::kOperandType == Dtype::BF16, scalar::BF16, scalar::F16>;
   using Column =
-      Dequantizer<Half, Config::kValues, Config::kScales, Config::kZeros, MayDeferScales>;
+      Dequantizer<Half, Config::kValues, Config::kScales, Config::kZeros, Config::kHasOneScale>;
 
  public:
-  static constexpr bool kDefersScales = Column::kDefersScale;
   using Stage = Operands::Stage;
   using Batch = RegisterOperand<Config::kOperandType, kSteps>[kSlabs];
   using Sums = WgmmaAccumulator<Config::kTileN>[kSlabs];
@@ -59,14 +57,16 @@ class Unpacker {
     }
   }
 
-  // Calls `visit(slab, index, scale)` for each of a thread's sums, with its column's scale at `k`.
-  static GPUMEM_DEVICE void for_each_scale(const Stage& stage, u32 k, auto visit) {
+  // Applies what `unpack` left out of whole columns' scales, which every stage has.
+  static GPUMEM_DEVICE void finish(Sums& sums, const Stage& stage) {
+    if constexpr (Column::kDefersScale) {
 #pragma unroll
-    for (u32 own = 0; own < Reader::kOwnColumns; ++own) {
-      const float scale = to_float<Config::kScales>(stage.scales.bits_at(k, Reader::column(own)));
+      for (u32 own = 0; own < Reader::kOwnColumns; ++own) {
+        const float scale = Column::deferred_scale(stage.scales.bits_at(0, Reader::column(own)));
 #pragma unroll
-      for (u32 i = 0; i < Config::kTileN / 4; ++i) {
-        visit(own / 2, i / 2 * 4 + own % 2 * 2 + i % 2, scale);
+        for (u32 i = 0; i < Config::kTileN / 4; ++i) {
+          sums[own / 2].values[i / 2 * 4 + own % 2 * 2 + i % 2] *= scale;
+        }
       }
     }
   }

@@ -85,14 +85,30 @@ def expanded_dot(
     operands = form.named(arrays)
     if form.is_ragged:
         return _times(operands, dequantized(operands), preferred_element_type, request)
-    late_scales = operands.scales if scales_its_sums(operands) else None
-    weights = dequantized(operands if late_scales is None else operands._replace(scales=None))
+    early_scales, late_scales = _split_scales(operands)
+    weights = dequantized(operands._replace(scales=early_scales))
     wide = np.promote_types(weights.dtype, np.float32)
     sums = lax.dot_general(
         *(operands.x, weights, _contraction(operands.x.ndim).dimension_numbers),
         preferred_element_type=wide,
     )
     return _scaled(sums, late_scales).astype(preferred_element_type)
+
+
+def _split_scales(operands: Operands[jax.Array]) -> tuple[jax.Array | None, jax.Array | None]:
+    """The factors that go onto the weights and onto the sums, as in the kernel.
+
+    Unscaled sums could overflow, except float16's. So the weights take a power of two, which rounds
+    none of them, and which is bounded so that they stay normal.
+    """
+    if operands.scales is None or not scales_its_sums(operands):
+        return operands.scales, None
+    if operands.x.dtype == np.float16:
+        return None, operands.scales
+    scales = operands.scales.astype(np.promote_types(operands.x.dtype, np.float32))
+    exponents = scales.astype(np.float32).view(np.uint32) & np.uint32(0x7F800000)
+    powers = exponents.view(np.float32).clip(2.0**-100, 1).astype(scales.dtype)
+    return powers, scales / powers
 
 
 def _scaled(sums: jax.Array, scales: jax.Array | None) -> jax.Array:
