@@ -31,12 +31,16 @@ class Disassembly(NamedTuple):
     usage: str
 
 
+def opcodes_in(sass):
+    return re.findall(r"\*/\s+(?:@\S+ )?([A-Z0-9]+)", sass)
+
+
 def descriptors_moved(sass):
     """Counts the moves to uniform registers between two wgmmas, each of which delays the second.
 
     ptxas needs them where it cannot prove that a warp's lanes run together.
     """
-    opcodes = " ".join(re.findall(r"\*/\s+(?:@\S+ )?([A-Z0-9]+)", sass))
+    opcodes = " ".join(opcodes_in(sass))
     gaps = [x.split() for x in opcodes.split("HGMMA")[1:-1]]
     return sum(gap.count("R2UR") for gap in gaps if len(gap) < 20)
 

@@ -61,6 +61,7 @@ def test_stream_k_in_ping_pong_spills_at_most_a_tile_s_place(fields, tmp_path):
     (usage,), sass = result.usage.values(), sass_in(result.cubin, tmp_path)
     main_loop = sass[sass.index("HGMMA") : sass.index("WARPGROUP.DEPBAR")]
     assert (result.log, re.findall("STL|LDL", main_loop), main_loop.count("gsb0 ;")) == ("", [], 1)
+    assert len(re.findall(r"HGMMA.*gsb0", sass)) == 1
     assert usage.spill_store_bytes <= 32
     assert "CCTL.IVALL" in sass
 

@@ -9,7 +9,7 @@ from jax import lax
 
 import jax_gpumem as gm
 from jax_gpumem.bench._families import FAMILIES, parse
-from tests.cuda_tools import disassembled
+from tests.cuda_tools import disassembled, opcodes_in
 from tests.helpers import BF16, needs_cuda_tools, spec
 from tests.quantized.reference import E2M1, S4, S8
 from tests.quantized.test_accelerate import in_groups
@@ -32,7 +32,7 @@ def test_unpacking_keeps_within_its_instructions(built, tmp_path, case):
     sass = disassembled(built[0].cubin, tmp_path).sass
     mma = "HMMA" if case.m <= 16 else "HGMMA"
     loop = sass[sass.index("LDSM") : sass.rindex(mma) + len(mma)]
-    counts = collections.Counter(re.findall(r"\*/\s+(?:@\S+ )?([A-Z0-9]+)", loop))
+    counts = collections.Counter(opcodes_in(loop))
     # A thread unpacks eight weights for each wgmma, and for an mma.sync with each eight rows.
     eights = counts[mma] // (2 if case.m == 16 else 1)
     assert (eights in (8, 16), counts["I2F"], counts["F2F"]) == (True, 0, 0)
