@@ -28,7 +28,7 @@ _SPLIT_MARGIN = 1.2
 # Each operand adds to that, by the bytes to which its rows are aligned.
 _UNALIGNED_SLOWDOWN, _OPERAND_SLOWDOWN = 1.6, {2: 0.9, 4: 0.9, 8: 0.3, 16: 0}
 _MIN_UNALIGNED_K = 256
-# XLA was ahead on some unaligned weights of 8 MB, and behind on all from 45 MB.
+# XLA was ahead on some unaligned weights of 8 MB, and behind on most from 45 MB.
 _MIN_UNALIGNED_BYTES = 32e6
 # The time to read a byte and write it again.
 _COPY_BYTE = 2 / 2.5e6
