@@ -27,7 +27,7 @@ def multiply(x, values, scales, zeros=None, *, sizes=None, transposed=False, **k
     return into_poison(product, x, values.mT.copy() if transposed else values, scales, zeros, sizes)
 
 
-# A tile for each of the two main loops.
+# The two main loops differ in where they apply a scale.
 FEW_ROWS, MANY_ROWS = config(8, 128), config(32, 128)
 each_loop = pytest.mark.parametrize(
     "loop", [pytest.param(FEW_ROWS, id="mma.sync"), pytest.param(MANY_ROWS, id="wgmma", marks=slow)]
@@ -77,7 +77,8 @@ def test_every_scale_byte(place, narrow, dtype, loop):
     scales = reference.every_value(narrow)
     values = np.resize(np.array([1, -0.5], E2M1), scales.size)
     with np.errstate(over="ignore"):
-        expected = (values.astype(np.float64) * scales.astype(np.float64)).astype(dtype)
+        exact = values.astype(np.float64) * scales.astype(np.float64)
+        expected = exact.astype(F32 if loop is FEW_ROWS else dtype)
     found = np.array(weights_of(dtype, values, scales, loop=loop))
     # A weight that is infinite or NaN spoils its group's zeros too. The sums flush subnormals.
     is_normal = np.isfinite(expected) & (abs(expected.astype(F32)) >= np.finfo(F32).tiny)
@@ -110,13 +111,26 @@ def test_a_zero_point_never_wraps_and_is_not_rounded(place, narrow, zero, dtype,
 
 
 @pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize(
+    "narrow", [S4, *(pytest.param(x, marks=slow) for x in (S8, E2M1, E4M3))], ids=named
+)
 @each_loop
-def test_small_scales_keep_large_sums_finite(place, groups, loop):
-    x, values = np.full((1, 256), 2.0**124, BF16), np.full((256, 32), 4, S4)
+def test_small_scales_keep_large_sums_finite(place, groups, narrow, loop):
+    x, values = np.full((1, 256), 2.0**124, BF16), np.full((256, 32), 4, narrow)
     row = np.resize([1.5 * 2.0**-20, -(2.0**-7), 1.25 * 2.0**-120, 0], (1, 32))
     arrays, expected = (x, values, row.repeat(groups, 0).astype(BF16)), row * 2.0**134
     assert_same(multiply(*arrays, config=loop), expected.astype(BF16))
     assert_same(gm.quantized_matmul(*arrays, implementation="xla"), expected.astype(BF16))
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("narrow", [S4, pytest.param(E2M1, marks=slow)], ids=named)
+@each_loop
+def test_large_scales_keep_small_sums_exact(place, groups, narrow, loop):
+    x, values = np.full((1, 256), 1.5 * 2.0**-124, BF16), np.full((256, 32), 3, narrow)
+    row = np.resize([1.5 * 2.0**20, -1, 1.25 * 2.0**120, 0], (1, 32))
+    arrays, expected = (x, values, row.repeat(groups, 0).astype(BF16)), row * 4.5 * 2.0**-116
+    assert_same(multiply(*arrays, config=loop), expected.astype(BF16))
 
 
 # M, N and K; the values; the scales and their group; the zero points; and other arguments.

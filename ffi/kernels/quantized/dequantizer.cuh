@@ -8,30 +8,50 @@
 
 namespace gpumem::kernels {
 
+// Where a scale is applied. Sums are fewer than weights, but unscaled they could overflow in
+// bfloat16's range, so there the weights always take some power of two, which rounds none of them.
+enum class ScalesGo : u8 {
+  NOWHERE,
+  ON_WEIGHTS,
+  ON_GROUP_SUMS,  // The weights are 2^16 times too small, so that 128 products cannot overflow.
+  ON_TOTAL,       // For a column's only scale. The weights take its power of two.
+};
+
+template <class Half, Format Values, Format Scales, Format Zeros>
+GPUMEM_CONSTEXPR ScalesGo where_scales_go(bool has_one_scale, bool can_read_group_sums) {
+  if (Scales == Format::NONE) return ScalesGo::NOWHERE;
+  if (!holds<Half>(Zeros)) return ScalesGo::ON_WEIGHTS;
+  const bool shifts_freely = Values != Format::E4M3 && (Zeros == Format::NONE || is_integer(Zeros));
+  if (can_read_group_sums && (shifts_freely || kFormatOf<Half> == Format::F16)) {
+    return ScalesGo::ON_GROUP_SUMS;
+  }
+  return has_one_scale ? ScalesGo::ON_TOTAL : ScalesGo::ON_WEIGHTS;
+}
+
 // It holds the scale and the zero point of one group of one column. Neither is ever rounded, since
 // that error would be the same for the whole group and so would add up.
-template <class Half, Format Values, Format Scales, Format Zeros, bool HasOneScale>
+template <class Half, Format Values, Format Scales, Format Zeros, ScalesGo Where>
 class Dequantizer {
   using Pair = scalar::Packed<Half>;
-  using Codes = Decoder<Values, Half>;
+  static constexpr bool kIsBF16 = kFormatOf<Half> == Format::BF16;
+  static constexpr u32 kShift = kIsBF16 && Where == ScalesGo::ON_GROUP_SUMS ? 16 : 0;
+  static constexpr bool kSplitsScale = kIsBF16 && Where == ScalesGo::ON_TOTAL;
+  using Codes = Decoder<Values, Half, kShift>;
   // float16 has too little range for any scale but its own.
-  static constexpr bool kInFloat32 = !holds<Half>(Zeros) || (!HasOneScale && !holds<Half>(Scales) &&
-                                                             kFormatOf<Half> == Format::F16);
+  static constexpr bool kInFloat32 =
+      !holds<Half>(Zeros) || (Where == ScalesGo::ON_WEIGHTS && !holds<Half>(Scales) && !kIsBF16);
   // Such a zero point and the decoder's bias have an exact sum, so one subtraction takes off both.
   static constexpr bool kJoinsZero = is_small_integer(Values) && is_small_integer(Zeros);
   static constexpr bool kSubtractsZero = Zeros != Format::NONE && !kJoinsZero;
   static constexpr u32 kOne = 0x3F800000;  // In float32. Twice this, less a power, is its inverse.
 
  public:
-  // A scale for a whole column can wait for the float32 sums, and is then the caller's to apply.
-  static constexpr bool kDefersScale = Scales != Format::NONE && HasOneScale && !kInFloat32;
-  // But bfloat16's unscaled sums could overflow. So its weights take the scale's power of two,
-  // which rounds none of them, and only the rest waits.
-  static constexpr bool kSplitsScale = kDefersScale && kFormatOf<Half> == Format::BF16;
-  static constexpr bool kAppliesScale = Scales != Format::NONE && (!kDefersScale || kSplitsScale);
+  static constexpr bool kAppliesScale = Where == ScalesGo::ON_WEIGHTS || kSplitsScale;
+  static constexpr bool kScalesTotal = Where == ScalesGo::ON_TOTAL || kShift > 0;
 
-  // What the caller multiplies the sums by, from the scale's bits.
-  static GPUMEM_DEVICE float deferred_scale(u32 bits) {
+  // What the caller multiplies the total by, from the scale's bits.
+  static GPUMEM_DEVICE float total_scale(u32 bits) {
+    if constexpr (kShift > 0) return 1U << kShift;
     const float whole = to_float<Scales>(bits);
     return kSplitsScale ? whole * __uint_as_float(2 * kOne - power_in(bits)) : whole;
   }
@@ -39,11 +59,11 @@ class Dequantizer {
   // These two take an element's bits.
   GPUMEM_DEVICE void set_zero_point(u32 bits) {
     if constexpr (kJoinsZero) {
-      zero_ = Pair::add(to_pair<Zeros, Half>(bits), Half::pack(Codes::kBias, Codes::kBias));
+      zero_ = Pair::add(to_pair<Zeros, Half, kShift>(bits), Half::pack(Codes::kBias, Codes::kBias));
     } else if constexpr (kInFloat32) {
       zero_ = __float_as_uint(to_float<Zeros>(bits));
     } else {
-      zero_ = to_pair<Zeros, Half>(bits);
+      zero_ = to_pair<Zeros, Half, kShift>(bits);
     }
   }
 

@@ -1,8 +1,8 @@
 // The main loop of a product of a few rows with quantised weights, by mma.sync.
 //
 // Here unpacking sets the pace, not the tensor cores. With mma.sync no warp waits for its
-// warpgroup. A group's scale still goes onto its weights: its sums are fewer, but unscaled they can
-// overflow where the product does not.
+// warpgroup, and a group's sums can be read at once. Where they are fewer than its weights, its
+// scale goes onto them.
 #pragma once
 
 #include "gpumem/common.cuh"
@@ -19,7 +19,9 @@ namespace gpumem::kernels {
 template <class Config>
 class FewRowsMainLoop {
   using Operands = QuantizedOperands<Config>;
-  using Weights = Unpacker<Config>;
+  static constexpr u32 kGroupK = Operands::Scales::kDepth;
+  // For each of its columns, a thread has kTileN / 4 sums, and a group's kGroupK / 8 words of A.
+  using Weights = Unpacker<Config, (2 * Config::kTileN < kGroupK)>;
   using Stage = Weights::Stage;
   using Sums = Weights::Sums;
   static constexpr u32 kEights = Config::kTileN / 8;
@@ -53,6 +55,7 @@ class FewRowsMainLoop {
 
  private:
   static GPUMEM_DEVICE void add_stage(Sums& sums, Weights& weights, const Stage& stage) {
+    Sums group = {};
 #pragma unroll
     for (u32 first_k = 0; first_k < kQuantizedBlockK; first_k += kBatchK) {
       typename Weights::Batch batch;
@@ -60,7 +63,13 @@ class FewRowsMainLoop {
       u32 x[kEights][4];
       read_rows(x, stage.x, first_k);
 #pragma unroll
-      for (u32 step = 0; step < Weights::kSteps; ++step) add_step(sums, batch, x, step);
+      for (u32 step = 0; step < Weights::kSteps; ++step) {
+        add_step(Weights::kScalesGroupSums ? group : sums, batch, x, step);
+        if constexpr (Weights::kScalesGroupSums) {
+          const u32 k = first_k + step * Weights::kStepK;
+          if ((k + Weights::kStepK) % kGroupK == 0) Weights::add_group(sums, group, stage, k);
+        }
+      }
     }
   }
 

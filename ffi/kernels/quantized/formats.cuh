@@ -20,6 +20,10 @@ GPUMEM_CONSTEXPR bool is_small_integer(Format format) {
   return format == Format::S4 || format == Format::U4;
 }
 
+GPUMEM_CONSTEXPR bool is_integer(Format format) {
+  return is_small_integer(format) || format == Format::S8 || format == Format::U8;
+}
+
 template <class Half>
 inline constexpr Format kFormatOf = Half::kExponentBits == 8 ? Format::BF16 : Format::F16;
 
@@ -50,27 +54,30 @@ GPUMEM_DEVICE u32 mask_and_flip(u32 word) {
 //
 // Conversion instructions are too slow for the rate at which memory delivers weights. So an integer
 // goes into the mantissa of the float whose last bit counts 1, and comes out too large by `kBias`.
-template <Format Values, class Half>
+// Lowering that float's exponent divides every value by 2^Shift, at no cost.
+template <Format Values, class Half, u32 Shift = 0>
 class Decoder {
   using Pair = scalar::Packed<Half>;
   static constexpr u32 kMantissaBits = Half::kMantissaBits;
   static constexpr u32 kExponentOfOne = (1U << (Half::kExponentBits - 1)) - 1;
-  static constexpr u32 kIntegerBase = (kExponentOfOne + kMantissaBits) << kMantissaBits;
+  static constexpr u32 kIntegerBase = (kExponentOfOne + kMantissaBits - Shift) << kMantissaBits;
   static constexpr u32 kBits = bits_in(Values);
-  static constexpr bool kIsInteger = Values != Format::E2M1 && Values != Format::E4M3;
-  static constexpr bool kFitsMantissa = kIsInteger && kBits <= kMantissaBits;
+  static constexpr bool kFitsMantissa = is_integer(Values) && kBits <= kMantissaBits;
   // Flipping this bit makes a signed code unsigned, by adding as much to it.
   static constexpr u32 kSign = Values == Format::S4 || Values == Format::S8 ? 1U << (kBits - 1) : 0;
   // Eight bits that do not fit are decoded as if they were signed.
   static constexpr float kLeftOver = Values == Format::U8 ? -128 : 0;
+  static_assert(Shift == 0 || (kFormatOf<Half> == Format::BF16 && Values != Format::E4M3));
+  static_assert(Shift % 2 == 0, "an eighth bit must land on a clear bit of the exponent");
 
  public:
-  static constexpr float kBias = kFitsMantissa ? (1U << kMantissaBits) + kSign : kLeftOver;
+  static constexpr float kBias =
+      (kFitsMantissa ? (1U << kMantissaBits) + kSign : kLeftOver) / (1U << Shift);
 
   static GPUMEM_DEVICE u32 biased(u32 codes) {
     if constexpr (kFitsMantissa) {
       return mask_and_flip<twice((1U << kBits) - 1), twice(kIntegerBase | kSign)>(codes);
-    } else if constexpr (kIsInteger) {
+    } else if constexpr (is_integer(Values)) {
       // bfloat16 has room for seven bits. The eighth doubles the 128 that is taken off them.
       return Pair::sub(mask_and_flip<twice(0x7F), twice(kIntegerBase)>(codes),
                        mask_and_flip<twice(0x80), twice(kIntegerBase | (0x80 - kSign))>(codes));
@@ -78,7 +85,7 @@ class Decoder {
       // With its fields in the lowest exponents, the subnormal 0.5 is a subnormal of `Half` too.
       const u32 magnitudes = codes << (kMantissaBits - 1) & twice(7U << (kMantissaBits - 1));
       const u32 tiny = magnitudes | (codes << 12 & twice(0x8000));
-      return Pair::mul(tiny, twice((2 * kExponentOfOne - 1) << kMantissaBits));
+      return Pair::mul(tiny, twice((2 * kExponentOfOne - 1 - Shift) << kMantissaBits));
     } else {
       return from_e4m3(static_cast<u16>(__byte_perm(codes, 0, 0x20)));
     }
@@ -117,8 +124,8 @@ GPUMEM_DEVICE float to_float(u32 bits) {
   }
 }
 
-// The same, in both halves of a word.
-template <Format Own, class Half>
+// The same, in both halves of a word. Only what `Decoder` takes can have a `Shift`.
+template <Format Own, class Half, u32 Shift = 0>
 GPUMEM_DEVICE u32 to_pair(u32 bits) {
   static_assert(holds<Half>(Own));
   if constexpr (Own == kFormatOf<Half>) {
@@ -126,7 +133,7 @@ GPUMEM_DEVICE u32 to_pair(u32 bits) {
   } else if constexpr (Own == Format::E8M0) {
     return Half::pack(to_float<Own>(bits), to_float<Own>(bits));
   } else {
-    return Decoder<Own, Half>::exact(twice(bits));
+    return Decoder<Own, Half, Shift>::exact(twice(bits));
   }
 }
 

@@ -11,7 +11,8 @@
 
 namespace gpumem::kernels {
 
-template <class Config>
+// With `CanReadGroupSums`, the main loop is ready to call `add_group` as each group ends.
+template <class Config, bool CanReadGroupSums = false>
 class Unpacker {
  public:
   static constexpr u32 kSlabs = Config::kTileM / (Config::kConsumers * kWgmmaM);
@@ -22,10 +23,13 @@ class Unpacker {
   using Operands = QuantizedOperands<Config>;
   using Reader = CodeReader<typename Operands::Values, bits_in(Config::kValues), kSlabs>;
   using Half = detail::If<Config::kOperandType == Dtype::BF16, scalar::BF16, scalar::F16>;
-  using Column =
-      Dequantizer<Half, Config::kValues, Config::kScales, Config::kZeros, Config::kHasOneScale>;
+  static constexpr ScalesGo kWhere =
+      where_scales_go<Half, Config::kValues, Config::kScales, Config::kZeros>(Config::kHasOneScale,
+                                                                              CanReadGroupSums);
+  using Column = Dequantizer<Half, Config::kValues, Config::kScales, Config::kZeros, kWhere>;
 
  public:
+  static constexpr bool kScalesGroupSums = kWhere == ScalesGo::ON_GROUP_SUMS;
   using Stage = Operands::Stage;
   using Batch = RegisterOperand<Config::kOperandType, kSteps>[kSlabs];
   using Sums = WgmmaAccumulator<Config::kTileN>[kSlabs];
@@ -57,17 +61,21 @@ class Unpacker {
     }
   }
 
-  // Applies what `unpack` left out of whole columns' scales, which every stage has.
+  // Scales the sums of the group that holds `k`, moves them to `sums`, and leaves zeros.
+  static GPUMEM_DEVICE void add_group(Sums& sums, Sums& group, const Stage& stage, u32 k) {
+    for_each_sum(stage, k, [&](u32 slab, u32 i, u32 scale_bits) {
+      float& sum = sums[slab].values[i];
+      sum = fmaf(group[slab].values[i], to_float<Config::kScales>(scale_bits), sum);
+      group[slab].values[i] = 0;
+    });
+  }
+
+  // Applies what the sums still lack. Any stage will do, since each has a column's only scale.
   static GPUMEM_DEVICE void finish(Sums& sums, const Stage& stage) {
-    if constexpr (Column::kDefersScale) {
-#pragma unroll
-      for (u32 own = 0; own < Reader::kOwnColumns; ++own) {
-        const float scale = Column::deferred_scale(stage.scales.bits_at(0, Reader::column(own)));
-#pragma unroll
-        for (u32 i = 0; i < Config::kTileN / 4; ++i) {
-          sums[own / 2].values[i / 2 * 4 + own % 2 * 2 + i % 2] *= scale;
-        }
-      }
+    if constexpr (Column::kScalesTotal) {
+      for_each_sum(stage, 0, [&](u32 slab, u32 i, u32 scale_bits) {
+        sums[slab].values[i] *= Column::total_scale(scale_bits);
+      });
     }
   }
 
@@ -81,6 +89,19 @@ class Unpacker {
   }
 
  private:
+  // Calls `visit(slab, index, scale_bits)` for each of a thread's sums, with its column's scale at
+  // `k`.
+  static GPUMEM_DEVICE void for_each_sum(const Stage& stage, u32 k, auto visit) {
+#pragma unroll
+    for (u32 own = 0; own < Reader::kOwnColumns; ++own) {
+      const u32 scale_bits = stage.scales.bits_at(k, Reader::column(own));
+#pragma unroll
+      for (u32 i = 0; i < Config::kTileN / 4; ++i) {
+        visit(own / 2, i / 2 * 4 + own % 2 * 2 + i % 2, scale_bits);
+      }
+    }
+  }
+
   Column columns_[Reader::kOwnColumns];
 };
 
