@@ -87,6 +87,14 @@ def test_xla_unpacks_no_4_bit_array_within_its_product():
     assert [x for x in products if "s4[" in x] == []
 
 
+def test_no_split_leaves_a_few_clusters_for_another_wave():
+    """Fifteen clusters of seven fit on the card at once, and these 32 would take three waves."""
+    types = spec(128, 14336), spec(14336, 4096, dtype=S4), spec(112, 4096)
+    with gm.options(arch="sm_90a", implementation="cuda"):
+        (entry,) = gm.explain(gm.quantized_matmul, *types)
+    assert (entry.config.tile_n, entry.config.cluster_k) == (128, 3)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("group", [16, 32, 64])
 def test_the_largest_tile_for_few_rows_does_not_spill(group):

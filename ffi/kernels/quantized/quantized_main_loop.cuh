@@ -41,8 +41,6 @@ class QuantizedMainLoop {
         weights.unpack(batch, stage, k);
         for (auto& slab : batch) slab.pin();
         multiply(sums, batch, stage, k);
-        // The next batch can then have the registers of the one before this.
-        if (k > 0 && k + kBatchK < kQuantizedBlockK) wgmma_wait_group<1>();
       }
       // ptxas may serialise every wgmma if one that reads registers is in flight as the loop turns.
       // The SM's other warpgroups fill the gap.

@@ -129,9 +129,7 @@ def _stage_bytes(problem: QuantizedArrangement, config: GemmConfig) -> int:
 def microseconds(problem: QuantizedArrangement, config: GemmConfig, card: Card) -> float:
     """The part of the kernel's time that its tiles decide: that of the busiest SM."""
     count, parts = clusters(problem, config), config.cluster_k
-    ctas = math.ceil(count * parts / card.sm_count)
-    while clusters_that_fit(card, parts, ctas) < count:
-        ctas += 1
+    ctas = _ctas_of_the_busiest_sm(count, parts, ctas_per_sm(problem, config), card)
     area = config.tile_m * config.tile_n
     unpack = _UNPACK_COLUMN * config.tile_n * (_FEW_ROWS_SHARE if has_few_rows(config) else 1)
     together = min(ctas, ctas_per_sm(problem, config))
@@ -144,6 +142,13 @@ def microseconds(problem: QuantizedArrangement, config: GemmConfig, card: Card) 
         + ctas * finish
         + math.ceil(ctas / together) * _RESTART
     )
+
+
+def _ctas_of_the_busiest_sm(count: int, parts: int, at_once: int, card: Card) -> int:
+    """For `count` clusters of `parts` CTAs. Each wave of them leaves gaps of its own."""
+    waves, rest = divmod(count - 1, clusters_that_fit(card, parts, at_once))
+    last = next(x for x in range(1, at_once + 1) if clusters_that_fit(card, parts, x) > rest)
+    return waves * at_once + last
 
 
 def _choose(problem: QuantizedArrangement, card: Card) -> GemmConfig:
