@@ -30,6 +30,8 @@ _UNALIGNED_SLOWDOWN, _OPERAND_SLOWDOWN = 1.6, {2: 0.9, 4: 0.9, 8: 0.3, 16: 0}
 _MIN_UNALIGNED_K = 256
 # XLA was ahead on some unaligned weights of 8 MB, and behind on most from 45 MB.
 _MIN_UNALIGNED_BYTES = 32e6
+# XLA too reads rows of an even length in place, and is then behind only up to this M.
+_MAX_ROWS_BY_EVEN_WEIGHTS = 16
 # The time to read a byte and write it again.
 _COPY_BYTE = 2 / 2.5e6
 # XLA multiplies a vector by a matrix of fewer elements than this as a plain sum. If that runs
@@ -82,6 +84,10 @@ def _why_unaligned_weights_win(problem: Arrangement, config: GemmConfig, card: C
     is_large = problem.b.nbytes >= _MIN_UNALIGNED_BYTES and problem.k.size >= _MIN_UNALIGNED_K
     if not is_large or ctas < card.sm_count:
         raise Obstacle("the weights' rows are unaligned, and XLA is as fast unless they are large")
+    if problem.n.size % 2 == 0 and problem.m.size * problem.batch_size > _MAX_ROWS_BY_EVEN_WEIGHTS:
+        raise Obstacle(
+            "the weights' rows are unaligned, but XLA reads those of even length as fast"
+        )
     return "it reads the weights' unaligned rows in place, at nearly the speed of memory"
 
 

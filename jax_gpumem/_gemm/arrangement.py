@@ -53,6 +53,9 @@ class Stack:
     padding: tuple[Size, ...]
     """The zeros appended to each axis."""
 
+    def unpadded(self) -> "Stack":
+        return dataclasses.replace(self, padding=(0,) * len(self.runs))
+
     @property
     def unpadded_shape(self) -> tuple[Size, ...]:
         return tuple(run.size for run in self.runs)
@@ -116,8 +119,7 @@ class Arrangement:
 
     def with_result_unpadded(self) -> "Arrangement":
         """Drops the result's padding, for a kernel that can store rows of any length."""
-        c = dataclasses.replace(self.c, padding=(0,) * len(self.c.runs))
-        return dataclasses.replace(self, c=c)
+        return dataclasses.replace(self, c=self.c.unpadded())
 
     def is_k_major(self, operand: Stack) -> bool:
         return operand.runs[-1] == self.k

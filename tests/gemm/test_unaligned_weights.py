@@ -53,8 +53,9 @@ def test_the_default_copies_no_vocabulary_in_decoding():
         (4096, 50257, None, "is copied to pad it"),
         (8, 50257, mma_sync(128, 128, stages=7), "is copied to pad it"),
         (8, 1001, None, "XLA is as fast unless they are large"),
+        (64, 30522, None, "XLA reads those of even length as fast"),
     ],
-    ids=["many rows", "no room", "few weights"],
+    ids=["many rows", "no room", "few weights", "an even length"],
 )
 def test_where_they_are_not_read_in_place(rows, columns, config, note):
     with gm.options(arch="sm_90a"):

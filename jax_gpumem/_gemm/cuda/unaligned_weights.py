@@ -45,8 +45,8 @@ class UnalignedWeightsGemm(MmaSyncGemm):
     @classmethod
     def instead_of(cls, gemm: MmaSyncGemm) -> MmaSyncGemm:
         """It is `gemm` itself if that has too many stages to make them larger."""
-        b = dataclasses.replace(gemm.problem.b, padding=(0,) * len(gemm.problem.b.runs))
-        own = cls(dataclasses.replace(gemm.problem, b=b), gemm.config, gemm.card, gemm.fusion)
+        problem = dataclasses.replace(gemm.problem, b=gemm.problem.b.unpadded())
+        own = cls(problem, gemm.config, gemm.card, gemm.fusion)
         return own if own._shared_bytes <= gemm.card.shared_bytes else gemm
 
     @property
