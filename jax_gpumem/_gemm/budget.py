@@ -17,6 +17,10 @@ CHUNK_ROWS = 16
 STAGING_BUFFERS = 2
 TMEM_LANES = 128
 WGMMA_ROWS = 64
+# Fine heights are multiples of this. Those within each 64 rows share a cubin.
+HEIGHT_STEP = 8
+# Their buffers are half as large. With three, there is room for five stages of 192 x 128.
+FINE_STAGING_BUFFERS = 3
 MAX_WORKSPACE_BYTES = 32 * 2**20
 
 _WARP_THREADS, _WARPGROUP_THREADS = 32, 128
@@ -50,9 +54,18 @@ def is_persistent(config: GemmConfig) -> bool:
     return not config.mma_sync and not is_split(config)
 
 
+def has_fine_height(config: GemmConfig) -> bool:
+    return config.tile_m.bit_count() > 1
+
+
+def tallest_sibling(config: GemmConfig) -> int:
+    """The height that its cubin has room for."""
+    return round_up(config.tile_m, 8 * HEIGHT_STEP) if has_fine_height(config) else config.tile_m
+
+
 def swaps_operands(config: GemmConfig) -> bool:
     """Whether the tensor cores compute the tile's transpose."""
-    return not config.mma_sync and config.tile_m < WGMMA_ROWS
+    return not config.mma_sync and (config.tile_m < WGMMA_ROWS or has_fine_height(config))
 
 
 def cluster_size(config: GemmConfig) -> int:
@@ -109,7 +122,7 @@ def threads(config: GemmConfig) -> int:
 def accumulator_registers(config: GemmConfig) -> int:
     """The accumulators per thread. For mma.sync, it assumes the most warps that a CTA can have."""
     warpgroups = 2 if config.mma_sync else 1 if config.ping_pong else consumers(config)
-    return config.tile_m * config.tile_n // (warpgroups * _WARPGROUP_THREADS)
+    return tallest_sibling(config) * config.tile_n // (warpgroups * _WARPGROUP_THREADS)
 
 
 def most_accumulator_registers(config: GemmConfig) -> int:
@@ -196,7 +209,7 @@ def with_stages(config: GemmConfig, card: Card | None = None) -> GemmConfig:
 
 
 def _stage_bytes(config: GemmConfig, card: Card | None, k_major: tuple[bool, bool]) -> int:
-    extents = (config.tile_m, config.tile_n // cta_group(config, card))
+    extents = (tallest_sibling(config), config.tile_n // cta_group(config, card))
     return config.k_group_size * sum(map(loaded_rows, extents, k_major)) * ROW_BYTES
 
 
@@ -204,4 +217,6 @@ def _fixed_bytes(config: GemmConfig) -> int:
     if config.mma_sync:
         return 0  # Its staging takes the stages' place.
     consumer_warps = consumers(config) * 4
-    return consumer_warps * STAGING_BUFFERS * CHUNK_ROWS * ROW_BYTES + _BARRIER_BYTES
+    is_fine = has_fine_height(config)
+    rows = FINE_STAGING_BUFFERS * HEIGHT_STEP if is_fine else STAGING_BUFFERS * CHUNK_ROWS
+    return consumer_warps * rows * ROW_BYTES + _BARRIER_BYTES

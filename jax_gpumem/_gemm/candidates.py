@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -24,7 +24,7 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
 # How many configs of each kind are timed. The cost model compares kinds only roughly, so a config
 # is dropped only if it is predicted to take over `_MAX_SLOWDOWN` times as long as the best.
 _PERSISTENT, _PING_PONG, _SPLIT, _MMA_SYNC_ALONE, _MMA_SYNC_BESIDE_OTHERS = 7, 3, 10, 12, 2
-_STREAM_K_IN_EACH_SCHEDULE, _FINE = 3, 2
+_STREAM_K_IN_EACH_SCHEDULE, _FINE_WIDTHS, _FINE_HEIGHTS = 3, 2, 4
 _MAX_SLOWDOWN = 2
 # Stream-K cannot repay adding its parts unless the last wave idles for this share of the time.
 _MIN_IDLE_SHARE = 0.04
@@ -64,7 +64,8 @@ def shortlist(
         (_PING_PONG, (dataclasses.replace(x, ping_pong=True) for x in persistent)),
         (_STREAM_K_IN_EACH_SCHEDULE, _with_stream_k(menu.COOPERATIVE, problem, card)),
         (_STREAM_K_IN_EACH_SCHEDULE, _with_stream_k(menu.PING_PONG, problem, card)),
-        (_FINE, fine),
+        (_FINE_WIDTHS, fine),
+        (_FINE_HEIGHTS, menu.FINE_HEIGHTS * cost.Workload.of(problem).takes_fine_heights),
         (_SPLIT, filter(budget.is_split, split)),
         (_MMA_SYNC_BESIDE_OTHERS if card.has_tma_gemm else _MMA_SYNC_ALONE, mma_sync),
     )
@@ -123,7 +124,7 @@ def _tilings(widths: Sequence[int] = config_rules.TILE_WIDTHS) -> Iterator[GemmC
     return (menu.tiling(m, n, *cluster) for m, n, cluster in sizes)
 
 
-def _completed(configs: Iterator[GemmConfig], card: Card, complete: Complete) -> list[GemmConfig]:
+def _completed(configs: Iterable[GemmConfig], card: Card, complete: Complete) -> list[GemmConfig]:
     completed: dict[GemmConfig, None] = {}
     for config in configs:
         try:

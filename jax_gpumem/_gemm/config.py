@@ -13,7 +13,8 @@ class GemmConfig:
     combinations that each card and Pallas take.
 
     Attributes:
-      tile_m: rows of the result per CTA: a power of two from 8 to 256.
+      tile_m: rows of the result per CTA: a power of two from 8 to 256. For dense products on
+        Hopper, also any multiple of 8 from 72, with a `tile_n` of 64, 128 or 256.
       tile_n: columns per CTA: 8, 16, or a multiple of 32 up to 320. For dense products, Hopper's
         persistent kernel also takes the multiples of 16 from 80.
       cluster_m: CTAs of a cluster along M, which share their loads of the right operand. On
@@ -24,7 +25,8 @@ class GemmConfig:
       stream_k: above 1, Hopper's persistent kernel shares out the K of the tiles that would not
         fill a wave, in runs of at least 1 / `stream_k` of it. Up to 128.
       stages: steps along K in flight, at least 2. None takes as many as shared memory holds.
-      band: rows of clusters that sweep along N together, to reuse the L2 cache.
+      band: rows of clusters that sweep along N together, to reuse the L2 cache. With a `tile_m`
+        that is under 64 or no power of two, columns that sweep along M.
       k_group_size: blocks of 128 bytes of K in each stage: 1, 2 or 4.
       static_schedule: deals tiles in a fixed order on Blackwell too, where the CUDA kernel would
         ask for them by cluster launch control.

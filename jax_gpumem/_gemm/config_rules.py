@@ -14,13 +14,15 @@ TILE_HEIGHTS = (8, 16, 32, 64, 128, 256)
 TILE_WIDTHS = (8, 16, *range(32, 321, 32))
 # Only dense products on Hopper's persistent kernel take these as well.
 FINE_WIDTHS = tuple(range(80, 320, 32))
+FINE_HEIGHTS = tuple(x for x in range(72, 256, budget.HEIGHT_STEP) if x not in TILE_HEIGHTS)
 MAX_CLUSTER_SIZE = 8
 MAX_SPLIT_K = 32
 MAX_STREAM_K = 128
 BLACKWELL_NARROW_SIDES = (16, 32)
+_MOST_LISTED = 8
 
 _ANY: Choices = {
-    "tile_m": TILE_HEIGHTS,
+    "tile_m": sorted(TILE_HEIGHTS + FINE_HEIGHTS),
     "tile_n": sorted(TILE_WIDTHS + FINE_WIDTHS),
     "cluster_m": (1, 2, 4),
     "cluster_n": (1, 2, 4),
@@ -31,6 +33,7 @@ _ANY: Choices = {
 }
 _SPLIT: Choices = {"ping_pong": (False,), "stream_k": (1,), "tile_n": TILE_WIDTHS}
 _SWAPPED: Choices = {"tile_n": (64, 128, 256)}
+_FINE_HEIGHT: Choices = {**_SWAPPED, **dict.fromkeys(("cluster_k", "split_k", "stream_k"), (1,))}
 _MMA_SYNC: Choices = {
     "tile_m": TILE_HEIGHTS[1:],
     "tile_n": (64, 128, 256),
@@ -64,6 +67,7 @@ def check(config: GemmConfig, card: Card | None = None) -> None:
     for applies, condition, choices in (
         (True, "", _ANY),
         (config.mma_sync, " with mma_sync", _MMA_SYNC),
+        (budget.has_fine_height(config), " with a tile_m that is no power of two", _FINE_HEIGHT),
         (budget.swaps_operands(config), " with a tile_m under 64", _SWAPPED),
         (budget.is_split(config), " with a split K or a tile under 64", _SPLIT),
     ):
@@ -113,6 +117,9 @@ def _listed(values: Sequence[int]) -> str:
     if isinstance(values, range):
         return f"from {values[0]} to {values[-1]}"
     *others, last = map(str, values)
+    if len(values) > _MOST_LISTED:  # The sides of a tile, which go in even steps from 64.
+        others = others[: values.index(budget.WGMMA_ROWS)]
+        last = f"a multiple of {values[-1] - values[-2]} from {budget.WGMMA_ROWS} to {last}"
     return f"{', '.join(others)} or {last}" if others else last
 
 
@@ -123,7 +130,8 @@ def _check_cluster(config: GemmConfig) -> None:
             f" {MAX_CLUSTER_SIZE}; got {config.cluster_m} * {config.cluster_n} * {config.cluster_k}"
         )
     for tile, cluster in (("tile_m", "cluster_n"), ("tile_n", "cluster_m")):
-        rows, sharers = getattr(config, tile), getattr(config, cluster)
+        rows = budget.tallest_sibling(config) if tile == "tile_m" else config.tile_n
+        sharers = getattr(config, cluster)
         if rows < 8 * sharers:
             raise ValueError(
                 f"config.{tile} must be at least 8 * config.{cluster}, because each CTA loads 8"

@@ -33,10 +33,9 @@ _SPLIT_SECTORS = 1.61
 _SHORT_RING = 1.07
 _COOPERATIVE = 1.01
 _TALL = 1.03
-# Steps are this many times as long with several CTAs on an SM, `cluster_k` > 1, or `stream_k` > 1.
+# Steps are this many times as long with several CTAs on an SM, or with `cluster_k` > 1.
 _CROWDED = 1.23
 _CLUSTER_SPLIT = 1.07
-_STREAMED = 1.05
 # A load's round trip, which the other stages hide.
 _LATENCY = 0.691
 # The whole card's limits: a byte of memory, a line of L2, and power, as a share of full speed.
@@ -48,8 +47,8 @@ _POWER = 0.806
 # a tile of up to 128 x 128 counts as this many times slower, since it reads more. Whole training
 # steps that preferred such tiles took 2 to 5% longer.
 _SUSTAINED_TIME, _SUSTAINED_K, _SMALL_TILE_POWER = 400, 32, 1.05
-# Tiles are dealt down the columns, so neighbouring SMs ask L2 for the same lines of B at once. Such
-# a line costs this share of another.
+# Tiles are dealt down the columns, so neighbouring SMs ask L2 for the same lines of B at once. With
+# a fine height, it is A. Such a line costs this share of another.
 _SHARED_LINE = 0.658
 # Where the weights' rows straddle lines, a tile reads as if it were this much wider.
 _OVERFETCHED_COLUMNS = 8
@@ -59,6 +58,9 @@ _HINTED_WRITE = 0.833
 _NEXT_TILE = 0.137
 _PAUSE = 2.46e-5
 _PING_PONG_PAUSE = 1.31e-5
+# With a fine height, no part of a tile waits in registers. So without ping-pong, all SMs store
+# whole tiles at once, and each element takes this much longer.
+_FINE_PAUSE = 9e-5
 # The time to store each element of the last tile, which nothing overlaps.
 _STORE = 2.71e-5
 # Pauses and stores are this many times as long where TMA cannot store the rows.
@@ -122,6 +124,11 @@ class Workload(NamedTuple):
     def is_result_aligned(self) -> bool:
         return self.n * self.result_itemsize % TMA_GRANULE.row_bytes == 0
 
+    @property
+    def takes_fine_heights(self) -> bool:
+        has_halves = self.operand_itemsize == self.result_itemsize == 2
+        return has_halves and self.a_is_k_major and self.is_result_aligned
+
     def reading_time(self, m: Sizes) -> np.ndarray:
         rows = np.multiply(m, 1.0 * self.a_batch) + self.n * self.b_batch
         return rows * (self.k * self.operand_itemsize * _READ_BYTE)
@@ -148,7 +155,8 @@ class Table:
         self.ping_pong, self.mma_sync = field("ping_pong") > 0, field("mma_sync") > 0
         self.eviction_hint = field("eviction_hint") > 0
         self.multicasts = self.cluster_m * self.cluster_n > 1
-        self.swapped = np.array([budget.swaps_operands(x) for x in configs])
+        self.fine_height = np.array([budget.has_fine_height(x) for x in configs])
+        self.is_tall = np.where(self.fine_height, self.tile_n, self.tile_m) > 128
         self.cluster_size = np.array([budget.cluster_size(x) for x in configs])
         self.persistent = np.array([budget.is_persistent(x) for x in configs])
         stage_bytes = [budget.pipeline_bytes(x, card) for x in complete]
@@ -190,11 +198,13 @@ def microseconds(work: Workload, m: Sizes, table: Table, card: Card) -> np.ndarr
     all_steps = blocks * (table.cluster_size * steps)
     multiply, step, lines_a, lines_b = _step(work, m, table, rates.arithmetic)
     step = step * np.where(turns > waves, _CROWDED, 1)
-    lines = lines_a + lines_b * (1 - (1 - _SHARED_LINE) * _share_of_b_in_common(m, table, turns))
+    common = np.where(table.fine_height, lines_a, lines_b) * _share_in_common(work, m, table, turns)
+    lines = lines_a + lines_b - (1 - _SHARED_LINE) * common
 
     area = table.tile_m * table.tile_n
     storing = work.result_itemsize / 2 * (1 if work.is_result_aligned else _UNALIGNED_STORE)
-    pause = np.where(table.ping_pong, _PING_PONG_PAUSE, _PAUSE) * table.persistent * storing
+    pause = _PAUSE + _FINE_PAUSE * table.fine_height * (1 - 1 / turns)
+    pause = np.where(table.ping_pong, _PING_PONG_PAUSE, pause) * table.persistent * storing
     reading = work.reading_time(m)
     if not work.b_is_k_major:
         overfetches = _straddles(work.n * work.operand_itemsize) & (m < work.n)
@@ -241,10 +251,12 @@ def fix_up_terms(work: Workload, blocks: np.ndarray, table: Table, card: Card) -
     return np.stack(terms, axis=-1) / (1 + hiding[..., None])
 
 
-def _share_of_b_in_common(m: Sizes, table: Table, turns: np.ndarray) -> np.ndarray:
-    """The share of the loads of B that repeat a neighbour's. Parts of one tile share none."""
+def _share_in_common(work: Workload, m: Sizes, table: Table, turns: np.ndarray) -> np.ndarray:
+    """The share of one operand's loads that repeat a neighbour's. Parts of one tile share none."""
     rows = np.ceil(m / (table.tile_m * table.cluster_m))
-    return (1 - 1 / rows) * (table.cluster_k == 1) * (np.floor(turns) / turns)
+    columns = np.ceil(work.n / (table.tile_n * table.cluster_n))
+    neighbours = np.where(table.fine_height, columns, rows)
+    return (1 - 1 / neighbours) * (table.cluster_k == 1) * (np.floor(turns) / turns)
 
 
 def _step(
@@ -252,20 +264,14 @@ def _step(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """For one step along K: its time to multiply, its whole time, and a CTA's lines of A and B."""
     multiply = table.tile_m * table.tile_n * np.where(table.stages < 4, _SHORT_RING, 1) * _MULTIPLY
-    multiply *= np.where(table.ping_pong, 1, _COOPERATIVE) * np.where(table.tile_m > 128, _TALL, 1)
+    multiply *= np.where(table.ping_pong, 1, _COOPERATIVE) * np.where(table.is_tall, _TALL, 1)
     multiply *= np.where(table.mma_sync, _MMA_SYNC_SLOWDOWN, 1) / arithmetic
     write_a, lines_a = _load(work, m, table.tile_m, work.a_is_k_major)
     write_b, lines_b = _load(work, work.n, table.tile_n, work.b_is_k_major)
     write = write_a + (write_b + _SHARE_STAGE * table.multicasts)
     lines_a, lines_b = lines_a / table.cluster_n, lines_b / table.cluster_m
     step = np.maximum(np.maximum(multiply, write), _FETCH_LINE * (lines_a + lines_b))
-    slowdown = np.where(table.cluster_k > 1, _CLUSTER_SPLIT, 1)
-    return (
-        multiply,
-        step * (slowdown * np.where(table.stream_k > 1, _STREAMED, 1)),
-        lines_a,
-        lines_b,
-    )
+    return multiply, step * np.where(table.cluster_k > 1, _CLUSTER_SPLIT, 1), lines_a, lines_b
 
 
 def _load(

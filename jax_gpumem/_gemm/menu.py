@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jax_gpumem._card import Card
-from jax_gpumem._gemm import budget
+from jax_gpumem._gemm import budget, config_rules
 from jax_gpumem._gemm.config import GemmConfig
 
 # A band this tall makes one wave of the largest tiles cover a square.
@@ -18,10 +18,11 @@ _MIN_MMA_SYNC_STAGES = 3
 def tiling(
     tile_m: int, tile_n: int, cluster_m: int = 1, cluster_n: int = 1, **fields: Any
 ) -> GemmConfig:
-    band = _BAND_ROWS // (tile_m * cluster_m)
-    return GemmConfig(
-        tile_m=tile_m, tile_n=tile_n, cluster_m=cluster_m, cluster_n=cluster_n, band=band, **fields
+    config = GemmConfig(
+        tile_m=tile_m, tile_n=tile_n, cluster_m=cluster_m, cluster_n=cluster_n, **fields
     )
+    side = tile_n * cluster_n if budget.has_fine_height(config) else tile_m * cluster_m
+    return dataclasses.replace(config, band=_BAND_ROWS // side)
 
 
 # Hopper's configs are those that won most often, in timings of random shapes.
@@ -57,9 +58,21 @@ def _split() -> Iterator[GemmConfig]:
 
 
 # The widths between those above, for results that they would leave with a partly idle wave.
-_FINE = (
+_FINE_WIDTHS = (
     *(tiling(128, n, 2) for n in (208, 240)),
     *(tiling(128, *x, ping_pong=True) for x in ((96,), (112,), (144, 2), (160, 1, 2), (176, 1, 2))),
+)
+# The same for the rows, whose number is the one that no model rounds.
+FINE_HEIGHTS = tuple(
+    tiling(height, width, 1, cluster_n, ping_pong=ping_pong)
+    for width, cluster_n, ping_pong, heights in (
+        (64, 1, True, range(193)),
+        (128, 1, True, range(193)),
+        (128, 2, True, range(129, 193)),
+        (128, 1, False, range(193, 256)),
+    )
+    for height in config_rules.FINE_HEIGHTS
+    if height in heights
 )
 # None is so large that its sums would spill, or that its workspace would exceed a split's.
 _STREAM_K = tuple(
@@ -71,7 +84,7 @@ _STREAM_K = tuple(
     for parts in (2, 3, 4, 5, 6, 8, 11)
 )
 # Only a dense product with no epilogue is offered these.
-ONLY_PLAIN = (*_FINE, *_STREAM_K)
+ONLY_PLAIN = (*_FINE_WIDTHS, *_STREAM_K, *FINE_HEIGHTS)
 # Configs that share a cubin are neighbours.
 FOR_HOPPER = (*COOPERATIVE, *PING_PONG, _WRITE_BOUND, *_split(), *ONLY_PLAIN)
 FOR_PALLAS = tuple(
@@ -94,6 +107,9 @@ def for_mma_sync(card: Card) -> list[GemmConfig]:
 
 def compiled_part(config: GemmConfig) -> GemmConfig:
     """A key that is equal for configs that share a cubin, where K is split at run time."""
+    if budget.has_fine_height(config):
+        height = budget.tallest_sibling(config) - budget.HEIGHT_STEP  # It is never a power of two.
+        return dataclasses.replace(config, tile_m=height)
     return dataclasses.replace(
         config, cluster_k=1, split_k=min(config.split_k, 2), stream_k=min(config.stream_k, 2)
     )

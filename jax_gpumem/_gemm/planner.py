@@ -26,7 +26,7 @@ _WIDE_N = 2048
 # Up to these many blocks of K, a tile's height does not matter, and writing the result dominates.
 _SHORT_K, _WRITE_BOUND_K = 8, 4
 _L2_BYTES = 50e6
-# Up to this M, neither stream-K nor a fine width was ever the fastest.
+# Up to this M, neither stream-K nor a fine side was ever the fastest.
 _FEW_ROWS = 128
 # They must be predicted to win by this factor. An idle SM leaves power to the others, so in a long
 # run a full wave gains less than it did in the short ones that were fitted.
@@ -64,6 +64,7 @@ def _times_on_hopper(work: Workload, m: np.ndarray, card: Card, plain: bool) -> 
     offered = table.cluster_k * table.split_k * table.stream_k <= work.k_blocks
     offered &= (table.tile_n >= budget.WGMMA_ROWS) | (work.n <= _MAX_NARROW_EXTENT)
     offered = offered & (above < m) & (m <= up_to) & (workspace <= budget.MAX_WORKSPACE_BYTES)
+    offered &= ~table.fine_height | work.takes_fine_heights
     only_plain = np.s_[:, len(table.configs) - len(menu.ONLY_PLAIN) :]
     offered[only_plain] &= (m > _FEW_ROWS) & (plain and work.is_result_aligned)
     times[only_plain] *= _MIN_GAIN
@@ -81,7 +82,7 @@ def _heights_served(work: Workload, table: Table) -> tuple[np.ndarray, np.ndarra
     if work.k_blocks <= _WRITE_BOUND_K and work.n > depth:
         past_the_cache = max(depth, _L2_BYTES / (work.n * work.batch * work.result_itemsize))
     above = np.where(table.eviction_hint, past_the_cache, above)
-    return above, np.where(table.swapped, up_to, np.inf)
+    return above, np.where(table.tile_m < budget.WGMMA_ROWS, up_to, np.inf)
 
 
 def _worth_compiling(work: Workload, sweep_times: np.ndarray) -> np.ndarray:

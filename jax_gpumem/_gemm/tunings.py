@@ -21,7 +21,7 @@ from jax_gpumem._gemm import config_rules
 from jax_gpumem._gemm.config import GemmConfig
 
 # A new field of GemmConfig, or a value that it could not take before, needs a new version.
-# Version 2 added `stream_k` and the fine widths. A file that uses neither stays at version 1.
+# Version 2 added `stream_k` and the fine sides. A file that uses neither stays at version 1.
 VERSION = 2
 # The form of `Product.key`. The groups are the dtypes.
 _SHAPE = r"\[(?:\d+(?:,\d+)*)?\]"
@@ -67,7 +67,11 @@ def _written(tuning: Tuning, document: dict[str, Any]) -> dict[str, Any]:
     config = record["config"] or {}
     if config.get("stream_k") == 1:
         del config["stream_k"]
-    if "stream_k" in config or config.get("tile_n") in config_rules.FINE_WIDTHS:
+    is_fine = (
+        config.get("tile_m") in config_rules.FINE_HEIGHTS
+        or config.get("tile_n") in config_rules.FINE_WIDTHS
+    )
+    if "stream_k" in config or is_fine:
         document["version"] = max(document["version"], 2)
     return record
 

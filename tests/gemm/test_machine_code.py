@@ -53,6 +53,14 @@ def test_descriptors_stay_in_uniform_registers(fields, tmp_path):
     assert descriptors_moved(sass_of(kernel("km,kn->mn", **fields), tmp_path)) == 0
 
 
+@pytest.mark.parametrize("fields", [{"tile_n": 128, "ping_pong": True}, {"cluster_n": 2}], ids=str)
+def test_each_fine_height_has_a_main_loop_that_moves_and_spills_nothing(fields, tmp_path):
+    sass = sass_of(kernel(BATCHED, tile_m=168, **fields), tmp_path)
+    assert sorted(map(int, re.findall(r"HGMMA.64x(\d+)x16.*gsb0", sass))) == [*range(136, 200, 8)]
+    assert descriptors_moved(sass) == 0
+    assert len(re.findall(r"\bMOV\b", sass)) < 96  # A copy of the sums would take 192.
+
+
 @pytest.mark.parametrize(
     "fields", [{"tile_n": 160}, {"tile_n": 128, "cluster_n": 2} | ONE], ids=str
 )

@@ -30,6 +30,11 @@ BUGS = {
         "panels outside",
         "deadlock",
     ),
+    "a buffer is refilled while a neighbour's store reads it": (
+        ("transposing_epilogue.cuh", "<kBuffers - 2>", "<kBuffers - 1>"),
+        "a fine height",
+        "still reading",
+    ),
     "a copy is not waited for": (
         ("mma_sync_main_loop.cuh", "wait_group<Stages - 2>", "wait_group<Stages - 1>"),
         "mma.sync, one warp",

@@ -191,7 +191,11 @@ def _fp8(x, w, **keywords):
     return gm.scaled_matmul(x, w, one, one, **keywords)
 
 
-@pytest.mark.parametrize("fields", [{"stream_k": 2, "tile_n": 128}, {"tile_n": 112}], ids=str)
+@pytest.mark.parametrize(
+    "fields",
+    [{"stream_k": 2, "tile_n": 128}, {"tile_n": 112}, {"tile_m": 120, "tile_n": 128}],
+    ids=str,
+)
 @pytest.mark.parametrize(
     ("op", "implementation", "arch"),
     [

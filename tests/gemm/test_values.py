@@ -62,6 +62,18 @@ CASES = {
     "overlapping chunks": (TT, (136, 200, 72), config(128, 96, 2, eviction_hint=True)),
     "steps of 16": (NT, (136, 312, 72), config(128, 144, 2)),
     "steps of 16, two instructions wide": (NN, (72, 552, 72), config(64, 272), BF16, F32),
+    "a fine height": (NN, (331, 200, 136), config(136, 128, 2)),
+    "a fine height, shared rows": (
+        NT,
+        (205, 264, 328),
+        config(88, 128, cluster_n=2, stages=2),
+        F16,
+    ),
+    "a fine height, ping-pong": (NN, (509, 136, 72), config(168, 128, ping_pong=True)),
+    "a fine height, above M": ("bmk,kn->mbn", (13, 72, 200, 3), config(248, 64, k_group_size=2)),
+    "a fine height, two slabs": (NT, (197, 328, 64), config(192, 256, 2, cluster_n=2)),
+    "a fine height, M-major": (TN, (136, 72, 72), config(200, 64)),
+    "a fine height, float32 sums": (NN, (136, 72, 72), config(72, 256), BF16, F32),
     "odd rows": (NN, (136, 257, 72), config(128, 224, direct_store=True)),
     "odd float32 rows": (
         "bmk,kn->mbn",

@@ -88,7 +88,9 @@ class Draw:
     def _any_config(self, kind):
         pick, splits = self.pick, kind in ("split", "swapped", "mma_sync")
         return gm.GemmConfig(
-            tile_m=pick(*config_rules.TILE_HEIGHTS),
+            tile_m=pick(
+                *config_rules.FINE_HEIGHTS if kind == "fine" else config_rules.TILE_HEIGHTS
+            ),
             tile_n=pick(*config_rules.TILE_WIDTHS),
             cluster_m=pick(1, 1, 2, 4),
             cluster_n=pick(1, 1, 2, 4),
@@ -96,7 +98,7 @@ class Draw:
             split_k=pick(1, 1, 1, 2, 3, 7, 32) if splits else 1,
             stages=pick(None, None, 2, 3, 5),
             k_group_size=pick(1, 1, 1, 2, 4),
-            ping_pong=kind == "ping_pong",
+            ping_pong=kind == "ping_pong" or (kind == "fine" and pick(False, True)),
             direct_store=pick(False, True),
             eviction_hint=pick(False, False, True),
             mma_sync=kind == "mma_sync",
@@ -106,6 +108,8 @@ class Draw:
 def kind_of(config):
     if config.mma_sync:
         return "mma_sync"
+    if budget.has_fine_height(config):
+        return "fine"
     if budget.is_split(config):
         return "swapped" if budget.swaps_operands(config) else "split"
     return "ping_pong" if config.ping_pong else "persistent"

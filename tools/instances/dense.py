@@ -22,6 +22,7 @@ _KERNELS = (
     ("sm_90a", GemmConfig()),
     ("sm_90a", GemmConfig(tile_n=128, ping_pong=True)),
     ("sm_90a", GemmConfig(stream_k=2)),
+    ("sm_90a", GemmConfig(tile_m=136, tile_n=128, cluster_n=2)),
     ("sm_90a", GemmConfig(tile_m=16, cluster_k=2)),
     ("sm_90a", GemmConfig(cluster_m=1, mma_sync=True)),
     ("sm_100a", GemmConfig()),

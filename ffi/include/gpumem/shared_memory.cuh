@@ -38,17 +38,18 @@ GPUMEM_DEVICE u32 shared_address_in_cta(const void* pointer, u32 rank) {
 GPUMEM_DEVICE u64 global_address(const void* pointer) { return __cvta_generic_to_global(pointer); }
 
 // Stores four 8x8 matrices of 16-bit elements, one per word. Lane l passes the address of row
-// l % 8 of matrix l / 8. The whole warp calls it.
-template <class Target = detail::Target>
+// l % 8 of matrix l / 8. The whole warp calls it. With `Transposed`, each is stored transposed.
+template <bool Transposed = false, class Target = detail::Target>
 GPUMEM_DEVICE void store_matrix_x4(void* row, u32 m0, u32 m1, u32 m2, u32 m3) {
   detail::require_sm90<Target>();
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+  asm volatile("stmatrix.sync.aligned.m8n8.x4%5.shared.b16 [%0], {%1, %2, %3, %4};"
                :
-               : "r"(shared_address(row)), "r"(m0), "r"(m1), "r"(m2), "r"(m3)
+               : "r"(shared_address(row)), "r"(m0), "r"(m1), "r"(m2), "r"(m3),
+                 GPUMEM_TEXT(detail::only_if(Transposed, ".trans"))
                : "memory");
 }
 
-// The reverse, from sm_80 on. With `Transposed`, each matrix arrives transposed.
+// The reverse, from sm_80 on.
 template <bool Transposed = false>
 GPUMEM_DEVICE void load_matrix_x4(u32 (&matrices)[4], u32 row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4%5.shared.b16 {%0, %1, %2, %3}, [%4];"

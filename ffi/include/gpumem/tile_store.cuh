@@ -29,16 +29,20 @@ struct ResultChunk {
     ResultChunk chunk;
 #pragma unroll
     for (u32 i = 0; i < kWords; ++i, values += kValuesPerLane / kWords) {
-      u32& word = chunk.words[i];
-      if constexpr (Type == Dtype::BF16) {
-        asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(values[0]), "f"(values[1]));
-      } else if constexpr (Type == Dtype::F16) {
-        asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(values[0]), "f"(values[1]));
-      } else {
-        word = __float_as_uint(values[0]);
-      }
+      chunk.words[i] = word_from(values);
     }
     return chunk;
+  }
+
+  // The same, for as many values as one word holds.
+  static GPUMEM_DEVICE u32 word_from(const float* values) {
+    u32 word = __float_as_uint(values[0]);
+    if constexpr (Type == Dtype::BF16) {
+      asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(values[0]), "f"(values[1]));
+    } else if constexpr (Type == Dtype::F16) {
+      asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(values[0]), "f"(values[1]));
+    }
+    return word;
   }
 
   // Writes the chunk as 16 swizzled rows. The whole warp calls it. stmatrix needs sm_90.
@@ -56,8 +60,9 @@ struct ResultChunk {
         store_shared_pair(at(lane / 4, byte + lane % 4 * 8), words[i], words[i + 1]);
         store_shared_pair(at(lane / 4 + 8, byte + lane % 4 * 8), words[i + 2], words[i + 3]);
       } else if constexpr (WithStmatrix) {
-        store_matrix_x4<detail::TargetOf<Type>>(at(lane % 16, byte + lane / 16 * 16), words[i],
-                                                words[i + 1], words[i + 2], words[i + 3]);
+        store_matrix_x4<false, detail::TargetOf<Type>>(at(lane % 16, byte + lane / 16 * 16),
+                                                       words[i], words[i + 1], words[i + 2],
+                                                       words[i + 3]);
       } else {
 #pragma unroll
         for (u32 j = 0; j < 4; ++j) {

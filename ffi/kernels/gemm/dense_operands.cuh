@@ -118,7 +118,7 @@ struct DenseOperands {
     load_stages(producer, buffers, A::whole(a), B::whole(b), tile, range);
   }
 
- private:
+ protected:
   static GPUMEM_DEVICE void load_stages(auto& producer, Buffers& buffers, const auto& a,
                                         const auto& b, const WorkTile& tile, KRange range) {
 #pragma unroll 1

@@ -7,7 +7,7 @@ from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import budget, config_rules, fused_planner, planner
 from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
-from jax_gpumem._gemm.cuda import unaligned_weights
+from jax_gpumem._gemm.cuda import fine_height, unaligned_weights
 from jax_gpumem._gemm.cuda.kernel import Gemm
 from jax_gpumem._gemm.cuda.mma_sync import MmaSyncGemm
 from jax_gpumem._gemm.cuda.stream_k import HopperStreamKGemm
@@ -33,6 +33,7 @@ def plan(
         config = fused_planner.choose_config(problem, fusion, card)
     config = config or planner.choose_config(problem, card, plain=True)
     config_rules.check_for_card(config, card)
+    config = fine_height.adapted(config, problem, fusion)
     if problem.is_symbolic:
         # A kernel that is not persistent needs the sizes for its grid and its strides.
         if not budget.is_persistent(config):
@@ -61,6 +62,8 @@ def plan(
         return unaligned_weights.UnalignedWeightsGemm.instead_of(gemm) if reads_in_place else gemm
     if (card.has_tmem or config.direct_store) and not problem.is_symbolic:
         problem = problem.with_result_unpadded()
+    if budget.has_fine_height(config):
+        return fine_height.HopperFineHeightGemm(problem, config, card)
     if not card.has_tmem:
         persistent = HopperStreamKGemm if config.stream_k > 1 else HopperDenseGemm
         return persistent(problem, config, card, fusion, tma_operands)

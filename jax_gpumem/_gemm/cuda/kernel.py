@@ -66,6 +66,11 @@ class Gemm(abc.ABC):
                 "only dense products of 16 bits or more, on Hopper, take a tile_n of"
                 f" {self.config.tile_n}, which is no multiple of 32"
             )
+        if budget.has_fine_height(self.config):
+            raise Obstacle(
+                "only dense products of 16 bits or more, on Hopper, take a tile_m of"
+                f" {self.config.tile_m}, which is no power of two"
+            )
 
     @abc.abstractmethod
     def _arguments(self) -> list[Argument]: ...

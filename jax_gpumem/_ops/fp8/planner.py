@@ -57,6 +57,8 @@ def complete(
             "the fp8 kernel needs tiles of 64 or more, with none of mma_sync, ping_pong,"
             " k_group_size and a split K"
         )
+    if budget.has_fine_height(config):
+        raise Obstacle(f"the fp8 kernel needs a tile_m of 64, 128 or 256; got {config.tile_m}")
     config_rules.check_for_card(config, card)
     part = config.tile_n // (2 if config.tile_n <= _WIDEST_PART else 4)
     too_large = budget.accumulator_registers(config) + part > _MAX_ACCUMULATORS

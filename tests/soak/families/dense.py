@@ -37,7 +37,8 @@ def _stored(array, is_transposed):
 
 def matmul(draw):
     draw.allow_pallas()
-    order, config, (dtype, result) = draw.pick(*ORDERS), draw.config(EVERY_KERNEL), _dtypes(draw)
+    config = draw.config((*EVERY_KERNEL, "fine", "fine"))
+    order, (dtype, result) = draw.pick(*ORDERS), _dtypes(draw)
     g, h = draw.data.randint(2, 3), draw.data.randint(2, 3)
     left, right = draw.pick(*[((), ())] * 4, ((g,), ()), ((), (g,)), ((g,), (g,)), ((g, 1), (h,)))
     m, n, k = _sizes(draw, np.prod(np.broadcast_shapes(left, right), dtype=int))

@@ -136,6 +136,7 @@ CHECKS = [
     Check("cuda", "gemm-part-panel", _gemm(tile_m=256, tile_n=160), is_hopper),
     Check("cuda", "gemm-ping-pong", _gemm(tile_n=128, ping_pong=True), is_hopper),
     Check("cuda", "gemm-fine-tile", _gemm(tile_n=208), is_hopper),
+    Check("cuda", "gemm-fine-height", _gemm(tile_m=168, tile_n=128, cluster_n=2), is_hopper),
     Check("cuda", "gemm-stream-k", _stream_k, is_hopper),
     Check("cuda", "gemm-split", _split(tile_n=128, cluster_k=4, split_k=2)),
     Check("cuda", "gemm-swapped", _split(tile_m=16, tile_n=128, cluster_k=3)),
