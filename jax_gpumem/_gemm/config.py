@@ -14,7 +14,8 @@ class GemmConfig:
 
     Attributes:
       tile_m: rows of the result per CTA: a power of two from 8 to 256. For dense products on
-        Hopper, also any multiple of 8 from 72, with a `tile_n` of 64, 128 or 256.
+        Hopper, also any multiple of 8 from 72, with a `tile_n` of 64, 128 or 256. Registers limit
+        the tile's area.
       tile_n: columns per CTA: 8, 16, or a multiple of 32 up to 320. For dense products, Hopper's
         persistent kernel also takes the multiples of 16 from 80.
       cluster_m: CTAs of a cluster along M, which share their loads of the right operand. On

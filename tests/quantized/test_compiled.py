@@ -87,6 +87,18 @@ def test_xla_unpacks_no_4_bit_array_within_its_product():
     assert [x for x in products if "s4[" in x] == []
 
 
+@pytest.mark.slow
+def test_the_widest_tile_for_many_rows_does_not_spill():
+    def product(x, stored, *strips):
+        config = gm.GemmConfig(tile_m=64, tile_n=256, cluster_m=1)
+        return gm.quantized_matmul(x, stored.T, *strips, config=config)
+
+    weights = spec(512, 4096, dtype="uint8"), spec(1, 512, dtype="float32"), spec(1, 512)
+    with gm.options(arch="sm_90a", implementation="cuda"):
+        (kernel,) = gm.inspect_kernels(product, spec(64, 4096), *weights)
+    assert kernel.spill_store_bytes == 0
+
+
 def test_no_split_leaves_a_few_clusters_for_another_wave():
     """Fifteen clusters of seven fit on the card at once, and these 32 would take three waves."""
     types = spec(128, 14336), spec(14336, 4096, dtype=S4), spec(112, 4096)

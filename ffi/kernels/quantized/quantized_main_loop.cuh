@@ -19,6 +19,8 @@ class QuantizedMainLoop {
   using Weights = Unpacker<Config>;
   using Stage = Weights::Stage;
   using Sums = Weights::Sums;
+  // A wait between batches costs up to a tenth, but the widest tile would spill without one.
+  static constexpr bool kHoldsOnlyThreeBatches = Weights::kSlabs == 2 && Config::kTileN >= 64;
 
  public:
   struct Sources {};
@@ -41,6 +43,7 @@ class QuantizedMainLoop {
         weights.unpack(batch, stage, k);
         for (auto& slab : batch) slab.pin();
         multiply(sums, batch, stage, k);
+        if (kHoldsOnlyThreeBatches && k == 2 * kBatchK) wgmma_wait_group<1>();
       }
       // ptxas may serialise every wgmma if one that reads registers is in flight as the loop turns.
       // The SM's other warpgroups fill the gap.

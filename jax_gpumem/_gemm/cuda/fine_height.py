@@ -41,7 +41,7 @@ class HopperFineHeightGemm(HopperDenseGemm):
         return Part("gemm/transposing_epilogue.cuh", "TransposingEpilogue<Config>")
 
     def _members(self) -> Members:
-        members = super()._members() | {
+        members: Members = super()._members() | {
             "Operands": Part("gemm/fine_height.cuh", "FineHeightOperands<Config>"),
             "MainLoop": Part("gemm/fine_height.cuh", "FineHeightMainLoop<Config>"),
             "kBoxRowsC": budget.HEIGHT_STEP,
