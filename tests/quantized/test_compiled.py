@@ -87,6 +87,36 @@ def test_xla_unpacks_no_4_bit_array_within_its_product():
     assert [x for x in products if "s4[" in x] == []
 
 
+DERIVATIVES = {
+    "grad": lambda f: jax.grad(lambda *xs: f(*xs).sum()),
+    "second order": lambda f: jax.grad(
+        lambda *xs: jax.grad(lambda *ys: f(*ys).sum(), 1)(*xs).astype("float32").var()
+    ),
+    "hessian": lambda f: jax.hessian(lambda *xs: f(*xs).var()),
+    "transpose": lambda f: lambda s, *xs: jax.linear_transpose(lambda s: f(s, *xs), s)(f(s, *xs)),
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("groups", [2, 1])
+@pytest.mark.parametrize(
+    ("values", "zeros"), [(S4, None), (S8, S4), ("float4_e2m1fn", S4)], ids=str
+)
+@pytest.mark.parametrize("derivative", DERIVATIVES.values(), ids=DERIVATIVES)
+def test_xla_unpacks_no_4_bit_array_within_a_derivative_s_sums(derivative, values, zeros, groups):
+    """On an H200, such a sum took every other column for zeros."""
+
+    def product(scales, x, *weights):
+        return gm.quantized_matmul(x, weights[0], scales, *weights[1:]).astype("float32")
+
+    types = [spec(groups, 32), spec(8, 32), spec(32, 32, dtype=values)]
+    types += [spec(groups, 32, dtype=zeros)] if zeros else []
+    blocks = compiled(derivative(product), *types).as_text().split("\n\n")
+    sums = [x for x in blocks if x.startswith("%") and re.search(r" (reduce|dot)\(", x)]
+    assert sums
+    assert [x for x in sums if re.search(r"(s4|f4e2m1fn)\[", x)] == []
+
+
 @pytest.mark.slow
 def test_the_widest_tile_for_many_rows_does_not_spill():
     def product(x, stored, *strips):

@@ -16,7 +16,7 @@ from jax_gpumem._core.looped_vmap import in_a_loop
 from jax_gpumem._core.request import Request
 from jax_gpumem._core.shardings import varying_alike
 from jax_gpumem._ops.dense.primitive import dot_p
-from jax_gpumem._ops.quantized.formats import bits_in
+from jax_gpumem._ops.quantized.expansion import expanded, widened
 from jax_gpumem._ops.ragged.forms import Form
 from jax_gpumem._ops.ragged.primitive import ragged_dot
 
@@ -59,17 +59,7 @@ def quantized_dot(operands: Operands[jax.Array], **params: Any) -> jax.Array:
 
 def dequantized(operands: Operands[jax.Array]) -> jax.Array:
     """The weights, computed in float32 or wider, and rounded once to the dtype of `x`."""
-    wide = np.promote_types(operands.x.dtype, np.float32)
-    weights = operands.values.astype(wide)
-    for apply, strip in (lax.sub, operands.zeros), (lax.mul, operands.scales):
-        if strip is not None:
-            *stack, groups, columns = strip.shape
-            in_groups = weights.reshape(*stack, groups, weights.shape[-2] // groups, columns)
-            weights = apply(in_groups, strip.astype(wide)[..., None, :]).reshape(weights.shape)
-    weights = weights.astype(operands.x.dtype)
-    # On a GPU, XLA unpacks some layouts of 4-bit arrays wrongly if it fuses that into a product.
-    has_nibbles = any(bits_in(x.dtype) < 8 for x in operands.present)
-    return lax.optimization_barrier(weights) if has_nibbles else weights
+    return expanded(operands.x.dtype, operands.values, operands.zeros, operands.scales)
 
 
 def scales_its_sums(operands: Operands[Any]) -> bool:
@@ -168,6 +158,8 @@ def _transpose(cotangent: Any, *arrays: Any, form: QuantizedForm, **params: Any)
     known = {i: x for i, x in enumerate(arrays) if i not in linear}
     # XLA could otherwise expand every layer's weights at once, or keep the forward pass's.
     cotangent, known = lax.optimization_barrier((cotangent, known))
+    if linear.keys() != {0}:
+        known = {i: widened(x) for i, x in known.items()}
     dtype, request = params["preferred_element_type"], params["request"]
 
     def product(given: dict[int, jax.Array]) -> jax.Array:
