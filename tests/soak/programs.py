@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import contextlib
 import functools
 import multiprocessing
 from collections.abc import Callable
@@ -154,13 +155,16 @@ def run_by_number(settings, number):
 
 def main(settings):
     numbers, failed, ops = settings.only or range(settings.count), [], collections.Counter()
-    with ProcessPoolExecutor(settings.workers, multiprocessing.get_context("spawn")) as pool:
+    passed, pool = 0, ProcessPoolExecutor(settings.workers, multiprocessing.get_context("spawn"))
+    with contextlib.suppress(KeyboardInterrupt):
         outcomes = pool.map(functools.partial(run_by_number, settings), numbers)
         for number, (found, own_ops) in zip(numbers, outcomes, strict=True):
             print(f"program {number}: " + ("\n  ".join(["FAILED", *found]) if found else "passed"))
+            passed += not found
             failed += [number] * bool(found)
             ops.update(own_ops)
-    print(f"{len(numbers) - len(failed)} of {len(numbers)} passed. Our ops in them: {dict(ops)}")
+    pool.shutdown(wait=False, cancel_futures=True)
+    print(f"{passed} of {len(numbers)} passed. Our ops in them: {dict(ops)}")
     if failed:
         print("Replay with: --seed", settings.seed, "--only", *failed)
-    return not failed
+    return passed == len(numbers)
