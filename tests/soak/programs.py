@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import contextlib
 import functools
 import multiprocessing
 from collections.abc import Callable
