@@ -200,8 +200,14 @@ def test_reduction_order_is_left_to_xla():
         ({"stages": 5}, "config.stages = 5 needs 279552 bytes of shared memory.*at most 4"),
         ({"stages": 1}, "config.stages must be at least 2"),
         ({"tile_m": 256}, "256 x 256 needs 256 accumulator registers"),
-        ({"tile_m": 100}, "config.tile_m must be 8, 16, 32 or a multiple of 8 from 64 to 256; got"),
-        ({"tile_n": 0}, "tile_n must be 8, 16, 32 or a multiple of 16 from 64 to 320; got 0"),
+        (
+            {"tile_m": 100},
+            "config.tile_m must be 8, 16, 32 or a multiple of 8 from 64 to 256; got 100",
+        ),
+        (
+            {"tile_n": 0},
+            "config.tile_n must be 8, 16, 32 or a multiple of 16 from 64 to 320; got 0",
+        ),
         ({"cluster_m": 3}, "config.cluster_m must be 1, 2 or 4"),
         ({"cluster_m": 4, "cluster_n": 4}, "must be at most 8; got 4 . 4"),
         ({"k_group_size": 3}, "config.k_group_size must be 1, 2 or 4"),

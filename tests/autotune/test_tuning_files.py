@@ -183,7 +183,7 @@ def test_writing_keeps_other_entries_a_user_s_notes_the_mode_and_a_link(path, tm
     assert (after, path.is_symlink(), real.stat().st_mode & 0o777) == (before, True, 0o640)
 
 
-@pytest.mark.parametrize("fields", [{"stream_k": 4}, {"tile_n": 208}])
+@pytest.mark.parametrize("fields", [{"stream_k": 4}, {"tile_n": 208}, {"tile_m": 168}])
 def test_only_a_config_that_needs_version_2_raises_a_file_to_it(path, fields):
     tunings.store(CARD, KEY, "cuda", TUNING)
     assert (json.loads(path.read_text())["version"], "stream_k" in path.read_text()) == (1, False)

@@ -1,6 +1,5 @@
 """Tiles whose height is a multiple of 8. test_values.py has their values in the simulator."""
 
-import contextlib
 import itertools
 
 import pytest
@@ -8,20 +7,12 @@ import pytest
 from jax_gpumem._card import Card
 from jax_gpumem._gemm import budget, candidates, config_rules
 from jax_gpumem._gemm.cuda import plan
-from tests.gemm.test_values import NN, NT, TN, check, config
+from tests.gemm.test_values import NN, NT, TN, check, config, valid
 from tests.gemm_kernels import arranged, gate, planned
 from tests.helpers import BF16, F16, F32, needs_cuda_tools
 
 pytestmark = needs_cuda_tools
 CARD = Card.from_arch("sm_90a")
-
-
-def valid(heights, **choices):
-    for height, *values in itertools.product(heights, *choices.values()):
-        candidate = config(height, **dict(zip(choices, values, strict=True)))
-        with contextlib.suppress(ValueError):
-            config_rules.check(candidate)
-            yield candidate
 
 
 @pytest.mark.parametrize(
@@ -53,15 +44,14 @@ def test_a_product_that_it_does_not_suit_takes_a_power_of_two(problem):
 
 def test_that_config_is_always_valid():
     clusters, problem = (1, 2, 4), arranged(TN)
-    tilings = valid(
-        (72, 136, 200),
-        tile_n=(64, 128, 256),
-        cluster_m=clusters,
-        cluster_n=clusters,
-        ping_pong=(False, True),
-        k_group_size=(1, 2),
-        stages=range(2, 10),
-    )
+    choices = itertools.product(clusters, clusters, (False, True), (1, 2), range(2, 10))
+    names = "cluster_m", "cluster_n", "ping_pong", "k_group_size", "stages"
+    tilings = [
+        tiling
+        for values in choices
+        for tiling in valid((72, 136, 200), **dict(zip(names, values, strict=True)))
+    ]
+    assert {x.tile_m for x in tilings} == {72, 136, 200}
     for tiling in tilings:
         config_rules.check(plan(problem, tiling, CARD).config)
 

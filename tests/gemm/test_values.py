@@ -116,9 +116,9 @@ def test_every_element(place, case):
     check(place, *case)
 
 
-def valid(**fields):
+def valid(heights=config_rules.TILE_HEIGHTS, **fields):
     widths = config_rules.TILE_WIDTHS + config_rules.FINE_WIDTHS
-    for tile in itertools.product(config_rules.TILE_HEIGHTS, widths):
+    for tile in itertools.product(heights, widths):
         with contextlib.suppress(ValueError):
             config_rules.check(candidate := config(*tile, **fields))
             yield candidate
