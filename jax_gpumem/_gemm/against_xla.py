@@ -30,7 +30,7 @@ _UNALIGNED_SLOWDOWN, _OPERAND_SLOWDOWN = 1.6, {2: 0.9, 4: 0.9, 8: 0.3, 16: 0}
 _MIN_UNALIGNED_K = 256
 # XLA was ahead on some unaligned weights of 8 MB, and behind on most from 45 MB.
 _MIN_UNALIGNED_BYTES = 32e6
-# XLA too reads rows of an even length in place, and is then behind only up to this M.
+# Where the weights' rows have an even length, XLA was behind only up to this M.
 _MAX_ROWS_BY_EVEN_WEIGHTS = 16
 # The time to read a byte and write it again.
 _COPY_BYTE = 2 / 2.5e6

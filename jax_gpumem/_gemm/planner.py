@@ -26,7 +26,7 @@ _WIDE_N = 2048
 # Up to these many blocks of K, a tile's height does not matter, and writing the result dominates.
 _SHORT_K, _WRITE_BOUND_K = 8, 4
 _L2_BYTES = 50e6
-# Up to this M, neither stream-K nor a fine side was ever the fastest.
+# Up to this M, neither stream-K nor a fine width was ever the fastest. Fine heights were not timed.
 _FEW_ROWS = 128
 # They must be predicted to win by this factor. An idle SM leaves power to the others, so in a long
 # run a full wave gains less than it did in the short ones that were fitted.
