@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 import numpy as np
 
@@ -19,6 +20,9 @@ _SWEEP = np.array([8, 16, 32, 48, 64, 96, 128, 192, *range(256, _SWEPT_M + 1, 12
 _WEIGHTS = sum(
     np.diff(scale(_SWEEP), axis=0, prepend=scale(1)) / scale(_SWEPT_M) for scale in (abs, np.log)
 )
+# A kernel of each of these heights reads unaligned weights in place. With more rows, a faster
+# kernel repays the padded copy that it needs.
+HEIGHTS_WITHOUT_PADDING = 16, 32, 64, 128
 # Beyond this size, a narrow tile was never the fastest.
 _MAX_NARROW_EXTENT = 256
 # Beyond this N, one row of tiles fills the card, and a second would only read the weights again.
@@ -44,10 +48,21 @@ def choose_config(problem: Arrangement, card: Card, plain: bool = False) -> Gemm
     work, m = Workload.of(problem), nominal(problem.m.size)
     # The time goes in calls to NumPy, so this M and the sweep are priced together.
     rows = _times_on_hopper(work, np.concatenate([[[m]], _SWEEP]), card, plain)
-    times = rows[0] if m > _SWEPT_M else np.where(_worth_compiling(work, rows[1:]), rows[0], np.inf)
+    times, served_elsewhere = rows[0], most_rows_without_padding(problem)
+    if served_elsewhere < m <= _SWEPT_M:
+        times = np.where(_worth_compiling(work, rows[1:], served_elsewhere), times, np.inf)
     config = menu.FOR_HOPPER[np.argmin(times)]
     direct_store = problem.c.padded and budget.is_persistent(config)
     return dataclasses.replace(config, direct_store=direct_store)
+
+
+def most_rows_without_padding(problem: Arrangement) -> int:
+    """Up to this M, weights that would be copied only to pad them are read in place. Otherwise 0."""
+    b = problem.b
+    if not b.padded or b.transposed or problem.is_k_major(b) or b.dtype.itemsize != 2:
+        return 0
+    sharing = math.prod(run.size for run in problem.batch if run not in b.runs)
+    return int(HEIGHTS_WITHOUT_PADDING[-1] // sharing)
 
 
 def choose_for_pallas(problem: Arrangement, card: Card) -> GemmConfig:
@@ -85,15 +100,22 @@ def _heights_served(work: Workload, table: Table) -> tuple[np.ndarray, np.ndarra
     return above, np.where(table.tile_m < budget.WGMMA_ROWS, up_to, np.inf)
 
 
-def _worth_compiling(work: Workload, sweep_times: np.ndarray) -> np.ndarray:
-    """Marks the configs whose kernels together serve the sweep best. It does not see M."""
+def _worth_compiling(work: Workload, sweep_times: np.ndarray, served_elsewhere: int) -> np.ndarray:
+    """Marks the configs whose kernels together serve the sweep best. It does not see M.
+
+    Values of M up to `served_elsewhere` take the kernels that read unaligned weights in place.
+    """
     starts, sizes, has_workspace = _kernels()
     times = np.minimum.reduceat(sweep_times, starts, axis=1)
-    slowdowns = times * (_WEIGHTS / times.min(axis=1, keepdims=True))
+    slowdowns = times * (_WEIGHTS * (served_elsewhere < _SWEEP) / times.min(axis=1, keepdims=True))
     # A few rows are transposed rather than padded, and so take a K-major kernel in any case.
     room = _MAX_CUBINS - (not work.a_is_k_major)
     chosen, barred = np.zeros(len(starts), bool), np.zeros(len(starts))
     needs_sum_kernel = has_workspace
+    if served_elsewhere:
+        # Those split K too, and so have compiled the kernel that adds the parts.
+        room -= len(HEIGHTS_WITHOUT_PADDING) + 1
+        needs_sum_kernel = np.zeros_like(has_workspace)
     while room > 0:
         if room == 1:
             barred[needs_sum_kernel] = np.inf

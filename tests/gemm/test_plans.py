@@ -99,6 +99,8 @@ def cubins_for_a_sweep(arch, n, k, order="NN"):
 @given(sizes.filter(lambda n: n > 1), sizes, st.sampled_from(ORDERS))
 @example(2176, 128, "NN")
 @example(1024, 16384, "TN")
+@example(5793, 1024, "NN")
+@example(5793, 1024, "TN")
 def test_any_sweep_of_m_needs_few_cubins_on_hopper(n, k, order):
     assert cubins_for_a_sweep("sm_90a", n, k, order) <= 12
 

@@ -21,6 +21,15 @@
 
 namespace gpumem::kernels {
 
+// An epilogue that stores in its own way, with no `Store`, checks the box for itself.
+template <class Config>
+GPUMEM_CONSTEXPR bool result_box_fits_store() {
+  if constexpr (requires { typename Config::Store; }) {
+    return Config::kBoxRowsC == Config::Store::Chunk::kRows;
+  }
+  return true;
+}
+
 template <class Config>
   requires GemmOperands<typename Config::Operands> &&
            HopperMainLoop<typename Config::MainLoop, Config> &&
@@ -53,11 +62,9 @@ class HopperGemm {
   static constexpr u32 kProducerRegisters = 40;
 
   static_assert(!Config::kPingPong || Config::kConsumers == 2, "ping-pong takes two consumers");
-  static_assert(
-      Config::kThreads == (Config::kConsumers + 1) * kWarpgroupSize &&
-          Config::kSharedBytes >= sizeof(Shared) &&
-          !requires { requires Config::kBoxRowsC != Config::Store::Chunk::kRows; },
-      "the host would launch this kernel with the wrong sizes");
+  static_assert(Config::kThreads == (Config::kConsumers + 1) * kWarpgroupSize &&
+                    Config::kSharedBytes >= sizeof(Shared) && result_box_fits_store<Config>(),
+                "the host would launch this kernel with the wrong sizes");
 
  public:
   static GPUMEM_DEVICE void run(const Operands::SourceA& a, const Operands::SourceB& b,

@@ -1,18 +1,15 @@
 """The mma.sync kernel, with the operands of ffi/kernels/gemm/unaligned_weights.cuh."""
 
 import dataclasses
-import math
 
 from jax_gpumem._card import Card
-from jax_gpumem._gemm import budget, config_rules, menu
+from jax_gpumem._gemm import budget, config_rules, menu, planner
 from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.cuda.kernel import Members, Part
 from jax_gpumem._gemm.cuda.mma_sync import MmaSyncGemm
 from jax_gpumem._gemm.fusion import Fusion
 
-# With more rows, a faster kernel repays the padded copy that it needs.
-_MAX_ROWS = 128
 # Each of a stage's 64 rows of weights has 16 bytes to spare.
 _SPARE_BYTES = 1024
 # Three CTAs with these share an SM. K is split only as far as it gives each SM two.
@@ -23,18 +20,15 @@ _LEAST_BLOCKS = 4
 
 def suits(problem: Arrangement, fusion: Fusion | None) -> bool:
     """Whether the weights would be copied only to pad them, for a few rows."""
-    b = problem.b
     is_plain = fusion is None or (fusion.expression.products == 1 and not fusion.reductions)
-    can_read = b.padded and not b.transposed and not problem.is_k_major(b) and b.dtype.itemsize == 2
-    if problem.is_symbolic or not (is_plain and can_read):
+    if problem.is_symbolic or not is_plain:
         return False
-    sharing = math.prod(run.size for run in problem.batch if run not in b.runs)
-    return bool(problem.m.size * sharing <= _MAX_ROWS)
+    return bool(problem.m.size <= planner.most_rows_without_padding(problem))
 
 
 def choose_config(problem: Arrangement, card: Card) -> GemmConfig:
     """One row of tiles, so that each weight is read once, with K split to fill the card."""
-    height = next(x for x in config_rules.TILE_HEIGHTS if x >= max(problem.m.size, 16))
+    height = next(x for x in planner.HEIGHTS_WITHOUT_PADDING if x >= problem.m.size)
     whole = menu.tiling(height, _WIDTH, mma_sync=True, stages=_STAGES)
     room = _CTAS_PER_SM * card.sm_count // budget.blocks(problem, whole)
     parts = min(room, budget.steps(problem, whole) // _LEAST_BLOCKS, config_rules.MAX_SPLIT_K)
