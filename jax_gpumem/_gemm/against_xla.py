@@ -124,7 +124,12 @@ def _column_sums(problem: Arrangement) -> float:
 
 
 def _margin(problem: Arrangement, config: GemmConfig, card: Card) -> float:
-    """Where one row of tiles leaves half the card idle, both split K."""
+    """Where one row of tiles leaves half the card idle, both split K.
+
+    Where we need stream-K, XLA's tiles cannot fill their waves either.
+    """
+    if config.stream_k > 1:
+        return _SPLIT_MARGIN
     tiles = math.ceil(problem.n.size / _XLA_TILE) * problem.batch_size
     is_thin = problem.m.size <= _XLA_TILE and 2 * tiles <= card.sm_count
     adds_in_clusters = config.cluster_k > 1 and config.split_k == 1

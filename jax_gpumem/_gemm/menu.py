@@ -61,12 +61,12 @@ def _split() -> Iterator[GemmConfig]:
 _FINE_WIDTHS = (
     *(tiling(128, n, 2) for n in (208, 240)),
     *(tiling(128, *x, ping_pong=True) for x in ((96,), (112,), (144, 2), (160, 1, 2), (176, 1, 2))),
+    *(tiling(64, n, ping_pong=True) for n in (144, 160)),
 )
 # The same for the rows, whose number is the one that no model rounds.
 FINE_HEIGHTS = tuple(
     tiling(height, width, 1, cluster_n, ping_pong=ping_pong)
     for width, cluster_n, ping_pong, heights in (
-        (64, 1, True, range(193)),
         (128, 1, True, range(193)),
         (128, 2, True, range(129, 193)),
         (128, 1, False, range(193, 256)),

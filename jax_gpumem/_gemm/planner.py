@@ -52,12 +52,16 @@ def choose_config(problem: Arrangement, card: Card, plain: bool = False) -> Gemm
     if served_elsewhere < m <= _SWEPT_M:
         times = np.where(_worth_compiling(work, rows[1:], served_elsewhere), times, np.inf)
     config = menu.FOR_HOPPER[np.argmin(times)]
-    direct_store = problem.c.padded and budget.is_persistent(config)
-    return dataclasses.replace(config, direct_store=direct_store)
+    if not (problem.c.padded and budget.is_persistent(config)):
+        return config
+    if config.ping_pong and config.cluster_m > 1 and work.n > _WIDE_N:
+        # Neighbouring tiles of unaligned rows share sectors, and a cluster writes those together.
+        config = menu.tiling(config.tile_m, config.tile_n, 1, config.cluster_m, ping_pong=True)
+    return dataclasses.replace(config, direct_store=True)
 
 
 def most_rows_without_padding(problem: Arrangement) -> int:
-    """Up to this M, weights that would be copied only to pad them are read in place. Otherwise 0."""
+    """Up to this M, weights that would be copied only to pad them are read in place, if any."""
     b = problem.b
     if not b.padded or b.transposed or problem.is_k_major(b) or b.dtype.itemsize != 2:
         return 0
