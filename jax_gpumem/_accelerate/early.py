@@ -16,6 +16,7 @@ from jax_gpumem._core.graph import Program, Step, in_order
 from jax_gpumem._options import replace_options
 from jax_gpumem._rewriting.kinds import Storage
 from jax_gpumem._rewriting.reading import is_readable
+from jax_gpumem._rewriting.rewrite import every_early_rewrite
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +32,9 @@ class EarlyRewriter(Rewriter):
         program = OpenedProgram(jaxpr)
         storage, mover, moved = _storage(program), Mover(program), {}
         with replace_options(self.options):
-            replace_early(program, storage, self.selection)
+            for goes_last in False, True:
+                rewrites = [x for x in every_early_rewrite() if x.goes_last == goes_last]
+                replace_early(rewrites, program, _storage(program), self.selection)
         for step in program.steps:
             wanted = None if step.function else _wanted_arguments(step, self.selection)
             if wanted is not None:
@@ -46,7 +49,8 @@ class EarlyRewriter(Rewriter):
 def _wanted_inputs(jaxpr: Any, selection: Selection) -> frozenset[int] | None:
     """None if it holds no match. Otherwise the inputs that a match would like as formulas."""
     program = OpenedProgram(jaxpr)
-    found = [x.wanted for x in early_matches(program, _storage(program), selection)]
+    matches = early_matches(every_early_rewrite(), program, _storage(program), selection)
+    found = [x.wanted for x in matches]
     for step in program.steps:
         if (wanted := _wanted_arguments(step, selection)) is not None:
             found.append([*fixed_arguments(step, wanted).values()])

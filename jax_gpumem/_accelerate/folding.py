@@ -12,7 +12,7 @@ from jax_gpumem._accelerate.regions import Region, RegionFinder
 from jax_gpumem._accelerate.relu_masks import read_masks_from_results
 from jax_gpumem._core.graph import Program, Step, run
 from jax_gpumem._core.op import OPS
-from jax_gpumem._core.scopes import fused_name
+from jax_gpumem._core.scopes import with_fused_name
 from jax_gpumem._epilogue.expression import FLOATS
 from jax_gpumem._epilogue.reductions import Reduction
 from jax_gpumem._fusion.primitive import Products, fuse
@@ -96,6 +96,5 @@ def _fused(region: Region) -> Step:
     weights = [x.arguments[1] for x in region.products]
     arguments = [lhs, *weights, *routing, *region.operands]
     taken_over = [x.name_stack for x in (*region.products, *region.steps, *region.sums)]
-    label = fused_name(first.name_stack, taken_over)
-    names = first.name_stack.extend(label) if label else first.name_stack
+    names = with_fused_name(first.name_stack, taken_over)
     return Step(first.equation, arguments, results, names, function)

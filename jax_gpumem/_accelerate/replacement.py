@@ -1,7 +1,7 @@
 """Replaces JAX's own ops by ours, wherever a family's pattern matches."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jax_gpumem._accelerate.selection import Selection
@@ -11,7 +11,7 @@ from jax_gpumem._core.request import Request
 from jax_gpumem._errors import Obstacle, UnsupportedError
 from jax_gpumem._rewriting.candidate import Candidate, has_remark, views_after
 from jax_gpumem._rewriting.kinds import Storage, is_unreduced
-from jax_gpumem._rewriting.rewrite import EarlyRewrite, Rewrite, every_early_rewrite, every_rewrite
+from jax_gpumem._rewriting.rewrite import EarlyRewrite, Rewrite, every_rewrite
 
 
 class EarlyMatch(NamedTuple):
@@ -29,7 +29,7 @@ def replace_ops(program: Program, storage: Storage, selection: Selection) -> Non
                 continue
             if not all(selection.allows(rewrite.op, step) for step in steps):
                 continue
-            candidate = _candidate(rewrite.op, steps, program, storage)
+            candidate = _candidate(rewrite.op, steps, program, storage, selection)
             if new := _replacement(rewrite, candidate, tied):
                 replacements[steps[0]] = new
                 taken.update(steps)
@@ -37,8 +37,9 @@ def replace_ops(program: Program, storage: Storage, selection: Selection) -> Non
     move_shared_operands(program)
 
 
-def early_matches(program: Program, storage: Storage, selection: Selection) -> Iterator[EarlyMatch]:
-    rewrites = every_early_rewrite()
+def early_matches(
+    rewrites: Sequence[EarlyRewrite], program: Program, storage: Storage, selection: Selection
+) -> Iterator[EarlyMatch]:
     for step in program.steps:
         name = step.name
         for rewrite in (x for x in rewrites if x.name == name and selection.allows(x.op, step)):
@@ -49,10 +50,12 @@ def early_matches(program: Program, storage: Storage, selection: Selection) -> I
                 yield EarlyMatch(rewrite, step, wanted)
 
 
-def replace_early(program: Program, storage: Storage, selection: Selection) -> None:
+def replace_early(
+    rewrites: Sequence[EarlyRewrite], program: Program, storage: Storage, selection: Selection
+) -> None:
     replacements = {}
-    for rewrite, step, _ in early_matches(program, storage, selection):
-        candidate = _candidate(rewrite.op, [step], program, storage)
+    for rewrite, step, _ in early_matches(rewrites, program, storage, selection):
+        candidate = _candidate(rewrite.op, [step], program, storage, selection)
         try:
             steps = _replace(rewrite, candidate)
         except (Obstacle, UnsupportedError) as obstacle:
@@ -80,9 +83,11 @@ def _is_out_of_reach(step: Step) -> bool:
     return is_unreduced(step) or 0 in step.results[0].aval.shape
 
 
-def _candidate(op: str, steps: list[Step], program: Program, storage: Storage) -> Candidate:
+def _candidate(
+    op: str, steps: list[Step], program: Program, storage: Storage, selection: Selection
+) -> Candidate:
     request = dataclasses.replace(Request.of(op, None), plain_dtype=steps[-1].results[0].aval.dtype)
-    return Candidate(program, storage, steps, request)
+    return Candidate(program, storage, steps, request, selection.allows_scope_of)
 
 
 def _replacement(rewrite: Rewrite, candidate: Candidate, tied: set[Step]) -> list[Step] | None:

@@ -1,10 +1,12 @@
 """What the ops' rules for derivatives share."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 
@@ -26,3 +28,22 @@ def tangents_of(
         return function(*(own.get(i, x) for i, x in enumerate(primals)))
 
     return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])[1]
+
+
+def differentiate_as(primitive: Primitive, function: Callable[..., list[jax.Array]]) -> None:
+    """For a primitive with a list of results, which `function` computes from other ops."""
+
+    def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
+        own = functools.partial(function, **params)
+        return own(*primals), tangents_of(own, primals, tangents)
+
+    def transpose(cotangents: Sequence[Any], *arguments: Any, **params: Any) -> list[Any]:
+        unknown = {i: x.aval for i, x in enumerate(arguments) if ad.is_undefined_primal(x)}
+
+        def linear(given: dict[int, jax.Array]) -> list[jax.Array]:
+            return function(*(given.get(i, x) for i, x in enumerate(arguments)), **params)
+
+        (found,) = jax.linear_transpose(linear, unknown)([*map(ad.instantiate_zeros, cotangents)])
+        return [found.get(i) for i in range(len(arguments))]
+
+    ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = jvp, transpose

@@ -8,11 +8,13 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
+from jax.extend.source_info_util import NameStack
+
 Scopes = tuple[str, ...]
 
 _TRANSFORMED = re.compile(r"(jit|jvp|pmap|shard_map|transpose|vmap)\((.*)\)", re.DOTALL)
 _CONTROL_FLOW = re.compile(r"(?<![^/])(while/(body|cond)(_pred)?|cond/branch_\d+_fun)(?![^/])")
-# The last two are an einsum's subscripts, and what `fused_name` makes.
+# The last two are an einsum's subscripts, and what `with_fused_name` makes.
 _NOT_THE_USERS = re.compile(
     r"|checkpoint|closed_call|eval_jaxpr|rematted_computation|shard_map|.*->.*|fused\[.*\]"
 )
@@ -24,12 +26,12 @@ def scopes_in(name: object, *, with_functions: bool = True) -> Scopes:
     return tuple(part for part in parts if not _NOT_THE_USERS.fullmatch(part))
 
 
-def fused_name(own: object, others: Sequence[object]) -> str | None:
-    """Names the scopes whose work an op has taken over, so that a profile still shows them."""
+def with_fused_name(own: NameStack, others: Sequence[object]) -> NameStack:
+    """Adds the scopes whose work an op has taken over, so that a profile still shows them."""
     home, *visited = (scopes_in(x, with_functions=False) for x in (own, *others))
     paths = (".".join(x[_shared_length(x, home) :]) for x in visited)
     names = [path for path in dict.fromkeys(paths) if path]
-    return f"fused[{','.join(names)}]" if names else None
+    return own.extend(f"fused[{','.join(names)}]") if names else own
 
 
 def _shared_length(first: Scopes, second: Scopes) -> int:

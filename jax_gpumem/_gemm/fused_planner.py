@@ -53,8 +53,13 @@ def choose_config(problem: Arrangement, fusion: Fusion, card: Card) -> GemmConfi
     work, m = cost.Workload.of(wide), nominal(wide.m.size)
     epilogues = exposed_microseconds(problem, fusion, table, table.blocks(work, m), card)
     times = cost.microseconds(work, m, table, card) + epilogues
-    if products == 1 and times.min() > _SUSTAINED_TIME and work.k_blocks > _SUSTAINED_K:
-        times *= [_SLOWDOWN_AT_THE_POWER_LIMIT.get(x, 1) for x in table.configs]
+    return fastest(table, times, work) if products == 1 else table.configs[np.argmin(times)]
+
+
+def fastest(table: cost.Table, times: np.ndarray, work: cost.Workload) -> GemmConfig:
+    """By its predicted `times`, and by the power that it draws."""
+    if times.min() > _SUSTAINED_TIME and work.k_blocks > _SUSTAINED_K:
+        times = times * [_SLOWDOWN_AT_THE_POWER_LIMIT.get(x, 1) for x in table.configs]
     return table.configs[np.argmin(times)]
 
 

@@ -27,6 +27,8 @@ class Candidate:
     steps: Sequence[Step]
     """Each comes after those that it reads."""
     request: Request
+    may_take: Callable[[Step], bool] = lambda _: True
+    """Whether the caller's choice of scopes lets it replace a step beside these."""
 
     @property
     def step(self) -> Step:

@@ -52,10 +52,14 @@ def norm(rng, width):
     return {"scale": vector(rng, width, 1), "offset": vector(rng, width)}, apply
 
 
-def rotated(x):
+def rotated(x, is_interleaved):
     tokens, half = x.shape[1], x.shape[-1] // 2
     angles = jnp.arange(tokens)[:, None, None] * 100.0 ** (-jnp.arange(half) / half)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
+    if is_interleaved:
+        even, odd = x[..., ::2], x[..., 1::2]
+        pairs = jnp.stack([even * cos - odd * sin, odd * cos + even * sin], -1)
+        return pairs.reshape(x.shape).astype(x.dtype)
     low, high = jnp.split(x.astype(F32), 2, axis=-1)
     return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1).astype(x.dtype)
 
@@ -95,7 +99,7 @@ def attention(rng, width):
             parts = [x @ weights[name] for name in "qkv"]
         q, k, v = (y.reshape(*x.shape[:2], -1, size) for y in parts)
         q = head_norm(weights["norm"], q, batch) if has_head_norm else q
-        q, k = (rotated(q), rotated(k)) if is_rotary else (q, k)
+        q, k = (rotated(y, is_interleaved=heads == 2) for y in (q, k)) if is_rotary else (q, k)
         positions = jnp.arange(x.shape[1])
         mask = mask_of((positions[:, None] - positions)[None, None], batch)
         y = (by_hand if is_by_hand else jax.nn.dot_product_attention)(q, k, v, mask=mask)

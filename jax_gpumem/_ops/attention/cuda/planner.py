@@ -79,9 +79,13 @@ def needs_result(problem: Problem) -> bool:
 
 
 def cudnn_is_faster(problem: Problem) -> bool:
-    """In the forward pass. With no blocks to skip, it is about 2% ahead on long sequences."""
+    """In the forward pass. With no blocks to skip, it is about 2% ahead on long sequences.
+
+    That would not repay copying the slices of one array for it.
+    """
     is_unmasked = problem.scoring.mask is None and not problem.operands
-    return is_unmasked and problem.head_size <= 128 and min(problem.queries, problem.keys) >= 2048
+    is_long = min(problem.queries, problem.keys) >= 2048
+    return is_unmasked and is_long and problem.head_size <= 128 and problem.joint is None
 
 
 def _is_plain(problem: Problem) -> bool:

@@ -97,6 +97,26 @@ def _few_rows() -> Comparisons:
         yield from zip(labels, project(x, weights), exact, strict=True)
 
 
+def _rotary() -> Comparisons:
+    """Two sections of heads with tables of their own, and a third that stays as it is."""
+    x, w = integers((3, 600, 328), "bfloat16"), integers((328, 1216), "bfloat16", 1)
+    tables = integers((4, 600, 1, 32), "float32", 2)
+
+    def rotated(xp: Any, y: Any, cos: Any, sin: Any) -> Any:
+        low, high = xp.split(y.reshape(3, 600, -1, 64), 2, -1)
+        return xp.concatenate([low * cos - high * sin, high * cos + low * sin], -1).astype(y.dtype)
+
+    def sections(xp: Any, y: Any, *tables: Any) -> list[Any]:
+        q, k, v = xp.split(y, [832, 1024], -1)
+        return [rotated(xp, q, *tables[:2]), rotated(xp, k, *tables[2:]), v]
+
+    found = gm.accelerate(lambda x, w, tables: sections(jnp, x @ w, *tables))(x, w, [*tables])
+    product = (x.astype(np.float32) @ w.astype(np.float32)).astype(x.dtype)
+    yield from zip(
+        ("queries", "keys", "values"), found, sections(np, product, *tables), strict=True
+    )
+
+
 def _reductions() -> Comparisons:
     x, w = integers((1800, 328), "bfloat16"), integers((328, 3592), "bfloat16", 1)
     labels = np.arange(len(x))[:, None] * 7 % w.shape[1]
@@ -142,6 +162,7 @@ CHECKS = [
     Check("cuda", "gemm-swapped", _split(tile_m=16, tile_n=128, cluster_k=3)),
     Check("cuda", "epilogues", _epilogues, is_ampere_or_later),
     Check("cuda", "few-rows", _few_rows, is_hopper),
+    Check("cuda", "rotary", _rotary, is_hopper),
     Check("cuda", "reductions", _reductions, is_hopper),
     Check("pallas", "gemm-one-cta", _gemm(cluster_m=1)),
     Check("pallas", "gemm-two-ctas", _gemm()),

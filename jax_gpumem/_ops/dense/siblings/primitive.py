@@ -11,9 +11,9 @@ from typing import Any
 
 import jax
 from jax.extend import core
-from jax.interpreters import ad, batching, partial_eval
+from jax.interpreters import batching, partial_eval
 
-from jax_gpumem._core.derivatives import tangents_of
+from jax_gpumem._core.derivatives import differentiate_as
 from jax_gpumem._core.request import Request
 from jax_gpumem._ops.dense.primitive import dot_p
 
@@ -29,21 +29,6 @@ def separately(lhs: jax.Array, *weights: jax.Array, **params: Any) -> list[jax.A
 def _of_one(request: Request, **params: Any) -> dict[str, Any]:
     """The parameters that each product had."""
     return params | {"request": dataclasses.replace(request, op="dot_general")}
-
-
-def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
-    products = functools.partial(separately, **params)
-    return products(*primals), tangents_of(products, primals, tangents)
-
-
-def _transpose(cotangents: Sequence[Any], *arguments: Any, **params: Any) -> list[Any]:
-    unknown = {i: x.aval for i, x in enumerate(arguments) if ad.is_undefined_primal(x)}
-
-    def linear(given: dict[int, jax.Array]) -> list[jax.Array]:
-        return separately(*(given.get(i, x) for i, x in enumerate(arguments)), **params)
-
-    (found,) = jax.linear_transpose(linear, unknown)([*map(ad.instantiate_zeros, cotangents)])
-    return [found.get(i) for i in range(len(arguments))]
 
 
 def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> Any:
@@ -71,8 +56,7 @@ def _without_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
     return read, equation.replace(invars=invars, outvars=outvars) if any(used) else None
 
 
-ad.primitive_jvps[siblings_p] = _jvp
-ad.primitive_transposes[siblings_p] = _transpose
+differentiate_as(siblings_p, separately)
 partial_eval.custom_partial_eval_rules[siblings_p] = _partial_eval
 partial_eval.dce_rules[siblings_p] = _without_unused
 batching.fancy_primitive_batchers[siblings_p] = _batch

@@ -12,7 +12,7 @@ import jax
 from jax_gpumem._core.contraction import Contraction
 from jax_gpumem._core.graph import Program, Step, Value
 from jax_gpumem._core.request import Request
-from jax_gpumem._core.scopes import fused_name
+from jax_gpumem._core.scopes import with_fused_name
 from jax_gpumem._gemm.thin_planner import MAX_ROWS
 from jax_gpumem._ops.dense.primitive import dot_p
 from jax_gpumem._ops.dense.siblings.primitive import siblings_p
@@ -83,9 +83,7 @@ def _joined(products: Sequence[_Thin], op: str) -> Step:
     def function(*operands: jax.Array) -> list[jax.Array]:
         return siblings_p.bind(*operands, **params)
 
-    names = first.step.name_stack
-    if label := fused_name(names, [x.step.name_stack for x in products]):
-        names = names.extend(label)
+    names = with_fused_name(first.step.name_stack, [x.step.name_stack for x in products])
     arguments = [first.rows, *(x.weights for x in products)]
     results = [x.step.results[0] for x in products]
     return Step(first.step.equation, arguments, results, names, function)

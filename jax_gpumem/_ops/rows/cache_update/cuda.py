@@ -11,7 +11,8 @@ from jax_gpumem._card import Card
 from jax_gpumem._cuda.buffer_kernel import ceil_div
 from jax_gpumem._cuda.entry_point import Argument, EntryPoint, braced, pointer
 from jax_gpumem._gemm.cuda.scalar_code import function_source
-from jax_gpumem._ops.rows.cache_update.formula import Formula, Part, Places, Result
+from jax_gpumem._ops.rows.cache_update.formula import Formula, Part, Result
+from jax_gpumem._rewriting.boxes import Places
 
 _THREADS = 128
 

@@ -4,13 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 from jax_gpumem._epilogue.expression import Expression
-
-
-class Places(NamedTuple):
-    """Where a part's elements lie in an array, counted in its elements."""
-
-    first: int
-    strides: tuple[int, ...]
+from jax_gpumem._rewriting.boxes import Places
 
 
 class Start(NamedTuple):

@@ -16,15 +16,14 @@ from jax_gpumem._core.op import OPS
 from jax_gpumem._core.request import Request
 from jax_gpumem._epilogue.expression import FLOATS
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._ops.rows.cache_update import parts
 from jax_gpumem._ops.rows.cache_update.formula import Formula, Part, Result, Start
 from jax_gpumem._ops.rows.primitive import cache_update_p
-from jax_gpumem._ops.rows.rewrite.regions import is_literal
-from jax_gpumem._rewriting import kinds
+from jax_gpumem._rewriting import boxes, kinds
 from jax_gpumem._rewriting.constants import contents
 from jax_gpumem._rewriting.last_bits import steps_to_compute_once
 from jax_gpumem._rewriting.reading import is_plain
 from jax_gpumem._rewriting.rewrite import ProgramRewrite
+from jax_gpumem._rewriting.scalars import is_literal
 
 _UPDATE = "dynamic_update_slice"
 # The kernel moves single elements. Beyond this many in an array, XLA's wider loads should win.
@@ -126,7 +125,7 @@ class _Launch:
             return Result(self._parts(value, value.aval.shape, 0))
         (cache, new, *indices), shape = value.arguments, value.aval.shape
         first, starts = 0, []
-        for axis, stride in enumerate(map(int, parts.strides_of(shape))):
+        for axis, stride in enumerate(map(int, boxes.strides_of(shape))):
             (index, wrap), most = _unwrapped(indices[axis]), shape[axis] - new.aval.shape[axis]
             if (known := _number(index)) is not None:
                 first += min(max(known + wrap * (known < 0), 0), most) * stride
@@ -138,13 +137,13 @@ class _Launch:
 
     def _parts(self, value: Value, shape: Sequence[int], first: int) -> tuple[Part, ...]:
         found = []
-        for box, coordinates, expression, sources, steps in parts.read(value):
+        for box, coordinates, expression, sources, steps in boxes.read(value):
             large = (x for x, _ in sources if x.aval.size >= value.aval.size)
             if not sources or not all(map(self._storage.is_written, large)):
                 raise Obstacle("XLA would still launch a kernel for it")
             self._steps.update(steps)
             numbered = tuple((self._operand(x), at) for x, at in sources)
-            places = parts.places(coordinates, shape)
+            places = boxes.places(coordinates, shape)
             places = places._replace(first=places.first + first)
             found.append(Part(box.sizes, expression, numbered, places))
         return tuple(found)

@@ -1,19 +1,15 @@
 """Turns a region's steps into the formula for one element."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jax_gpumem._core.graph import Step
-from jax_gpumem._epilogue import expression as ir
-from jax_gpumem._epilogue.extraction import extract, is_operation
-from jax_gpumem._errors import Obstacle
+from jax_gpumem._epilogue.extraction import is_operation
 from jax_gpumem._ops.rows.formula import Formula
-from jax_gpumem._ops.rows.rewrite.regions import Region, is_literal
+from jax_gpumem._ops.rows.rewrite.regions import Region
 from jax_gpumem._rewriting.constants import contents
+from jax_gpumem._rewriting.scalars import expression_of, is_literal, on_scalars
 
 
 def formula_of(region: Region) -> Formula:
@@ -40,29 +36,6 @@ def formula_of(region: Region) -> Formula:
 
     operands, results = (tuple(role for _, role in x) for x in (region.operands, region.results))
     return Formula(expression_of(of_scalars, dtypes), operands, results)
-
-
-def expression_of(of_scalars: Callable[..., Any], dtypes: Sequence[Any]) -> ir.Expression:
-    """Its operands are the function's arguments, in their order."""
-    if not {*map(np.dtype, dtypes)} <= {*ir.DTYPES}:
-        raise Obstacle("an operand has a dtype that the kernel lacks")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        jaxpr = jax.make_jaxpr(of_scalars)(*(jax.ShapeDtypeStruct((), x) for x in dtypes))
-    extraction = extract(jaxpr, products=0)
-    expression, leaves = extraction.expression, extraction.leaves
-    if extraction.prepared or expression.calls or expression.operations > ir.MAX_OPERATIONS:
-        raise Obstacle("its arithmetic would take longer than the pass that it saves")
-    nodes = (
-        x._replace(numbers=(leaves[x.numbers[0]].source,)) if x.op == ir.OPERAND else x
-        for x in expression.nodes
-    )
-    return dataclasses.replace(expression, nodes=(*nodes,))
-
-
-def on_scalars(step: Step, *scalars: Any) -> jax.Array:
-    """Runs an elementwise step on one element of each argument."""
-    unsharded = {"sharding": None} if "sharding" in step.params else {}
-    return step.bind(*scalars, **unsharded)[0]
 
 
 def _constant(value: Any) -> Any:

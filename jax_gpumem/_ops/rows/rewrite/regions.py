@@ -14,8 +14,8 @@ from jax_gpumem._ops.rows.formula import Role
 from jax_gpumem._ops.rows.rewrite.frame import FOREIGN, Frame
 from jax_gpumem._ops.rows.tiling import is_thin
 from jax_gpumem._rewriting import kinds, views
-from jax_gpumem._rewriting.constants import contents
 from jax_gpumem._rewriting.last_bits import steps_to_compute_once
+from jax_gpumem._rewriting.scalars import is_literal
 
 # Choosing the results takes quadratic time.
 _MAX_STEPS = 256
@@ -188,11 +188,6 @@ class RegionFinder:
         if source.step is None or value in self._written or self._storage.is_demanded(value):
             return False
         return source.name == "transpose" or not self._storage.is_written(source)
-
-
-def is_literal(value: Value) -> bool:
-    """Whether it is a number that the formula can hold."""
-    return value.aval.shape == () and contents(value) is not None
 
 
 def _is_view(step: Step) -> bool:

@@ -1,4 +1,4 @@
-"""Reads a small array backwards, through views, concatenations and elementwise steps.
+"""Reads an array backwards, through views, concatenations and elementwise steps.
 
 It follows a whole box of elements at once. Their coordinates in an array are a matrix with a row
 for each of its axes: the first element's coordinate, and then a step for each axis of the box.
@@ -15,16 +15,21 @@ from jax_gpumem._core import calls
 from jax_gpumem._core.graph import Step, Value
 from jax_gpumem._epilogue.expression import CALLED, Expression
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._ops.rows.cache_update.formula import Places
-from jax_gpumem._ops.rows.rewrite.reading import expression_of, on_scalars
-from jax_gpumem._ops.rows.rewrite.regions import is_literal
 from jax_gpumem._rewriting import kinds, views
 from jax_gpumem._rewriting.constants import contents
 from jax_gpumem._rewriting.reading import is_plain
+from jax_gpumem._rewriting.scalars import expression_of, is_literal, on_scalars
 
-_MOST_PARTS, _MOST_READS = 4, 128
+_MOST_BOXES, _MOST_READS = 4, 128
 _JOINS = ("concatenate", "stack")
 _MOVES = ("broadcast_in_dim", "rev", "slice", "split", "transpose", "unstack")
+
+
+class Places(NamedTuple):
+    """Where a box's elements lie in an array, counted in its elements."""
+
+    first: int
+    strides: tuple[int, ...]
 
 
 class Box(NamedTuple):
@@ -89,7 +94,7 @@ def read(value: Value) -> list[Reading]:
     shape = _finest_shape(value)
     pending, found = [Box((0,) * len(shape), shape)], list[Reading]()
     while pending:
-        if len(pending) + len(found) > _MOST_PARTS:
+        if len(pending) + len(found) > _MOST_BOXES:
             raise Obstacle("it has too many parts")
         box = pending.pop(0)
         try:

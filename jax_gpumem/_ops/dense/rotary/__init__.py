@@ -1,0 +1,1 @@
+"""A projection and the rotary embedding after it, as one kernel."""
