@@ -20,6 +20,7 @@ class OpenedProgram(Program):
     def close_calls(self) -> None:
         """Restores each call that is still whole, and with it its custom rule or its cache."""
         users, closed = self.users(), dict[Step, list[Step]]()
+        places = {step: place for place, step in enumerate(self._in_order({*self._order}))}
         for call, contents in reversed(self._calls):
             if not contents or contents[0] in closed:
                 continue
@@ -28,6 +29,10 @@ class OpenedProgram(Program):
             is_changed = any(x.step not in inside or x.step.function for x in values if x.step)
             is_read = any(y not in inside for x in values if x not in results for y in users[x])
             if is_changed or is_read:
+                continue
+            # A rewrite may need one of its steps before all its arguments are there.
+            start = min(places.get(step, len(places)) for step in contents)
+            if any(places.get(x.step, -1) >= start for x in call.arguments if x.step):
                 continue
             # A call may return an argument, a constant, or one value twice.
             call.results = [

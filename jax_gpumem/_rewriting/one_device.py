@@ -1,9 +1,11 @@
 """For the rewrites that might make XLA send more between devices."""
 
+from collections.abc import Iterable
+
 import jax
 
 from jax_gpumem import _jax_private
-from jax_gpumem._core.graph import Step
+from jax_gpumem._core.graph import Step, Value
 from jax_gpumem._core.request import Request
 
 
@@ -19,3 +21,8 @@ def on_one_device(step: Step, request: Request) -> bool:
         is_alone = _jax_private.has_started_backends() and jax.device_count() == 1
         return is_alone or request.implementation is not None
     return all(x.shape[axis] == 1 for x in meshes for axis in (*x.auto_axes, *x.explicit_axes))
+
+
+def name_no_axis(values: Iterable[Value]) -> bool:
+    """JAX checks reshapes and concatenations even against an Explicit axis of size 1."""
+    return not any(axis for x in values for axis in x.aval.sharding.spec)

@@ -18,7 +18,7 @@ TRAINED = {
     ),
     "llama block": (
         steps.regression(llama.Block(hidden=4096), (4, 512, 4096)),
-        {"dot_general", "dot_product_attention", "fused_matmul", "gated_matmul"},
+        {"dot_product_attention", "fused_matmul", "gated_matmul", "rotary_projection"},
     ),
     "experts": (
         steps.language_modelling(experts.MixtureOfExperts(layers=1, experts=4), 4, 512),

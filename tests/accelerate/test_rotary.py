@@ -168,6 +168,9 @@ LEFT_TO_XLA = {
     ),
     "sections that differ": two_ways,
     "heads across two tiles": across_tiles,
+    "heads across two rows": lambda x, w, cos, sin: by_halves(
+        (x @ w[:, :32]).reshape(2, 35, 64), cos[:35], sin[:35]
+    ),
 }
 
 
@@ -202,6 +205,21 @@ def test_the_product_makes_its_own_choice_where_the_kernel_cannot_serve():
         assert [(x.op, x.implementation) for x in decisions(function, *arguments)] == [
             ("dot_general", "cuda")
         ]
+
+
+@pytest.mark.usefixtures("takes_all")
+def test_tables_that_numpy_made():
+    x, w, cos, sin = inputs((2, 6))
+    function = functools.partial(queries, by_halves, cos=np.asarray(cos), sin=np.asarray(sin))
+    assert compare(function, x, w, tolerance=0) == {"rotary": 1}
+
+
+@pytest.mark.usefixtures("takes_all")
+@pytest.mark.parametrize("sharded", [(0,), (2, 3)])
+def test_on_an_explicit_axis_of_one_device(sharded):
+    with jax.set_mesh(jax.make_mesh((1,), ("x",), devices=jax.devices("cpu")[:1])):
+        specs = [jax.P("x") if i in sharded else jax.P() for i in range(4)]
+        compare(with_queries(by_halves), *jax.device_put([*inputs((2, 6))], specs), tolerance=0)
 
 
 @pytest.mark.usefixtures("takes_all")

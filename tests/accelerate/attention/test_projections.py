@@ -133,6 +133,33 @@ def test_weights_on_a_mesh_stay_where_they_are():
         assert products_in(plain, *jax.device_put([X, *WEIGHTS], jax.P(None, "x"))) == 3
 
 
+def test_on_an_explicit_axis_of_one_device():
+    with jax.set_mesh(jax.make_mesh((1,), ("x",), devices=jax.devices("cpu")[:1])):
+        arguments = jax.device_put([X, *WEIGHTS], [jax.P(), jax.P("x"), jax.P(), jax.P()])
+        compare(plain, *arguments, tolerance=2e-2)
+
+
+def test_weights_are_read_after_the_write_to_them():
+    def function(x, w_q, w_k, w_v):
+        weights, cache = jax.new_ref(w_v), jax.new_ref(jnp.zeros((2, 24, 2, 32), BF16))
+        q, k = map(heads, projected(x, w_q, w_k))
+        cache[...], weights[...] = k, -w_v
+        return gm.dot_product_attention(q, k, heads(*projected(x, weights[...]))), cache[...]
+
+    compare(function, X, *WEIGHTS, tolerance=2e-2)
+
+
+@pytest.mark.parametrize("results", [1, 2])
+def test_a_call_that_reads_the_keys_and_casts_the_values_weights(results):
+    def function(x, w_q, w_k, w_v):
+        q, k = map(heads, projected(x, w_q, w_k))
+        largest, cast = jax.jit(lambda k, w: (k.max(), w.astype(BF16)))(k, w_v)
+        return (gm.dot_product_attention(q, k, heads(x @ cast)), largest)[:results]
+
+    assert products_in(function, X, *WEIGHTS) == 1
+    compare(function, X, *WEIGHTS, tolerance=2e-2)
+
+
 @needs_cuda_tools
 @pytest.mark.slow
 def test_by_default_xla_makes_no_pass_over_a_llama_s_queries_in_the_forward_pass():

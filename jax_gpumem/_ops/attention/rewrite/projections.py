@@ -20,7 +20,7 @@ from jax_gpumem._errors import Obstacle
 from jax_gpumem._rewriting import boxes, kinds, views
 from jax_gpumem._rewriting.candidate import Candidate, may_run_on_hopper
 from jax_gpumem._rewriting.kinds import Storage
-from jax_gpumem._rewriting.one_device import on_one_device
+from jax_gpumem._rewriting.one_device import name_no_axis, on_one_device
 from jax_gpumem._rewriting.reading import is_plain
 
 # With fewer, XLA can cast the weights as it multiplies, and then copies nothing.
@@ -55,8 +55,10 @@ def replace(candidate: Candidate) -> list[Step] | None:
     steps = [step for x in projections for step in (x.product, x.result.step) if step]
     if request.implementation not in (None, "cuda") or not all(map(candidate.may_take, steps)):
         return None
+    arguments = [first.product.arguments[0], *_parameters(projections)]
+    results = [x.result for x in projections]
     # Sharded weights would have to move, to lie side by side.
-    if not on_one_device(first.product, request):
+    if not (on_one_device(first.product, request) and name_no_axis([*arguments, *results])):
         return None
     in_weights, in_result = first.axes
     tokens = math.prod(first.result.aval.shape[:in_result])
@@ -74,8 +76,6 @@ def replace(candidate: Candidate) -> list[Step] | None:
     merged = dataclasses.replace(
         candidate, steps=[dataclasses.replace(first.product, name_stack=names)]
     )
-    arguments = [first.product.arguments[0], *_parameters(projections)]
-    results = [x.result for x in projections]
     return [*merged.steps_giving(results, function, arguments), candidate.step]
 
 
@@ -85,8 +85,9 @@ def _projections(attention: Step, storage: Storage) -> list[_Projection]:
     products = {x.product for x in found}
     if len(products) < 3 or len({*map(_all_but_the_width, found)}) > 1:
         return []
+    # All these steps will run before the first product.
     needed = in_order([x.step for x in _parameters(found) if x.step])
-    return found if products.isdisjoint(needed) else []
+    return [] if any(x in products or x.equation.effects for x in needed) else found
 
 
 def _parameters(projections: Sequence[_Projection]) -> list[Value]:

@@ -19,7 +19,7 @@ from jax_gpumem._ops.dense.rotary.sections import Section, section_of
 from jax_gpumem._rewriting import kinds
 from jax_gpumem._rewriting.candidate import may_run_on_hopper
 from jax_gpumem._rewriting.kinds import Storage
-from jax_gpumem._rewriting.one_device import on_one_device
+from jax_gpumem._rewriting.one_device import name_no_axis, on_one_device
 from jax_gpumem._rewriting.reading import is_plain
 from jax_gpumem._rewriting.rewrite import ProgramRewrite
 
@@ -111,8 +111,8 @@ def _step(product: Step, sections: Sequence[Section], steps: Sequence[Step], op:
         raise Obstacle("its sections are not all rotated in one way")
     if pairing.head_size not in HEAD_SIZES or len(rotated[0].tables) > _MOST_TABLES:
         raise Obstacle("the kernel lacks that head size, or registers for the tables")
-    if any(x.columns.start % pairing.head_size for x in rotated):
-        raise Obstacle("a head would lie in two tiles")
+    if any(edge % pairing.head_size for x in rotated for edge in (x.columns.start, x.columns.stop)):
+        raise Obstacle("a head would lie in two tiles, or in two rows")
     columns = tuple(x.columns for x in rotated)
     rotation = Rotation(*pairing, _matrix_shape(product)[1], columns)
     tables = [table for x in rotated for table in x.tables]
@@ -125,6 +125,8 @@ def _step(product: Step, sections: Sequence[Section], steps: Sequence[Step], op:
 
     arguments = [*product.arguments, *(x.value for x in tables)]
     results = [x.value for x in sections]
+    if not name_no_axis([*arguments, *results, *product.results]):
+        raise Obstacle("an array is sharded")
     equation = product.equation.replace(primitive=rotary_p)
     names = with_fused_name(product.name_stack, [x.name_stack for x in steps])
     return Step(equation, arguments, results, names, function)

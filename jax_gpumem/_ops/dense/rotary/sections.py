@@ -30,7 +30,7 @@ class Table(NamedTuple):
     def gather(self, array: jax.Array) -> jax.Array:
         steps = enumerate(self.places.strides)
         index = sum(lax.broadcasted_iota(jnp.int32, self.sizes, i) * x for i, x in steps)
-        entries = array.ravel().at[self.places.first + index].get(mode="promise_in_bounds")
+        entries = jnp.ravel(array).at[self.places.first + index].get(mode="promise_in_bounds")
         return entries.reshape(-1, self.sizes[-1])
 
 
