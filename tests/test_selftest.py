@@ -111,7 +111,7 @@ def test_each_family_lowers_to_its_kernels(name):
         traced = jax.jit(lambda: [found for _, found, _ in family.comparisons()]).trace()
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     kernels = launches_in(text) if family.implementation == "cuda" else text.count("@mosaic_gpu")
-    most_results = {"reductions": 6, "rows": 3, "few-rows": 2, "cache-update": 2}
+    most_results = {"reductions": 6, "rows": 3, "rotary": 3, "few-rows": 2, "cache-update": 2}
     results_per_kernel = most_results.get(family.name, 1)
     assert kernels * results_per_kernel >= len(traced.out_info) > 0
 

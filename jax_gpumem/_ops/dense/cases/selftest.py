@@ -110,7 +110,7 @@ def _rotary() -> Comparisons:
         q, k, v = xp.split(y, [832, 1024], -1)
         return [rotated(xp, q, *tables[:2]), rotated(xp, k, *tables[2:]), v]
 
-    found = gm.accelerate(lambda x, w, tables: sections(jnp, x @ w, *tables))(x, w, [*tables])
+    found = gm.accelerate(lambda: sections(jnp, jnp.dot(x, w), *tables))()
     product = (x.astype(np.float32) @ w.astype(np.float32)).astype(x.dtype)
     yield from zip(
         ("queries", "keys", "values"), found, sections(np, product, *tables), strict=True
