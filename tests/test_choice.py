@@ -66,6 +66,13 @@ def test_default_choice_and_what_is_lowered_agree(m, n, k, implementation, reaso
     assert launches_in(text) == (implementation == "cuda")
 
 
+@pytest.mark.parametrize(("n", "tokens", "expected"), [(2304, 16384, "cuda"), (3072, 4044, "xla")])
+def test_stream_k_is_the_default_only_for_a_long_weight_gradient(n, tokens, expected):
+    with gm.options(arch="sm_90a"):
+        (entry,) = gm.explain(lambda x, g: gm.matmul(x.T, g), spec(tokens, 768), spec(tokens, n))
+    assert entry.implementation == expected
+
+
 @pytest.mark.parametrize(
     ("m", "n", "k", "implementation"),
     [

@@ -24,6 +24,8 @@ _FLOP = 1 / 6.2e6
 MARGIN = 1.1
 # Or this many, where XLA adds up parts of K through memory and a second kernel.
 _SPLIT_MARGIN = 1.2
+# The same holds for stream-K from this time on. At half of it, XLA was 25% ahead on an H100.
+_MIN_STREAM_K_TIME = 60
 # With unaligned 16-bit rows, XLA multiplies at least this many times slower than a perfect kernel.
 # Each operand adds to that, by the bytes to which its rows are aligned.
 _UNALIGNED_SLOWDOWN, _OPERAND_SLOWDOWN = 1.6, {2: 0.9, 4: 0.9, 8: 0.3, 16: 0}
@@ -128,7 +130,7 @@ def _margin(problem: Arrangement, config: GemmConfig, card: Card) -> float:
 
     Where we need stream-K, XLA's tiles cannot fill their waves either.
     """
-    if config.stream_k > 1:
+    if config.stream_k > 1 and perfect_time(problem, card) > _MIN_STREAM_K_TIME:
         return _SPLIT_MARGIN
     tiles = math.ceil(problem.n.size / _XLA_TILE) * problem.batch_size
     is_thin = problem.m.size <= _XLA_TILE and 2 * tiles <= card.sm_count

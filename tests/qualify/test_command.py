@@ -137,7 +137,7 @@ def test_each_family_has_a_few_cases_to_time(name, monkeypatch):
     pretend_to_have(monkeypatch, h100 := Card(HOPPER, name="NVIDIA H100"))
     monkeypatch.setattr(Card, "present", lambda: h100)
     qualification.store_findings(h100, name, Findings("0.1.0", "an earlier run failed"))
-    assert 0 < len(cases_to_time(FAMILIES[name])) <= 12
+    assert 0 < len(cases_to_time(FAMILIES[name])) <= 10
 
 
 OLDER, TINY = Card(AMPERE, 108, "Test Card 8"), Product(16, 64, 64)
