@@ -32,8 +32,8 @@ class EarlyRewriter(Rewriter):
         program = OpenedProgram(jaxpr)
         storage, mover, moved = _storage(program), Mover(program), {}
         with replace_options(self.options):
-            for goes_last in False, True:
-                rewrites = [x for x in every_early_rewrite() if x.goes_last == goes_last]
+            for turn in sorted({x.turn for x in every_early_rewrite()}):
+                rewrites = [x for x in every_early_rewrite() if x.turn == turn]
                 replace_early(rewrites, program, _storage(program), self.selection)
         for step in program.steps:
             wanted = None if step.function else _wanted_arguments(step, self.selection)

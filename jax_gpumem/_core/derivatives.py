@@ -30,6 +30,22 @@ def tangents_of(
     return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])[1]
 
 
+def transpose_of(
+    function: Callable[..., list[jax.Array]],
+    cotangents: Sequence[Any],
+    *arguments: Any,
+    **params: Any,
+) -> list[Any]:
+    """A rule of transposition for a primitive that computes what `function` does."""
+    unknown = {i: x.aval for i, x in enumerate(arguments) if ad.is_undefined_primal(x)}
+
+    def linear(given: dict[int, jax.Array]) -> list[jax.Array]:
+        return function(*(given.get(i, x) for i, x in enumerate(arguments)), **params)
+
+    (found,) = jax.linear_transpose(linear, unknown)([*map(ad.instantiate_zeros, cotangents)])
+    return [found.get(i) for i in range(len(arguments))]
+
+
 def differentiate_as(primitive: Primitive, function: Callable[..., list[jax.Array]]) -> None:
     """For a primitive with a list of results, which `function` computes from other ops."""
 
@@ -37,13 +53,5 @@ def differentiate_as(primitive: Primitive, function: Callable[..., list[jax.Arra
         own = functools.partial(function, **params)
         return own(*primals), tangents_of(own, primals, tangents)
 
-    def transpose(cotangents: Sequence[Any], *arguments: Any, **params: Any) -> list[Any]:
-        unknown = {i: x.aval for i, x in enumerate(arguments) if ad.is_undefined_primal(x)}
-
-        def linear(given: dict[int, jax.Array]) -> list[jax.Array]:
-            return function(*(given.get(i, x) for i, x in enumerate(arguments)), **params)
-
-        (found,) = jax.linear_transpose(linear, unknown)([*map(ad.instantiate_zeros, cotangents)])
-        return [found.get(i) for i in range(len(arguments))]
-
-    ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = jvp, transpose
+    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_transposes[primitive] = functools.partial(transpose_of, function)

@@ -125,7 +125,8 @@ class _Reader:
     def read(self, value: Value, shape: Sequence[int]) -> Reading:
         at = self._box.reshaped(self._box.coordinates, shape, value.aval.shape)
         element = self._element(value, at)
-        dtypes = [x.aval.dtype for x, _ in self._sources]
+        if not (dtypes := [x.aval.dtype for x, _ in self._sources]):
+            raise Obstacle("a part of it is a constant")
         expression = expression_of(lambda *scalars: [element(scalars)], dtypes)
         return Reading(self._box, at, expression, [*self._sources], self._steps)
 

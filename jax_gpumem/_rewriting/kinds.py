@@ -1,13 +1,13 @@
 """Sorts equations by what a kernel's epilogue, and XLA's own fusion, can do with them."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
 
 from jax_gpumem._core import calls
 from jax_gpumem._core.contraction import nominal
-from jax_gpumem._core.graph import Program, Step, Value
+from jax_gpumem._core.graph import Program, Step, Value, in_order
 from jax_gpumem._epilogue import extraction
 from jax_gpumem._epilogue.expression import DTYPES
 from jax_gpumem._rewriting.stacks import Stacks
@@ -82,6 +82,12 @@ def behind(value: Value, *names: str) -> Value:
     while value.name in names:
         value = value.arguments[0]
     return value
+
+
+def can_precede(values: Iterable[Value], steps: set[Step]) -> bool:
+    """Whether they could be computed before those steps, without moving any effect."""
+    needed = in_order([x.step for x in values if x.step])
+    return not any(x in steps or x.equation.effects for x in needed)
 
 
 def origin(value: Value) -> Hashable:

@@ -68,8 +68,8 @@ class EarlyRewrite(NamedTuple):
     replace: Callable[[Candidate], list[Step] | None]
     remarked: Callable[[Step, Storage], Step] = lambda step, _: step
     """Where a match that is left alone gets its remark, across which nothing is folded."""
-    goes_last: bool = False
-    """Whether it sees the program as the others have left it."""
+    turn: int = 0
+    """It sees the program as those of earlier turns have left it."""
 
 
 class ProgramRewrite(NamedTuple):

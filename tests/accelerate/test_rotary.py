@@ -67,6 +67,19 @@ def inputs(rows=(2, 70), heads=5, size=64, positions=None, dtype=BF16, depth=72)
     return integers((*rows, depth), dtype), integers((depth, heads * size), dtype, 1), *tables
 
 
+def check_both_passes(function, *arguments):
+    def both(cotangents, x, w, *tables):
+        results, pull_back = jax.vjp(lambda x, w: function(x, w, *tables), x, w)
+        return results, pull_back(cotangents)
+
+    like = jax.eval_shape(function, *arguments)
+    arguments = jax.tree.map(lambda x: integers(x.shape, x.dtype, 4), like), *arguments
+    fast = gm.accelerate(both)
+    found = [(x.op, x.implementation) for x in gm.explain(fast, *arguments)]
+    assert found[:2] == [("rotary_projection", "cuda"), ("rotary_embedding", "cuda")]
+    assert_same(jax.jit(fast)(*arguments), on_cpu(both, *arguments))
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
@@ -86,21 +99,15 @@ def slow(*values):
         slow(queries, by_halves, {"rows": (40,), "positions": (1,)}),
     ],
 )
-def test_the_kernel(layer, rotate, sizes):
-    function, arguments = functools.partial(layer, rotate), inputs(**sizes)
-    (entry,) = gm.explain(fast := gm.accelerate(function), *arguments)
-    assert (entry.op, entry.implementation) == ("rotary_projection", "cuda")
-    assert_same(jax.jit(fast)(*arguments), on_cpu(function, *arguments))
+def test_the_kernels(layer, rotate, sizes):
+    check_both_passes(functools.partial(layer, rotate), *inputs(**sizes))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("rotate", "size"), [(by_halves, 64), (by_strides, 128)])
 def test_the_default_on_many_tiles(rotate, size):
     function = functools.partial(three_sections, rotate)
-    arguments = inputs((3, 1500), 2048 // size + 1, size, depth=1024)
-    (entry,) = gm.explain(fast := gm.accelerate(function), *arguments)
-    assert (entry.op, entry.implementation) == ("rotary_projection", "cuda")
-    assert_same(jax.jit(fast)(*arguments), on_cpu(function, *arguments))
+    check_both_passes(function, *inputs((3, 1500), 2560 // size + 1, size, depth=1024))
 
 
 LARGE = spec(4, 4096, 2048), spec(2048, 3072), *[spec(4096, 32, dtype=F32)] * 2
@@ -123,7 +130,7 @@ def mesh_of(count):
 
 
 def rotates_in_the_product(function, *arguments):
-    return "rotary" in ours(gm.accelerate(function), *arguments)
+    return "rotary_dot" in ours(gm.accelerate(function), *arguments)
 
 
 def with_queries(change):
@@ -166,6 +173,12 @@ LEFT_TO_XLA = {
     "tables from its sums": with_queries(
         lambda x, cos, sin: by_halves(x, cos * x.max((2, 3), keepdims=True), sin)
     ),
+    "a half of zeros": with_queries(
+        lambda x, cos, _: jnp.concatenate([x[..., :32] * cos, jnp.zeros((2, 70, 5, 32))], -1, BF16)
+    ),
+    "integers": lambda x, w, cos, sin: queries(
+        by_halves, x.astype("int16"), w.astype("int16"), cos, sin
+    ),
     "sections that differ": two_ways,
     "heads across two tiles": across_tiles,
     "heads across two rows": lambda x, w, cos, sin: by_halves(
@@ -177,7 +190,7 @@ LEFT_TO_XLA = {
 @pytest.mark.usefixtures("takes_all")
 @pytest.mark.parametrize("function", LEFT_TO_XLA.values(), ids=LEFT_TO_XLA)
 def test_what_is_left_to_xla(function):
-    assert "rotary" not in compare(function, *inputs(), tolerance=0)
+    assert {"rotate", "rotary_dot"}.isdisjoint(compare(function, *inputs(), tolerance=0))
 
 
 @pytest.mark.parametrize(
@@ -200,18 +213,57 @@ def test_the_product_makes_its_own_choice_where_the_kernel_cannot_serve():
     def function(x, w, cos, sin):
         return queries(by_halves, x.swapaxes(0, 1), w, cos, sin)
 
+    arguments = spec(4096, 4, 2048), *LARGE[1:]
     with gm.options(implementation="cuda"):
-        assert rotates_in_the_product(function, *(arguments := (spec(4096, 4, 2048), *LARGE[1:])))
-        assert [(x.op, x.implementation) for x in decisions(function, *arguments)] == [
-            ("dot_general", "cuda")
-        ]
+        assert rotates_in_the_product(function, *arguments)
+        found = [(x.op, x.implementation) for x in decisions(function, *arguments)]
+    assert found == [("dot_general", "cuda"), ("rotary_embedding", "cuda")]
+
+
+def stored(rotate):
+    """Or XLA would compute it within the loss."""
+    return lambda *arguments: jax.lax.optimization_barrier(rotate(*arguments))
+
+
+def squared(x, cos, sin):
+    low, high = jnp.split(x, 2, -1)
+    return jnp.concatenate([low * high * cos, high * sin], -1, x.dtype)
+
+
+def shifted(x, cos, sin):
+    low, high = jnp.split(x, 2, -1)
+    return jnp.concatenate([high * cos + sin, low + 1], -1, x.dtype)
+
+
+def one_half_twice(x, cos, sin):
+    low, high = jnp.split(x, 2, -1)
+    return jnp.concatenate([low * cos + jnp.sign(high), low * sin], -1, x.dtype)
+
+
+@pytest.mark.usefixtures("takes_all")
+@pytest.mark.parametrize(
+    ("rotate", "is_linear"),
+    [(by_halves, True), (shifted, True), (one_half_twice, True), (squared, False)],
+)
+def test_only_a_linear_derivative_is_a_rotation(rotate, is_linear):
+    x, w, cos, sin = inputs((2, 6), size=32)
+    function = gradient(functools.partial(queries, stored(rotate), cos=cos / 8, sin=sin / 8))
+    found = compare(function, x / 8, w / 8, tolerance=2e-2)
+    assert ("rotary_dot" in found, found["rotate"]) == (is_linear, 1)
+
+
+@pytest.mark.usefixtures("takes_all")
+@pytest.mark.parametrize("under", [gradient, lambda fn: gradient(gradient(fn))], ids=["1", "2"])
+def test_derivatives_by_the_tables_and_of_second_order(under):
+    arguments = (x / 8 for x in inputs((2, 6), size=32))
+    assert "rotate" in compare(under(with_queries(stored(by_strides))), *arguments, tolerance=5e-2)
 
 
 @pytest.mark.usefixtures("takes_all")
 def test_tables_that_numpy_made():
     x, w, cos, sin = inputs((2, 6))
     function = functools.partial(queries, by_halves, cos=np.asarray(cos), sin=np.asarray(sin))
-    assert compare(function, x, w, tolerance=0) == {"rotary": 1}
+    assert compare(function, x, w, tolerance=0) == {"rotary_dot": 1}
 
 
 @pytest.mark.usefixtures("takes_all")
@@ -230,7 +282,7 @@ def test_scopes_and_kinds():
     assert "fused[rope]" in jax.jit(gm.accelerate(function)).lower(*inputs()).as_text(
         debug_info=True
     )
-    for keywords in {"skip": "rotary_projection"}, {"skip_scopes": "rope"}:
+    for keywords in {"skip": "rotary_embedding"}, {"skip_scopes": "rope"}:
         assert ours(gm.accelerate(function, **keywords), *inputs()) == {"dot": 1}
 
 

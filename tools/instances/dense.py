@@ -16,9 +16,8 @@ from jax_gpumem._gemm.cuda.finish_parts import FinishParts
 from jax_gpumem._gemm.cuda.siblings import SiblingGemm
 from jax_gpumem._gemm.fusion import Fusion, operand_stack
 from jax_gpumem._gemm.partials import TileReduction
-from jax_gpumem._ops.dense.rotary.cuda import RotaryGemm
-from jax_gpumem._ops.dense.rotary.primitive import Rotation
-from jax_gpumem._rewriting.scalars import expression_of
+from jax_gpumem._ops.dense.rotary.cuda import RotaryGemm, RotateKernel
+from jax_gpumem._ops.dense.rotary.rotation import Rotation, expression_of_pair
 
 # Each GEMM, and each of its schedules.
 _KERNELS = (
@@ -51,19 +50,19 @@ def _reducing(problem: Arrangement) -> Fusion:
     return Fusion(expression, (index,), tuple(reductions))
 
 
-def _rotary(card: Card) -> RotaryGemm:
-    dtype = jnp.dtype(jnp.bfloat16)
-    problem = arrange(
-        Contraction((0, 1), (1, 2), (0, 2)), dict.fromkeys(range(3), 256), dtype, dtype
+def _rotary(card: Card) -> list[str]:
+    dtype, sizes = jnp.dtype(jnp.bfloat16), dict.fromkeys(range(3), 256)
+    problem = arrange(Contraction((0, 1), (1, 2), (0, 2)), sizes, dtype, dtype)
+    expression = expression_of_pair(
+        lambda pair, entries: [x * entries[0] for x in pair], [dtype] * 2
     )
-    expression = expression_of(lambda x, y, entry: [y * entry, x * entry], [jnp.float32] * 3)
-    return RotaryGemm(
-        problem,
-        GemmConfig(tile_n=128, stages=4, ping_pong=True),
-        card,
-        rotation=Rotation(expression, 64, False, 256, (range(128),)),
-        tables=[jax.ShapeDtypeStruct((256, 32), jnp.float32)],
-    )
+    rotation = Rotation(expression, (dtype, dtype), 64, False, 256, (range(128),))
+    config = GemmConfig(tile_n=128, stages=4, ping_pong=True)
+    tables = [jax.ShapeDtypeStruct((256, 32), dtype)]
+    return [
+        RotaryGemm(problem, config, card, rotation=rotation, tables=tables).source(),
+        RotateKernel(rotation, 256, tables, card).entry_point().source(),
+    ]
 
 
 def sources(card: Card) -> list[str]:
@@ -84,7 +83,7 @@ def sources(card: Card) -> list[str]:
         swapped = GemmConfig(tile_m=16, tile_n=128, cluster_m=1, stages=4)
         gemms.append(plan(problem, swapped, card, fusion(2)))
         gemms.append(SiblingGemm(thin, swapped, card, others=(thin,)))
-        gemms.append(_rotary(card))
         odd = arrange(Contraction((0, 1), (1, 2), (0, 2)), {0: 8, 1: 256, 2: 257}, dtype, dtype)
         gemms.append(plan(odd, None, card))
-    return [*(x.source() for x in gemms), _TEMPLATES]
+    rotary = _rotary(card) if card.compute_capability == HOPPER else []
+    return [*(x.source() for x in gemms), *rotary, _TEMPLATES]

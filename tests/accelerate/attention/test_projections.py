@@ -58,7 +58,7 @@ def with_our_op(x, *weights):
 
 def products_in(function, *arguments, **keywords):
     jaxpr = jax.jit(gm.accelerate(function, **keywords)).trace(*arguments).jaxpr
-    names = "dot_general", "gpumem_dot", "gpumem_fused_dot", "gpumem_rotary", "gpumem_siblings"
+    names = "dot_general", "gpumem_dot", "gpumem_fused_dot", "gpumem_rotary_dot", "gpumem_siblings"
     return sum(
         len(x.outvars) if x.primitive.name == names[-1] else 1
         for x in equations(jaxpr)

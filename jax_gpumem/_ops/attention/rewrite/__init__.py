@@ -13,6 +13,6 @@ _OF_ATTENTION = tuple(
     )
 )
 _OF_PROJECTIONS = EarlyRewrite(
-    attention_p.name, "merged_projections", projections.find, projections.replace, goes_last=True
+    attention_p.name, "merged_projections", projections.find, projections.replace, turn=1
 )
 REWRITES = (*_OF_ATTENTION, _OF_PROJECTIONS)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import jax
 from jax import lax
 
-from jax_gpumem._core.graph import Step, Value, in_order
+from jax_gpumem._core.graph import Step, Value
 from jax_gpumem._core.scopes import with_fused_name
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._rewriting import boxes, kinds, views
@@ -85,9 +85,7 @@ def _projections(attention: Step, storage: Storage) -> list[_Projection]:
     products = {x.product for x in found}
     if len(products) < 3 or len({*map(_all_but_the_width, found)}) > 1:
         return []
-    # All these steps will run before the first product.
-    needed = in_order([x.step for x in _parameters(found) if x.step])
-    return [] if any(x in products or x.equation.effects for x in needed) else found
+    return found if kinds.can_precede(_parameters(found), products) else []
 
 
 def _parameters(projections: Sequence[_Projection]) -> list[Value]:

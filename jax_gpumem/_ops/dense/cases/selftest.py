@@ -110,11 +110,11 @@ def _rotary() -> Comparisons:
         q, k, v = xp.split(y, [832, 1024], -1)
         return [rotated(xp, q, *tables[:2]), rotated(xp, k, *tables[2:]), v]
 
-    found = gm.accelerate(lambda: sections(jnp, jnp.dot(x, w), *tables))()
-    product = (x.astype(np.float32) @ w.astype(np.float32)).astype(x.dtype)
-    yield from zip(
-        ("queries", "keys", "values"), found, sections(np, product, *tables), strict=True
-    )
+    exact = sections(np, (x.astype(np.float32) @ w.astype(np.float32)).astype(x.dtype), *tables)
+    for where, skip in ("in the epilogue", ()), ("in place", "dot_general"):
+        found = gm.accelerate(lambda: sections(jnp, jnp.dot(x, w), *tables), skip=skip)()
+        labels = (f"{name}, {where}" for name in ("queries", "keys", "values"))
+        yield from zip(labels, found, exact, strict=True)
 
 
 def _reductions() -> Comparisons:

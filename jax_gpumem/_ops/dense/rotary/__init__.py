@@ -1,1 +1,1 @@
-"""A projection and the rotary embedding after it, as one kernel."""
+"""Rotary embeddings: in the kernel of their projection, or as one pass in place."""

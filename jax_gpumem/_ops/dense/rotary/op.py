@@ -1,9 +1,9 @@
-"""The record of the op that rotates a projection's heads in its epilogue, or else after it."""
+"""The records of the ops that rotate heads: in place, or in a projection's epilogue."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import jax
 from jax_gpumem._card import HOPPER, Card
 from jax_gpumem._core.choice import Function
 from jax_gpumem._core.define import define
-from jax_gpumem._core.kernel_op import Plan, Task
+from jax_gpumem._core.kernel_op import KernelOp, Plan, Task
 from jax_gpumem._core.op import Site
 from jax_gpumem._errors import Obstacle, UnsupportedError
 from jax_gpumem._gemm import budget, cost, fused_planner, menu
@@ -20,21 +20,51 @@ from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.op import GemmOp
 from jax_gpumem._gemm.product import describe_copies, to_stacks
+from jax_gpumem._gemm.support import SIZE_LIMIT
 from jax_gpumem._ops.dense.op import DENSE
-from jax_gpumem._ops.dense.rotary.cuda import RotaryGemm
-from jax_gpumem._ops.dense.rotary.primitive import Rotation, in_steps, rotary_p
+from jax_gpumem._ops.dense.rotary.cuda import RotaryGemm, RotateKernel
+from jax_gpumem._ops.dense.rotary.primitive import in_xla, rotary_dot_p, rotate_p, separately
 from jax_gpumem._ops.dense.rotary.rewrite import REWRITES
+from jax_gpumem._ops.dense.rotary.rotation import Rotation
 from jax_gpumem._options import Implementation
 
 # In ping-pong, the other warpgroup's main loop hides the wait for the tables.
 _CONFIGS = [x for x in menu.PING_PONG if x.tile_n == 128]
 
 
-class _Rotary(GemmOp[Arrangement]):
-    primitive = rotary_p
+class _Rotate(KernelOp[Rotation]):
+    primitive = rotate_p
     rewrites = REWRITES
+    checked_steps = staticmethod(in_xla)
+
+    def reference(self, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+        return in_xla(*operands, **params)
+
+    def expansion_at(self, site: Site) -> Function | None:
+        return self.reference_at(site) if site.target.partitioned else None
+
+    def admit(self, site: Site, card: Card) -> None:
+        """The kernel needs nothing that any card lacks."""
+
+    def problem(self, site: Site, implementation: Implementation) -> Rotation:
+        rotation: Rotation = site.params["rotation"]
+        if implementation == "pallas":
+            raise Obstacle("there is no Pallas kernel for a rotary embedding")
+        if max(site.results[0].size // rotation.columns, rotation.columns) >= SIZE_LIMIT:
+            raise Obstacle("it has 2^31 tokens or features, or more")
+        return rotation
+
+    def plan(self, task: Task[Rotation]) -> Plan:
+        site, _, rotation, card = task
+        rows = site.results[0].size // rotation.columns
+        kernel = RotateKernel(rotation, rows, _types(site.operands[1:]), card)
+        return Plan(kernel, lambda: "it rotates the heads in place, at the speed of memory")
+
+
+class _RotaryDot(GemmOp[Arrangement]):
+    primitive = rotary_dot_p
     as_jax_op = staticmethod(DENSE.as_jax_op)
-    checked_steps = staticmethod(in_steps)
+    checked_steps = staticmethod(separately)
 
     def reference(self, *operands: jax.Array, **params: Any) -> list[jax.Array]:
         rotation: Rotation = params.pop("rotation")
@@ -47,7 +77,7 @@ class _Rotary(GemmOp[Arrangement]):
         with contextlib.suppress(UnsupportedError):
             if not site.target.partitioned and self.choose(site).implementation == "cuda":
                 return None
-        return functools.partial(in_steps, request=site.request, **site.params)
+        return functools.partial(separately, request=site.request, **site.params)
 
     def signature(self, site: Site) -> str:
         return DENSE.signature(site)
@@ -59,7 +89,9 @@ class _Rotary(GemmOp[Arrangement]):
     def problem(self, site: Site, implementation: Implementation) -> Arrangement:
         if implementation == "pallas":
             raise Obstacle("the Pallas kernel has no rotary epilogue")
-        problem = DENSE.problem(_product(site), implementation)
+        problem = DENSE.problem(
+            dataclasses.replace(site, operands=site.operands[:2]), implementation
+        )
         if problem is None or problem.swapped or problem.batch or problem.c.copied:
             raise Obstacle("the product's rows are not its tokens, as they lie")
         return problem
@@ -72,12 +104,14 @@ class _Rotary(GemmOp[Arrangement]):
         if dataclasses.replace(config, stages=None) not in _CONFIGS:
             raise Obstacle("only ping-pong tiles of 128 columns take a rotary epilogue")
         config = budget.with_stages(config, card)
-        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in site.operands[2:]]
+        types = _types(site.operands[2:])
         gemm = RotaryGemm(problem, config, card, rotation=site.params["rotation"], tables=types)
 
         def function(lhs: jax.Array, rhs: jax.Array, *tables: jax.Array) -> list[jax.Array]:
             stacks = to_stacks(problem, site.params["contraction"], lhs, rhs)
-            return gemm.run(*stacks, *gemm.packed(tables))
+            return [
+                x.reshape(site.results[0].shape) for x in gemm.run(*stacks, *gemm.packed(tables))
+            ]
 
         why = functools.partial(why_it_keeps_up, problem, config, card, True, problem.c.dtype)
         return Plan(function, why, config, describe_copies(problem))
@@ -89,11 +123,8 @@ class _Rotary(GemmOp[Arrangement]):
         return ()
 
 
-def _product(site: Site) -> Site:
-    (lhs, rhs, *_), labels, (matrix,) = site.operands, site.params["contraction"], site.results
-    sizes = labels.sizes(lhs.shape, rhs.shape)
-    result = jax.core.ShapedArray(tuple(sizes[x] for x in labels.out), matrix.dtype)
-    return dataclasses.replace(site, op=DENSE, operands=[lhs, rhs], results=[result])
+def _types(arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
 
 
 @functools.cache
@@ -101,4 +132,5 @@ def _table() -> cost.Table:
     return cost.Table(_CONFIGS)
 
 
-define(_Rotary())
+define(_Rotate())
+define(_RotaryDot())

@@ -1,71 +1,104 @@
-"""Finds the products whose only use is to be cut into sections, some of which are rotated."""
+"""Finds the products whose only use is to be cut into sections, some of which are rotated.
 
-import contextlib
+That is before differentiation, so that the backward pass gets the transposed rotation. Afterwards,
+a rotation that follows one of our products goes into its kernel.
+"""
+
 import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
-from jax_gpumem._core.graph import Program, Step, Value, in_order
+from jax_gpumem._core.graph import Program, Step, Value
 from jax_gpumem._core.request import Request
 from jax_gpumem._core.scopes import with_fused_name
+from jax_gpumem._core.shardings import varying_alike
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._ops.dense.primitive import dot_p
 from jax_gpumem._ops.dense.rotary.cuda import HEAD_SIZES
-from jax_gpumem._ops.dense.rotary.primitive import Rotation, rotary_p
+from jax_gpumem._ops.dense.rotary.primitive import KIND, rotary_dot_p, rotate_p
+from jax_gpumem._ops.dense.rotary.rotation import Rotation
 from jax_gpumem._ops.dense.rotary.sections import Section, section_of
 from jax_gpumem._rewriting import kinds
-from jax_gpumem._rewriting.candidate import may_run_on_hopper
+from jax_gpumem._rewriting.candidate import Candidate, may_run_on_hopper
 from jax_gpumem._rewriting.kinds import Storage
 from jax_gpumem._rewriting.one_device import name_no_axis, on_one_device
 from jax_gpumem._rewriting.reading import is_plain
-from jax_gpumem._rewriting.rewrite import ProgramRewrite
+from jax_gpumem._rewriting.rewrite import EarlyRewrite, ProgramRewrite
 
 # With fewer, XLA's pass takes no longer than the launch that prepares our tables.
 _FEWEST_TOKENS = 1024
 # These are what a projection of queries, keys and values needs, with a sine and a cosine for each
 # half of a head.
 _MOST_SECTIONS, _MOST_TABLES, _MOST_STEPS = 3, 4, 64
+_DTYPES = jnp.bfloat16, jnp.float16
 _JOINS = ("concatenate", "stack")
 
 
-def _fold(program: Program, request: Request, storage_now: Callable[[], Storage]) -> None:
-    may_launch = request.implementation == "cuda" or (
-        request.implementation is None and may_run_on_hopper(request)
-    )
-    if not may_launch or all(x.name not in _JOINS for x in program.steps):
-        return
-    storage, replacements = storage_now(), {}
-    places = {step: place for place, step in enumerate(program.steps)}
-    for product in (x for x in program.steps if _is_a_projection(x, request)):
-        with contextlib.suppress(Obstacle):
-            steps, stored = _until_stored(product, storage)
-            sections = _sections(product, stored)
-            _check_tables_come_first(product, sections, places)
-            replacements[product] = [_step(product, sections, steps, request.op)]
-    program.substitute(replacements)
+class _Match(NamedTuple):
+    rotation: Rotation
+    sections: Sequence[Section]
+    steps: Sequence[Step]
+    """Those between the product and the sections."""
 
 
-def _is_a_projection(step: Step, request: Request) -> bool:
-    """The caller's own uses of our op stay as they are."""
-    is_ours = step.equation.primitive is dot_p and step.params["request"].is_from_accelerate
-    if not is_ours or step.function or not on_one_device(step, request):
-        return False
-    labels, values = step.params["contraction"], (*step.arguments, *step.results)
-    dtypes = {x.aval.dtype for x in values}
-    return (
-        all(map(is_plain, values))
-        and [x.itemsize for x in dtypes] == [2]
-        and labels.out == labels.lhs_free + labels.rhs_free
-        and (request.implementation is not None or _matrix_shape(step)[0] >= _FEWEST_TOKENS)
-    )
+def _find(product: Step, storage: Storage) -> list[Value] | None:
+    return [] if _match(product, storage) else None
 
 
-def _matrix_shape(product: Step) -> tuple[int, int]:
-    shape, rows = product.results[0].aval.shape, len(product.params["contraction"].lhs_free)
-    return math.prod(shape[:rows]), math.prod(shape[rows:])
+def _replace(candidate: Candidate) -> list[Step] | None:
+    product, request = candidate.step, candidate.request
+    match = _match(product, candidate.storage)
+    assert match is not None
+    rotation, sections, steps = match
+    tables = [table for x in sections for table in x.tables]
+    arguments, results = [*product.results, *(x.value for x in tables)], [x.value for x in sections]
+    if request.implementation not in (None, "cuda") or not all(map(candidate.may_take, steps)):
+        return None
+    if not (on_one_device(product, request) and name_no_axis([*arguments, *results])):
+        return None
+    tokens = product.results[0].aval.size // rotation.columns
+    if candidate.must_gain and (tokens < _FEWEST_TOKENS or not may_run_on_hopper(request)):
+        return None
+
+    def function(features: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+        entries = (table.gather(x) for table, x in zip(tables, arrays, strict=True))
+        operands = varying_alike(features, *entries)
+        (rotated,) = rotate_p.bind(*operands, rotation=rotation, request=request)
+        # The gradient of a split is a concatenation, which attention's kernels write in place.
+        edges = sorted({0, rotation.columns, *(y for x in sections for y in x.edges)})
+        pieces = lax.split(rotated.reshape(tokens, -1), np.diff(edges).tolist(), axis=1)
+        return [x.view_of(pieces[edges.index(x.columns.start)]) for x in sections]
+
+    names = with_fused_name(product.name_stack, [x.name_stack for x in steps])
+    named = dataclasses.replace(candidate, steps=[dataclasses.replace(product, name_stack=names)])
+    try:
+        return [product, *named.steps_giving(results, function, arguments)]
+    except Obstacle:
+        return None  # Within `shard_map`, only some of the sections vary between devices.
+
+
+def _match(product: Step, storage: Storage) -> _Match | None:
+    (_, weights), (result,) = product.arguments, product.results
+    (_, summed), (batch, _) = product.params["dimension_numbers"]
+    if batch or product.function or not is_plain(result) or result.aval.dtype not in _DTYPES:
+        return None
+    width = math.prod(n for axis, n in enumerate(weights.aval.shape) if axis not in summed)
+    try:
+        steps, stored = _until_stored(product, storage)
+        found = (section_of(x, result, width) for x in stored)
+        sections = sorted(found, key=lambda x: x.columns.start)
+        rotation = _rotation_of(sections, width)
+    except Obstacle:
+        return None
+    tables = [table.value for x in sections for table in x.tables]
+    return _Match(rotation, sections, steps) if kinds.can_precede(tables, {product}) else None
 
 
 def _until_stored(product: Step, storage: Storage) -> tuple[list[Step], list[Value]]:
@@ -85,51 +118,46 @@ def _until_stored(product: Step, storage: Storage) -> tuple[list[Step], list[Val
     return steps, [*stored]
 
 
-def _sections(product: Step, stored: Sequence[Value]) -> list[Section]:
-    found = (section_of(x, product.results[0], _matrix_shape(product)[1]) for x in stored)
-    sections = sorted(found, key=lambda x: x.columns.start)
+def _rotation_of(sections: Sequence[Section], width: int) -> Rotation:
     if any(x.columns.stop > y.columns.start for x, y in itertools.pairwise(sections)):
         raise Obstacle("some columns are stored in two forms")
-    return sections
-
-
-def _check_tables_come_first(
-    product: Step, sections: Sequence[Section], places: dict[Step, int]
-) -> None:
-    """A table may come later in the program, but not from this product, nor from any later one."""
-    place = places[product]
-    steps = [x.value.step for section in sections for x in section.tables if x.value.step]
-    needed = in_order(steps, lambda x: x.step is None or places[x.step] < place)
-    if any(places[x] >= place and not kinds.is_fusible(x.equation) for x in needed):
-        raise Obstacle("a table would have to wait for the product")
-
-
-def _step(product: Step, sections: Sequence[Section], steps: Sequence[Step], op: str) -> Step:
     rotated = [x for x in sections if x.pairing]
-    pairings = {(x.pairing, *(y.value.aval.dtype for y in x.tables)) for x in rotated}
-    if len(pairings) != 1 or (pairing := rotated[0].pairing) is None:
+    if len({x.pairing for x in rotated}) != 1 or (pairing := rotated[0].pairing) is None:
         raise Obstacle("its sections are not all rotated in one way")
     if pairing.head_size not in HEAD_SIZES or len(rotated[0].tables) > _MOST_TABLES:
-        raise Obstacle("the kernel lacks that head size, or registers for the tables")
-    if any(edge % pairing.head_size for x in rotated for edge in (x.columns.start, x.columns.stop)):
-        raise Obstacle("a head would lie in two tiles, or in two rows")
-    columns = tuple(x.columns for x in rotated)
-    rotation = Rotation(*pairing, _matrix_shape(product)[1], columns)
-    tables = [table for x in rotated for table in x.tables]
-    params = product.params | {"request": dataclasses.replace(product.params["request"], op=op)}
-
-    def function(lhs: jax.Array, rhs: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
-        entries = (table.gather(x) for table, x in zip(tables, arrays, strict=True))
-        (matrix,) = rotary_p.bind(lhs, rhs, *entries, rotation=rotation, **params)
-        return [x.view_of(matrix) for x in sections]
-
-    arguments = [*product.arguments, *(x.value for x in tables)]
-    results = [x.value for x in sections]
-    if not name_no_axis([*arguments, *results, *product.results]):
-        raise Obstacle("an array is sharded")
-    equation = product.equation.replace(primitive=rotary_p)
-    names = with_fused_name(product.name_stack, [x.name_stack for x in steps])
-    return Step(equation, arguments, results, names, function)
+        raise Obstacle("the kernels lack that head size, or registers for the tables")
+    if width % 8 or any(edge % pairing.head_size for x in rotated for edge in x.edges):
+        raise Obstacle("a head would be unaligned, or lie in two tiles")
+    return Rotation(*pairing, width, tuple(x.columns for x in rotated))
 
 
-REWRITES = (ProgramRewrite("rotary_projection", _fold, before_epilogues=True),)
+def _fold(program: Program, _: Request, storage_now: Callable[[], Storage]) -> None:
+    rotations = [x for x in program.steps if x.equation.primitive is rotate_p and not x.function]
+    if rotations:
+        storage = storage_now()
+        program.substitute({x: [y] for x in rotations if (y := _with_product(x, storage))})
+
+
+def _with_product(rotate: Step, storage: Storage) -> Step | None:
+    (features, *tables), rotation = rotate.arguments, rotate.params["rotation"]
+    product = features.step
+    if not product or product.equation.primitive is not dot_p or product.function:
+        return None
+    labels, request = product.params["contraction"], product.params["request"]
+    columns = math.prod(features.aval.shape[len(labels.lhs_free) :])
+    if not (
+        request.is_from_accelerate
+        and storage.only_user(features) is rotate
+        and {x.aval.dtype for x in product.arguments} == {features.aval.dtype}
+        and (labels.out, columns) == (labels.lhs_free + labels.rhs_free, rotation.columns)
+    ):
+        return None
+    own = {"rotation": rotation, "request": dataclasses.replace(request, op="rotary_projection")}
+    equation = product.equation.replace(primitive=rotary_dot_p, params=product.params | own)
+    return Step(equation, [*product.arguments, *tables], rotate.results, rotate.name_stack)
+
+
+REWRITES = (
+    EarlyRewrite("dot_general", KIND, _find, _replace, turn=2),
+    ProgramRewrite(KIND, _fold, before_epilogues=True),
+)

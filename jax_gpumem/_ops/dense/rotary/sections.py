@@ -15,9 +15,9 @@ from jax_gpumem._core.graph import Value
 from jax_gpumem._epilogue.expression import Expression
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._fusion.evaluate import evaluate
+from jax_gpumem._ops.dense.rotary.rotation import Scalars, expression_of_pair
 from jax_gpumem._rewriting import boxes
 from jax_gpumem._rewriting.boxes import Places, Reading
-from jax_gpumem._rewriting.scalars import expression_of
 
 
 class Table(NamedTuple):
@@ -38,6 +38,7 @@ class Pairing(NamedTuple):
     """The fields of a `Rotation` on which its sections must agree."""
 
     expression: Expression
+    dtypes: tuple[np.dtype, ...]
     head_size: int
     is_interleaved: bool
 
@@ -50,9 +51,12 @@ class Section(NamedTuple):
     pairing: Pairing | None = None
     tables: Sequence[Table] = ()
 
-    def view_of(self, matrix: jax.Array) -> jax.Array:
-        own = lax.slice_in_dim(matrix, self.columns.start, self.columns.stop, axis=1)
-        lying = own.reshape([self.value.aval.shape[axis] for axis in self.order])
+    @property
+    def edges(self) -> tuple[int, int]:
+        return self.columns.start, self.columns.stop
+
+    def view_of(self, columns: jax.Array) -> jax.Array:
+        lying = columns.reshape([self.value.aval.shape[axis] for axis in self.order])
         return lax.transpose(lying, np.argsort(self.order).tolist())
 
 
@@ -121,16 +125,17 @@ def _rotated(
     kept = [*(tokens[tokens.index(varying[0]) :] if varying else ()), pairs]
     sources = [*((product, at) for at in own), *tables]
 
-    def of_scalars(*scalars: jax.Array) -> list[jax.Array]:
-        pair = (x.astype(product.aval.dtype) for x in scalars[:2])
-        given = dict(zip(sources, [*pair, *scalars[2:]], strict=True))
+    def of_pair(pair: Scalars, entries: Scalars) -> Scalars:
+        given = dict(zip(sources, [*pair, *entries], strict=True))
         halves = zip(readings, views, strict=True)
-        return [evaluate(x.expression, scalars, [given[y] for y in each])[0] for x, each in halves]
+        return [evaluate(x.expression, pair, [given[y] for y in each])[0] for x, each in halves]
 
-    expression = expression_of(of_scalars, [np.float32] * 2 + [x.aval.dtype for x, _ in tables])
+    dtypes = tuple(x.aval.dtype for x, _ in sources[1:])
     shape = tuple(sizes[axis] for axis in kept)
     return section._replace(
-        pairing=Pairing(expression, 2 * sizes[pairs], is_interleaved),
+        pairing=Pairing(
+            expression_of_pair(of_pair, dtypes), dtypes, 2 * sizes[pairs], is_interleaved
+        ),
         tables=[
             Table(x, shape, at._replace(strides=tuple(at.strides[axis] for axis in kept)))
             for x, at in tables

@@ -139,7 +139,7 @@ class _Launch:
         found = []
         for box, coordinates, expression, sources, steps in boxes.read(value):
             large = (x for x, _ in sources if x.aval.size >= value.aval.size)
-            if not sources or not all(map(self._storage.is_written, large)):
+            if not all(map(self._storage.is_written, large)):
                 raise Obstacle("XLA would still launch a kernel for it")
             self._steps.update(steps)
             numbered = tuple((self._operand(x), at) for x, at in sources)
