@@ -1,6 +1,7 @@
 """What the ops' rules for derivatives share."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,11 +39,13 @@ def transpose_of(
 ) -> list[Any]:
     """A rule of transposition for a primitive that computes what `function` does."""
     unknown = {i: x.aval for i, x in enumerate(arguments) if ad.is_undefined_primal(x)}
+    used = [not is_zero(x) for x in cotangents]
 
     def linear(given: dict[int, jax.Array]) -> list[jax.Array]:
-        return function(*(given.get(i, x) for i, x in enumerate(arguments)), **params)
+        results = function(*(given.get(i, x) for i, x in enumerate(arguments)), **params)
+        return [*itertools.compress(results, used)]
 
-    (found,) = jax.linear_transpose(linear, unknown)([*map(ad.instantiate_zeros, cotangents)])
+    (found,) = jax.linear_transpose(linear, unknown)([*itertools.compress(cotangents, used)])
     return [found.get(i) for i in range(len(arguments))]
 
 

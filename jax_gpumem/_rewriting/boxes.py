@@ -163,6 +163,8 @@ class _Reader:
         """XLA computes what the box repeats, such as the angles, and layers may then share it."""
         if step.function or calls.is_call(step.equation) or step.name in CALLED:
             return False
+        if not all(map(is_plain, step.arguments)):
+            return False
         if step.name in _MOVES or views.keeps_order(step):
             return True
         repeats = ~at[:, 1:].any(0) & (np.array(self._box.sizes) > 1)

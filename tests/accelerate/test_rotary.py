@@ -9,9 +9,9 @@ import pytest
 from jax.experimental import checkify
 
 import jax_gpumem as gm
-from tests.accelerate.checks import compare, decisions, gradient, ours
+from tests.accelerate.checks import EXACT, compare, decisions, gradient, ours
 from tests.cuda_tools import disassembled
-from tests.helpers import BF16, F16, F32, assert_same, integers, needs_cuda_tools, on_cpu, spec
+from tests.helpers import BF16, F16, F32, assert_same, integers, needs_cuda_tools, spec
 from tests.test_compiled_programs import compiled
 
 
@@ -77,7 +77,9 @@ def check_both_passes(function, *arguments):
     fast = gm.accelerate(both)
     found = [(x.op, x.implementation) for x in gm.explain(fast, *arguments)]
     assert found[:2] == [("rotary_projection", "cuda"), ("rotary_embedding", "cuda")]
-    assert_same(jax.jit(fast)(*arguments), on_cpu(both, *arguments))
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.jit(both, compiler_options=EXACT)(*arguments)
+    assert_same(jax.jit(fast)(*arguments), expected)
 
 
 def slow(*values):
@@ -92,6 +94,7 @@ def slow(*values):
         (three_sections, by_halves, {}),
         slow(queries, by_strides, {"size": 128, "heads": 2, "positions": (2, 70)}),
         slow(three_sections, by_strides, {"size": 32, "dtype": F16}),
+        slow(queries, by_strides, {"heads": 35, "rows": (9,)}),
         slow(heads_first, by_rotating_half, {"size": 128, "heads": 3}),
         slow(heads_first, by_an_axis_of_two, {"size": 32, "rows": (1, 131)}),
         slow(stored_transposed, by_halves, {"rows": (5, 3), "heads": 1}),
@@ -257,6 +260,45 @@ def test_only_a_linear_derivative_is_a_rotation(rotate, is_linear):
 def test_derivatives_by_the_tables_and_of_second_order(under):
     arguments = (x / 8 for x in inputs((2, 6), size=32))
     assert "rotate" in compare(under(with_queries(stored(by_strides))), *arguments, tolerance=5e-2)
+
+
+@pytest.mark.usefixtures("takes_all")
+@pytest.mark.parametrize("by", [(0, 1), (0, 2)], ids=["the operands", "a table"])
+def test_a_section_with_no_cotangent_passes_nothing_back(by):
+    def function(x, w, cos, sin):
+        q, k = (heads_of(y, cos) for y in jnp.split(x @ w, [64], -1))
+        return by_halves(q, cos[:, None], 1 + cos[:, None]), by_halves(
+            k, cos[:, None], sin[:, None]
+        )
+
+    def under(fn):
+        return jax.grad(lambda *xs: fn(*xs)[0].astype(F32).sum(), by)
+
+    x, w, cos, sin = inputs((2, 6), size=32)
+    assert "rotate" in compare(function, x, w, cos, sin + np.inf, under=under, tolerance=2e-2)
+    assert all(np.isfinite(y).all() for y in under(function)(x, w, cos, sin + np.inf))
+
+
+@pytest.mark.usefixtures("takes_all")
+@pytest.mark.parametrize("mapped", [0, 2], ids=["the rows", "a table"])
+def test_vmap_over_an_explicit_axis_of_one_device(mapped):
+    arguments, axes = [*inputs((2, 6), size=32)], [None] * 4
+    arguments[mapped], axes[mapped] = np.stack([arguments[mapped], -arguments[mapped]]), 0
+    with jax.set_mesh(jax.make_mesh((1,), ("x",), devices=jax.devices("cpu")[:1])):
+        arguments = jax.device_put(arguments, [jax.P() if i is None else jax.P("x") for i in axes])
+        under = functools.partial(jax.vmap, in_axes=tuple(axes))
+        compare(with_queries(by_halves), *arguments, under=under, tolerance=0)
+
+
+def test_a_slice_of_an_array_with_a_symbolic_size_beside_a_product():
+    def function(x, w, c):
+        return jnp.concatenate([x @ w, jax.lax.slice_in_dim(c, -1, None)])
+
+    arguments = integers((4, 16)), integers((16, 160)), integers((3, 160))
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 160"), BF16)
+    fast = jax.jit(gm.accelerate(function))
+    exported = jax.export.export(fast, platforms=["cpu"])(*arguments[:2], like)
+    assert_same(exported.call(*arguments), jax.jit(function)(*arguments))
 
 
 @pytest.mark.usefixtures("takes_all")

@@ -56,7 +56,7 @@ def _rotary(card: Card) -> list[str]:
     expression = expression_of_pair(
         lambda pair, entries: [x * entries[0] for x in pair], [dtype] * 2
     )
-    rotation = Rotation(expression, (dtype, dtype), 64, False, 256, (range(128),))
+    rotation = Rotation(expression, (dtype, dtype), 64, False, (range(256),), (range(256),))
     config = GemmConfig(tile_n=128, stages=4, ping_pong=True)
     tables = [jax.ShapeDtypeStruct((256, 32), dtype)]
     return [

@@ -6,6 +6,7 @@
 
 #include "gpumem/common.cuh"
 #include "gpumem/half.cuh"
+#include "gpumem/store.cuh"
 #include "gpumem/vector.cuh"
 #include "gpumem/warp.cuh"
 
@@ -24,7 +25,7 @@ class Rotate {
   // A lane's features of a head lie in two runs, this far apart.
   static constexpr u32 kToSecondRun = Config::kInterleaved ? kPairs : kHeadSize / 2;
 
-  using Run = Vector<Half, kPairs>;
+  using Run = Vector<u32, kPairs / 2>;
   using Entries = Vector<u32, kPairs>;
 
  public:
@@ -72,32 +73,38 @@ class Rotate {
         const u32 head = first + i * kStride;
         if (head >= section.end_column) break;
         rotate_pairs(runs[i], entries);
-        run_at(head, 0) = runs[i][0];
-        run_at(head, 1) = runs[i][1];
+        store(&run_at(head, 0), runs[i][0]);
+        store(&run_at(head, 1), runs[i][1]);
       }
     }
   }
 
+  // It takes two pairs at a time, their first features in one word and their second in another.
   static GPUMEM_DEVICE void rotate_pairs(Run (&runs)[2], const Entries (&entries)[kTables]) {
 #pragma unroll
-    for (u32 first = 0; first < kPairs; first += 2) {
-      // `i / 2` is the feature's place in its pair, and `i % 2` that of the pair among these two.
-      const auto feature = [&](u32 i) -> Half& {
-        const u32 pair = first + i % 2;
-        const u32 place = Config::kInterleaved ? 2 * pair + i / 2 : i / 2 * kPairs + pair;
-        return runs[place / kPairs][place % kPairs];
-      };
+    for (u32 two = 0; two < kPairs / 2; ++two) {
+      u32& first = Config::kInterleaved ? runs[two / 2][two % 2 * 2] : runs[0][two];
+      u32& second = Config::kInterleaved ? runs[two / 2][two % 2 * 2 + 1] : runs[1][two];
+      u32 words[] = {first, second};
+      if constexpr (Config::kInterleaved) transpose(words);
       u32 operands[2 + kTables][2];
 #pragma unroll
       for (u32 i = 0; i < 2 * (2 + kTables); ++i) {
-        operands[i / 2][i % 2] = i < 4 ? __float_as_uint(static_cast<float>(feature(i)))
-                                       : entries[i / 2 - 2][first + i % 2];
+        operands[i / 2][i % 2] = i < 4 ? __float_as_uint(Half::unpack(words[i / 2])[i % 2])
+                                       : entries[i / 2 - 2][2 * two + i % 2];
       }
-      u32 words[2];
       Config::Rotation::apply(nullptr, operands, words);
-#pragma unroll
-      for (u32 i = 0; i < 4; ++i) feature(i).bits = static_cast<u16>(words[i / 2] >> i % 2 * 16);
+      if constexpr (Config::kInterleaved) transpose(words);
+      first = words[0];
+      second = words[1];
     }
+  }
+
+  // As a matrix of 2 x 2 elements.
+  static GPUMEM_DEVICE void transpose(u32 (&words)[2]) {
+    const u32 lows = __byte_perm(words[0], words[1], 0x5410);
+    words[1] = __byte_perm(words[0], words[1], 0x7632);
+    words[0] = lows;
   }
 };
 

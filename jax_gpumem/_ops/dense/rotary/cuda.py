@@ -77,7 +77,8 @@ class RotateKernel:
         stacked = [jnp.stack([*map(_bits, own)], 1) for _, own in self.rotation.by_section(tables)]
         launch = self.entry_point().launch(self.card.arch, grid=(ceil_div(self.rows, _WARPS), 1, 1))
         like = jax.ShapeDtypeStruct(features.shape, features.dtype)
-        return launch([features, *stacked], [like], aliases={0: 0})
+        (rotated,) = launch([features, *stacked], [like], aliases={0: 0})
+        return self.rotation.cut(rotated)
 
     def entry_point(self) -> EntryPoint:
         rotation, dtype = self.rotation, self.rotation.dtypes[0]

@@ -50,13 +50,13 @@ class _Rotate(KernelOp[Rotation]):
         rotation: Rotation = site.params["rotation"]
         if implementation == "pallas":
             raise Obstacle("there is no Pallas kernel for a rotary embedding")
-        if max(site.results[0].size // rotation.columns, rotation.columns) >= SIZE_LIMIT:
+        if max(site.operands[0].size // rotation.columns, rotation.columns) >= SIZE_LIMIT:
             raise Obstacle("it has 2^31 tokens or features, or more")
         return rotation
 
     def plan(self, task: Task[Rotation]) -> Plan:
         site, _, rotation, card = task
-        rows = site.results[0].size // rotation.columns
+        rows = site.operands[0].size // rotation.columns
         kernel = RotateKernel(rotation, rows, _types(site.operands[1:]), card)
         return Plan(kernel, lambda: "it rotates the heads in place, at the speed of memory")
 
@@ -68,7 +68,7 @@ class _RotaryDot(GemmOp[Arrangement]):
 
     def reference(self, *operands: jax.Array, **params: Any) -> list[jax.Array]:
         rotation: Rotation = params.pop("rotation")
-        return [rotation.apply(DENSE.reference(*operands[:2], **params), operands[2:])]
+        return rotation.apply(DENSE.reference(*operands[:2], **params), operands[2:])
 
     def check_while_tracing(self, site: Site) -> None:
         """Whatever keeps the rotation from the kernel leaves the product to its own choice."""
@@ -89,9 +89,7 @@ class _RotaryDot(GemmOp[Arrangement]):
     def problem(self, site: Site, implementation: Implementation) -> Arrangement:
         if implementation == "pallas":
             raise Obstacle("the Pallas kernel has no rotary epilogue")
-        problem = DENSE.problem(
-            dataclasses.replace(site, operands=site.operands[:2]), implementation
-        )
+        problem = DENSE.problem(_product(site), implementation)
         if problem is None or problem.swapped or problem.batch or problem.c.copied:
             raise Obstacle("the product's rows are not its tokens, as they lie")
         return problem
@@ -109,9 +107,8 @@ class _RotaryDot(GemmOp[Arrangement]):
 
         def function(lhs: jax.Array, rhs: jax.Array, *tables: jax.Array) -> list[jax.Array]:
             stacks = to_stacks(problem, site.params["contraction"], lhs, rhs)
-            return [
-                x.reshape(site.results[0].shape) for x in gemm.run(*stacks, *gemm.packed(tables))
-            ]
+            (matrix,) = gemm.run(*stacks, *gemm.packed(tables))
+            return gemm.rotation.cut(matrix)
 
         why = functools.partial(why_it_keeps_up, problem, config, card, True, problem.c.dtype)
         return Plan(function, why, config, describe_copies(problem))
@@ -121,6 +118,13 @@ class _RotaryDot(GemmOp[Arrangement]):
 
     def neighbours(self, task: Task[Arrangement], best: GemmConfig) -> Iterable[GemmConfig]:
         return ()
+
+
+def _product(site: Site) -> Site:
+    (lhs, rhs, *_), labels = site.operands, site.params["contraction"]
+    sizes = labels.sizes(lhs.shape, rhs.shape)
+    result = jax.core.ShapedArray(tuple(sizes[x] for x in labels.out), site.results[0].dtype)
+    return dataclasses.replace(site, op=DENSE, operands=[lhs, rhs], results=[result])
 
 
 def _types(arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:

@@ -12,8 +12,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
 from jax_gpumem._core.graph import Program, Step, Value
 from jax_gpumem._core.request import Request
@@ -70,11 +68,8 @@ def _replace(candidate: Candidate) -> list[Step] | None:
     def function(features: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
         entries = (table.gather(x) for table, x in zip(tables, arrays, strict=True))
         operands = varying_alike(features, *entries)
-        (rotated,) = rotate_p.bind(*operands, rotation=rotation, request=request)
-        # The gradient of a split is a concatenation, which attention's kernels write in place.
-        edges = sorted({0, rotation.columns, *(y for x in sections for y in x.edges)})
-        pieces = lax.split(rotated.reshape(tokens, -1), np.diff(edges).tolist(), axis=1)
-        return [x.view_of(pieces[edges.index(x.columns.start)]) for x in sections]
+        pieces = rotate_p.bind(*operands, rotation=rotation, request=request)
+        return [x.view_of(pieces[rotation.pieces.index(x.columns)]) for x in sections]
 
     names = with_fused_name(product.name_stack, [x.name_stack for x in steps])
     named = dataclasses.replace(candidate, steps=[dataclasses.replace(product, name_stack=names)])
@@ -128,7 +123,9 @@ def _rotation_of(sections: Sequence[Section], width: int) -> Rotation:
         raise Obstacle("the kernels lack that head size, or registers for the tables")
     if width % 8 or any(edge % pairing.head_size for x in rotated for edge in x.edges):
         raise Obstacle("a head would be unaligned, or lie in two tiles")
-    return Rotation(*pairing, width, tuple(x.columns for x in rotated))
+    edges = sorted({0, width, *(edge for x in sections for edge in x.edges)})
+    pieces = itertools.starmap(range, itertools.pairwise(edges))
+    return Rotation(*pairing, tuple(pieces), tuple(x.columns for x in rotated))
 
 
 def _fold(program: Program, _: Request, storage_now: Callable[[], Storage]) -> None:

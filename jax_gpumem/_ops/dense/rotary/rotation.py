@@ -32,10 +32,14 @@ class Rotation:
     head_size: int
     is_interleaved: bool
     """Whether a pair is of neighbours. Otherwise it has a feature from each half of the head."""
-    columns: int
-    """How many features a token has."""
+    pieces: tuple[range, ...]
+    """The runs of a token's features that are results of their own."""
     sections: tuple[range, ...]
-    """The columns that it applies to, in order. Each section has tables of its own."""
+    """The pieces that are rotated. Each has tables of its own."""
+
+    @property
+    def columns(self) -> int:
+        return self.pieces[-1].stop
 
     @property
     def table_count(self) -> int:
@@ -45,14 +49,15 @@ class Rotation:
     def by_section[T](self, tables: Sequence[T]) -> list[tuple[range, tuple[T, ...]]]:
         return list(zip(self.sections, itertools.batched(tables, self.table_count), strict=True))
 
-    def apply(self, features: jax.Array, tables: Sequence[jax.Array]) -> jax.Array:
-        matrix, pieces, done = features.reshape(-1, self.columns), [], 0
-        for section, own in self.by_section(tables):
-            pieces += [matrix[:, done : section.start]] * (done < section.start)
-            pieces.append(self._rotated(matrix[:, section.start : section.stop], own))
-            done = section.stop
-        pieces += [matrix[:, done:]] * (done < self.columns)
-        return lax.concatenate(pieces, 1).reshape(features.shape)
+    def cut(self, features: jax.Array) -> list[jax.Array]:
+        """Into its pieces, each of which has a row for each token."""
+        matrix = reshaped(features, -1, self.columns)
+        return list(lax.split(matrix, [*map(len, self.pieces)], axis=1))
+
+    def apply(self, features: jax.Array, tables: Sequence[jax.Array]) -> list[jax.Array]:
+        own = dict(self.by_section(tables))
+        pieces = zip(self.pieces, self.cut(features), strict=True)
+        return [self._rotated(x, own[columns]) if columns in own else x for columns, x in pieces]
 
     def derivative(self) -> Self:
         """By the features. Raises an `Obstacle` if it depends on them."""
@@ -86,9 +91,14 @@ class Rotation:
     def _rotated(self, heads: jax.Array, tables: Sequence[jax.Array]) -> jax.Array:
         period, pairs = tables[0].shape
         head, axis = ((pairs, 2), -1) if self.is_interleaved else ((2, pairs), -2)
-        pair = jnp.unstack(heads.reshape(len(heads) // period, period, -1, *head), axis=axis)
+        pair = jnp.unstack(reshaped(heads, len(heads) // period, period, -1, *head), axis=axis)
         entries = [jnp.broadcast_to(x[:, None], pair[0].shape) for x in tables]
-        return jnp.stack(self._of_pair(pair, entries), axis).reshape(heads.shape)
+        return reshaped(jnp.stack(self._of_pair(pair, entries), axis), *heads.shape)
+
+
+def reshaped(array: jax.Array, *shape: int) -> jax.Array:
+    """Under a `vmap` along an Explicit axis, JAX lets one reshape only merge or split one axis."""
+    return array.ravel().reshape(shape)
 
 
 def expression_of_pair(

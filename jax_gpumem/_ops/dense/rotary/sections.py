@@ -15,7 +15,7 @@ from jax_gpumem._core.graph import Value
 from jax_gpumem._epilogue.expression import Expression
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._fusion.evaluate import evaluate
-from jax_gpumem._ops.dense.rotary.rotation import Scalars, expression_of_pair
+from jax_gpumem._ops.dense.rotary.rotation import Scalars, expression_of_pair, reshaped
 from jax_gpumem._rewriting import boxes
 from jax_gpumem._rewriting.boxes import Places, Reading
 
@@ -31,7 +31,7 @@ class Table(NamedTuple):
         steps = enumerate(self.places.strides)
         index = sum(lax.broadcasted_iota(jnp.int32, self.sizes, i) * x for i, x in steps)
         entries = jnp.ravel(array).at[self.places.first + index].get(mode="promise_in_bounds")
-        return entries.reshape(-1, self.sizes[-1])
+        return reshaped(entries, -1, self.sizes[-1])
 
 
 class Pairing(NamedTuple):
@@ -56,7 +56,7 @@ class Section(NamedTuple):
         return self.columns.start, self.columns.stop
 
     def view_of(self, columns: jax.Array) -> jax.Array:
-        lying = columns.reshape([self.value.aval.shape[axis] for axis in self.order])
+        lying = reshaped(columns, *(self.value.aval.shape[axis] for axis in self.order))
         return lax.transpose(lying, np.argsort(self.order).tolist())
 
 
