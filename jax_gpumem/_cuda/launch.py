@@ -2,7 +2,7 @@
 
 import dataclasses
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -130,7 +130,16 @@ class Launch:
             card = options.card or Card(HOPPER)
             return simulated_launch.stage(self, card, operands, outputs, aliases)[: len(results)]
         call = jax.ffi.ffi_call(launcher.TARGET, outputs, input_output_aliases=aliases)
-        return list(call(*operands, **self.attributes()))[: len(results)]
+        written = call(*_kept_whole(operands, aliases.keys()), **self.attributes())
+        return _kept_whole(written, aliases.values())[: len(results)]
+
+
+def _kept_whole(arrays: Sequence[jax.Array], aliased: Collection[int]) -> list[jax.Array]:
+    """Stops XLA from giving the kernel a slice of another array in place of these.
+
+    It would then drop the alias, and the result would not start with the operand's values.
+    """
+    return [jax.lax.optimization_barrier(x) if i in aliased else x for i, x in enumerate(arrays)]
 
 
 LAUNCHES = Recorder[Launch]()
