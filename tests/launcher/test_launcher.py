@@ -60,7 +60,9 @@ def test_launch_shape_and_scalars_reach_the_driver(driver):
 
 @pytest.mark.parametrize("aliased", [False, True])
 def test_pointers_and_aliasing(driver, aliased):
-    (result,) = run(new_launch([8, 8], Pointer(0), Pointer(1)), aliases={0: 0} if aliased else None)
+    launch, aliases = new_launch([8, 8], Pointer(0), Pointer(1)), {0: 0} if aliased else None
+    # Outside `jit`, the barrier after an aliased result would copy it.
+    (result,) = jax.block_until_ready(jax.jit(lambda x: run(launch, x, aliases=aliases))(DATA))
     (call,) = driver.take_calls()["cuLaunchKernelEx"]
     operand_address, result_address = as_integers(call)
     assert result_address == result.unsafe_buffer_pointer()
