@@ -1,6 +1,5 @@
 """The records of the ops that rotate heads: in place, or in a projection's epilogue."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
@@ -8,19 +7,19 @@ from typing import Any
 
 import jax
 
-from jax_gpumem._card import HOPPER, Card
+from jax_gpumem._card import Card
 from jax_gpumem._core.choice import Function
 from jax_gpumem._core.define import define
 from jax_gpumem._core.kernel_op import KernelOp, Plan, Task
 from jax_gpumem._core.op import Site
-from jax_gpumem._errors import Obstacle, UnsupportedError
+from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import budget, cost, fused_planner, menu
 from jax_gpumem._gemm.against_xla import why_it_keeps_up
 from jax_gpumem._gemm.arrangement import Arrangement
 from jax_gpumem._gemm.config import GemmConfig
-from jax_gpumem._gemm.op import GemmOp
 from jax_gpumem._gemm.product import describe_copies, to_stacks
 from jax_gpumem._gemm.support import SIZE_LIMIT
+from jax_gpumem._ops.dense.merged import MergedOp
 from jax_gpumem._ops.dense.op import DENSE
 from jax_gpumem._ops.dense.rotary.cuda import RotaryGemm, RotateKernel
 from jax_gpumem._ops.dense.rotary.primitive import in_xla, rotary_dot_p, rotate_p, separately
@@ -61,30 +60,13 @@ class _Rotate(KernelOp[Rotation]):
         return Plan(kernel, lambda: "it rotates the heads in place, at the speed of memory")
 
 
-class _RotaryDot(GemmOp[Arrangement]):
+class _RotaryDot(MergedOp[Arrangement]):
     primitive = rotary_dot_p
-    as_jax_op = staticmethod(DENSE.as_jax_op)
     checked_steps = staticmethod(separately)
 
     def reference(self, *operands: jax.Array, **params: Any) -> list[jax.Array]:
         rotation: Rotation = params.pop("rotation")
         return rotation.apply(DENSE.reference(*operands[:2], **params), operands[2:])
-
-    def check_while_tracing(self, site: Site) -> None:
-        """Whatever keeps the rotation from the kernel leaves the product to its own choice."""
-
-    def expansion_at(self, site: Site) -> Function | None:
-        with contextlib.suppress(UnsupportedError):
-            if not site.target.partitioned and self.choose(site).implementation == "cuda":
-                return None
-        return functools.partial(separately, request=site.request, **site.params)
-
-    def signature(self, site: Site) -> str:
-        return DENSE.signature(site)
-
-    def admit(self, site: Site, card: Card) -> None:
-        if card.compute_capability != HOPPER:
-            raise Obstacle(f"the card is {card.arch}, and the kernel needs Hopper (sm_90a)")
 
     def problem(self, site: Site, implementation: Implementation) -> Arrangement:
         if implementation == "pallas":

@@ -1,6 +1,5 @@
 """The record of the op that runs sibling products in one launch, or else one by one."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable
@@ -8,20 +7,18 @@ from typing import Any
 
 import jax
 
-from jax_gpumem._card import HOPPER, Card
-from jax_gpumem._core.choice import Function
 from jax_gpumem._core.define import define
 from jax_gpumem._core.kernel_op import Plan, Task
 from jax_gpumem._core.op import Site
 from jax_gpumem._core.request import Request
-from jax_gpumem._errors import Obstacle, UnsupportedError
+from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import budget, thin_planner
 from jax_gpumem._gemm.against_xla import why_it_keeps_up
 from jax_gpumem._gemm.arrangement import Arrangement, Run
 from jax_gpumem._gemm.config import GemmConfig
 from jax_gpumem._gemm.cuda.siblings import SiblingGemm
-from jax_gpumem._gemm.op import GemmOp
 from jax_gpumem._gemm.product import to_stacks
+from jax_gpumem._ops.dense.merged import MergedOp
 from jax_gpumem._ops.dense.op import DENSE
 from jax_gpumem._ops.dense.siblings.primitive import separately, siblings_p
 from jax_gpumem._ops.dense.siblings.rewrite import REWRITES
@@ -30,31 +27,14 @@ from jax_gpumem._options import Implementation
 Problems = tuple[Arrangement, ...]
 
 
-class _Siblings(GemmOp[Problems]):
+class _Siblings(MergedOp[Problems]):
     primitive = siblings_p
     rewrites = REWRITES
-    as_jax_op = staticmethod(DENSE.as_jax_op)
     checked_steps = staticmethod(separately)
 
     def reference(self, *operands: jax.Array, request: Request, **params: Any) -> list[jax.Array]:
         lhs, *weights = operands
         return [DENSE.reference(lhs, x, request=request, **params) for x in weights]
-
-    def check_while_tracing(self, site: Site) -> None:
-        """Whatever keeps the products from one launch leaves each to its own."""
-
-    def expansion_at(self, site: Site) -> Function | None:
-        with contextlib.suppress(UnsupportedError):
-            if not site.target.partitioned and self.choose(site).implementation == "cuda":
-                return None
-        return functools.partial(separately, request=site.request, **site.params)
-
-    def signature(self, site: Site) -> str:
-        return DENSE.signature(site)
-
-    def admit(self, site: Site, card: Card) -> None:
-        if card.compute_capability != HOPPER:
-            raise Obstacle(f"the card is {card.arch}, and the kernel needs Hopper (sm_90a)")
 
     def problem(self, site: Site, implementation: Implementation) -> Problems:
         if implementation == "pallas":
