@@ -105,6 +105,10 @@ class Op:
         """Like `expansion`, for an op whose parts depend on where it will run."""
         return None
 
+    def is_a_gather(self, params: dict[str, Any]) -> bool:
+        """Whether it lowers to one of XLA's gathers, which XLA can merge with its neighbours."""
+        return False
+
     def run_eagerly(self, *operands: jax.Array, **params: Any) -> Any:
         return _jax_private.run_through_xla(self.primitive, *operands, **params)
 

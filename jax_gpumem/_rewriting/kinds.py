@@ -8,6 +8,7 @@ import jax
 from jax_gpumem._core import calls
 from jax_gpumem._core.contraction import nominal
 from jax_gpumem._core.graph import Program, Step, Value, in_order
+from jax_gpumem._core.op import OPS
 from jax_gpumem._epilogue import extraction
 from jax_gpumem._epilogue.expression import DTYPES
 from jax_gpumem._rewriting.stacks import Stacks
@@ -68,7 +69,12 @@ def is_fusible(equation: Any) -> bool:
     name = calls.name_of(equation)
     if name == "jit" or name in calls.CUSTOM:
         return all(map(is_fusible, contents(equation)))
-    return name in _FUSIBLE or name in VIEWS or extraction.is_operation(equation)
+    is_listed = name in _FUSIBLE or name in VIEWS
+    return is_listed or is_our_gather(equation) or extraction.is_operation(equation)
+
+
+def is_our_gather(equation: Any) -> bool:
+    return (op := OPS.get(equation.primitive)) is not None and op.is_a_gather(equation.params)
 
 
 def is_unreduced(step: Step) -> bool:

@@ -42,7 +42,8 @@ def _is_smooth(step: Step, place: int) -> bool:
         return step.params["y"] >= 0
     if step.name == "convert_element_type":
         return _is_float(*step.results)
-    return step.name in _SMOOTH or (step.name, place) == ("div", 0)
+    is_listed = step.name in _SMOOTH or (step.name, place) == ("div", 0)
+    return is_listed or kinds.is_our_gather(step.equation)
 
 
 def _is_float(value: Value) -> bool:

@@ -41,17 +41,19 @@ def _join_terms(program: Program, request: Request, storage_now: Callable[[], St
     program.substitute(replacements)
 
 
-def _adds_two_products(step: Step) -> bool:
-    def is_bare_product(term: Step | None) -> bool:
-        return (
-            term is not None
-            and term.equation.primitive is ragged_p
-            and term.function is None
-            and term.params["request"].is_from_accelerate
-            and term.params["form"] is not Form.DEPTH
-            and len(term.arguments) == 3
-        )
+def is_bare_product(step: Step | None) -> bool:
+    """Whether `accelerate` made it, and it has ragged rows, one term and no indices."""
+    return (
+        step is not None
+        and step.equation.primitive is ragged_p
+        and step.function is None
+        and step.params["request"].is_from_accelerate
+        and step.params["form"] is not Form.DEPTH
+        and len(step.arguments) == 3
+    )
 
+
+def _adds_two_products(step: Step) -> bool:
     is_sum = step.name == "add_any" and step.function is None
     return is_sum and all(is_bare_product(x.step) for x in step.arguments)
 

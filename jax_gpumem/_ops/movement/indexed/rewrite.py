@@ -17,7 +17,7 @@ from jax_gpumem._ops.movement.indexed import primitives
 from jax_gpumem._ops.movement.indexed.one_hot import one_hot_p, within_mode
 from jax_gpumem._ops.movement.indexing import Indexing, at_least_32_bits
 from jax_gpumem._rewriting.candidate import Candidate, card_of
-from jax_gpumem._rewriting.kinds import behind
+from jax_gpumem._rewriting.kinds import Storage, behind
 from jax_gpumem._rewriting.one_device import on_one_device
 from jax_gpumem._rewriting.rewrite import Pattern, Rewrite
 
@@ -41,13 +41,13 @@ def _scatter_add(candidate: Candidate) -> list[Step] | None:
 
 def _scatter_add_steps(candidate: Candidate) -> list[Step] | None:
     step, request = candidate.step, candidate.request
-    table, indices, rows = (x.aval for x in step.arguments)
-    into_zeros, numbers = _is_zeros(step.arguments[0]), step.params["dimension_numbers"]
+    table, _, rows = (x.aval for x in step.arguments)
+    into_zeros = is_zeros(step.arguments[0])
     if into_zeros and _is_one_in_each_row(candidate):
         return _as_one_hot(candidate)
     if _counts_into_few(candidate):
         return candidate.steps_of(functools.partial(_counted, mode=step.params["mode"]))
-    if not _are_rows(table, indices, rows, *numbers[:4]):
+    if not indexes_rows(step):
         return None
     _check(candidate, table, rows, into_zeros)
 
@@ -63,9 +63,8 @@ def _scatter_add_steps(candidate: Candidate) -> list[Step] | None:
 def _gather(candidate: Candidate) -> list[Step] | None:
     """Where XLA can fuse the gather, only its derivative becomes ours."""
     step, request = candidate.step, candidate.request
-    table, indices, rows = (x.aval for x in (*step.arguments, *step.results))
-    is_float = jnp.issubdtype(table.dtype, jnp.floating)
-    if not (is_float and _are_rows(table, indices, rows, *step.params["dimension_numbers"][:4])):
+    table, rows = step.arguments[0].aval, step.results[0].aval
+    if not (jnp.issubdtype(table.dtype, jnp.floating) and indexes_rows(step)):
         return None
 
     def derivative(tangent: jax.Array, _out: Any, table: jax.Array, indices: jax.Array) -> Any:
@@ -92,8 +91,11 @@ def _is_stored_for_a_product(candidate: Candidate) -> bool:
     is_read = any(x.name == "ragged_dot_general" for x in storage.users[rows])
     if not (is_read and on_one_device(step, candidate.request)):
         return False
-    if not candidate.must_gain:
-        return True
+    return not candidate.must_gain or take_is_faster(table, rows, storage)
+
+
+def take_is_faster(table: Value, rows: Value, storage: Storage) -> bool:
+    """Than XLA's gather, where the rows have to be stored."""
     try:
         against_xla.take(rows.aval, math.prod(table.aval.shape[1:]) * rows.aval.dtype.itemsize)
     except Obstacle:
@@ -135,9 +137,10 @@ def _counted(table: jax.Array, indices: jax.Array, updates: jax.Array, *, mode: 
     return table + jnp.where(is_hit, updates[None], 0).sum(1, table.dtype)
 
 
-def _are_rows(table: Any, indices: Any, rows: Any, *numbers: tuple[int, ...]) -> bool:
-    """Whether the op indexes whole rows. `numbers` are a gather's or a scatter's first four."""
-    picks = indices.ndim - 1
+def indexes_rows(step: Step) -> bool:
+    """Whether a gather or a scatter moves whole rows."""
+    table, indices, rows, *_ = (x.aval for x in (*step.arguments, *step.results))
+    picks, numbers = indices.ndim - 1, tuple(step.params["dimension_numbers"][:4])
     return (
         numbers == (tuple(range(picks, rows.ndim)), (0,), (0,), ())
         and rows.shape[picks:] == table.shape[1:]
@@ -204,7 +207,7 @@ def _ids(indices: jax.Array, size: int, params: dict[str, Any]) -> tuple[Any, In
     return ids, Indexing(0, from_end=False, xla_widens=False, take_clamps=clamps, **promises)
 
 
-def _is_zeros(value: Value) -> bool:
+def is_zeros(value: Value) -> bool:
     value = behind(value, "broadcast_in_dim", "pvary")
     is_literal = value.constant is not None and not isinstance(value.constant, jax.Array)
     return is_literal and not np.any(value.constant)
