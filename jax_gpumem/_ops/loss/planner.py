@@ -24,6 +24,8 @@ from jax_gpumem._ops.loss.head import GRADIENTS, Head, wide_dtype
 _BACKWARD_ROWS, _FORWARD_ROWS = 4096, 16384
 # With fewer, the small kernels round the products take as long as XLA's passes.
 _FEWEST_LOGITS = 2**24
+# The small kernels of a chunk take about 0.1 ms, and products of this many terms about 5.
+_LEAST_WORK, _MOST_LOGITS = 2**39, 2**29
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +109,9 @@ def _chunks(problem: Problem) -> Chunks:
         return problem.chunks(_FORWARD_ROWS, 2**31)
     if _why_logits_are_stored(problem):
         return chunks_in_xla(problem)
-    return problem.chunks(_BACKWARD_ROWS, 2**27)
+    # Larger chunks, up to half of all the logits, where one would be too brief for its fixed costs.
+    wanted = min(_LEAST_WORK // problem.width, _MOST_LOGITS, problem.rows * problem.vocabulary // 2)
+    return problem.chunks(_BACKWARD_ROWS, max(2**27, wanted))
 
 
 def _why_logits_are_stored(problem: Problem) -> str | None:
