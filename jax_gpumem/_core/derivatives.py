@@ -23,12 +23,18 @@ def tangents_of(
     function: Callable[..., Any], primals: Sequence[jax.Array], tangents: Sequence[Any]
 ) -> Any:
     """Those of the function's results. A symbolic zero among `tangents` costs nothing."""
+    return _jvp_of(function, primals, tangents)[1]
+
+
+def _jvp_of(
+    function: Callable[..., Any], primals: Sequence[jax.Array], tangents: Sequence[Any]
+) -> Any:
     moving = {i: x for i, x in enumerate(tangents) if not is_zero(x)}
 
     def of_moving(own: dict[int, jax.Array]) -> Any:
         return function(*(own.get(i, x) for i, x in enumerate(primals)))
 
-    return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])[1]
+    return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])
 
 
 def transpose_of(
@@ -53,8 +59,7 @@ def differentiate_as(primitive: Primitive, function: Callable[..., list[jax.Arra
     """For a primitive with a list of results, which `function` computes from other ops."""
 
     def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
-        own = functools.partial(function, **params)
-        return own(*primals), tangents_of(own, primals, tangents)
+        return _jvp_of(functools.partial(function, **params), primals, tangents)
 
     ad.primitive_jvps[primitive] = jvp
     ad.primitive_transposes[primitive] = functools.partial(transpose_of, function)

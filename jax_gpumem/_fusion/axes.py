@@ -10,7 +10,7 @@ from jax.core import ShapedArray
 from jax_gpumem._core.partition.factors import Factors, Operand
 from jax_gpumem._core.partition.shard import Shard
 from jax_gpumem._core.request import Request
-from jax_gpumem._fusion.evaluate import evaluate
+from jax_gpumem._epilogue.evaluate import evaluate
 from jax_gpumem._fusion.operands import spread
 from jax_gpumem._fusion.primitive import Epilogue, Products, finished, fuse
 from jax_gpumem._fusion.product import ProductOp

@@ -6,7 +6,7 @@ for each of its axes: the first element's coordinate, and then a step for each a
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,19 +89,43 @@ def places(coordinates: np.ndarray, shape: Sequence[int]) -> Places:
     return Places(first, tuple(strides))
 
 
-def read(value: Value) -> list[Reading]:
-    """Raises an `Obstacle` unless a few boxes cover the array."""
+def read(
+    value: Value, through: Container[Step] = (), cut: tuple[int, int] | None = None
+) -> list[Reading]:
+    """Raises an `Obstacle` unless a few boxes cover the array.
+
+    It goes `through` those steps even where a box repeats their results. It starts with any `cut`.
+    """
     shape = _finest_shape(value)
-    pending, found = [Box((0,) * len(shape), shape)], list[Reading]()
+    whole = Box((0,) * len(shape), shape)
+    pending, found = whole.cut(*cut) if cut else [whole], list[Reading]()
     while pending:
         if len(pending) + len(found) > _MOST_BOXES:
             raise Obstacle("it has too many parts")
         box = pending.pop(0)
         try:
-            found.append(_Reader(box).read(value, shape))
+            at = box.reshaped(box.coordinates, shape, value.aval.shape)
+            found.append(_Reader(box, through).read(value, at))
         except _Straddles as where:
             pending += box.cut(*where.args)
     return found
+
+
+def read_terms(total: Value, at: Places, box: Box, through: Container[Step]) -> Reading:
+    """Those of the sums at these places. The box gains the summed axis, as its last."""
+    assert total.step is not None
+    (terms,), (axis, *others) = total.arguments, total.step.params["axes"]
+    if others:
+        raise Obstacle("it is a sum along several axes")
+    longer = Box((*box.first, 0), (*box.sizes, terms.aval.shape[axis]))
+    flat = np.array([[at.first, *at.strides, 0]])
+    of_sums = longer.reshaped(flat, (total.aval.size,), total.aval.shape)
+    try:
+        return _Reader(longer, through).read(
+            terms, np.insert(of_sums, axis, longer.coordinates[-1], 0)
+        )
+    except _Straddles:
+        raise Obstacle("its terms are of several kinds") from None
 
 
 def _finest_shape(value: Value) -> tuple[int, ...]:
@@ -117,13 +141,12 @@ def _finest_shape(value: Value) -> tuple[int, ...]:
 
 
 class _Reader:
-    def __init__(self, box: Box) -> None:
-        self._box = box
+    def __init__(self, box: Box, through: Container[Step]) -> None:
+        self._box, self._through = box, through
         self._sources: dict[tuple[Value, Places], int] = {}
         self._steps: list[Step] = []
 
-    def read(self, value: Value, shape: Sequence[int]) -> Reading:
-        at = self._box.reshaped(self._box.coordinates, shape, value.aval.shape)
+    def read(self, value: Value, at: np.ndarray) -> Reading:
         element = self._element(value, at)
         if not (dtypes := [x.aval.dtype for x, _ in self._sources]):
             raise Obstacle("a part of it is a constant")
@@ -169,7 +192,8 @@ class _Reader:
             return True
         repeats = ~at[:, 1:].any(0) & (np.array(self._box.sizes) > 1)
         is_operation = kinds.is_elementwise(step.equation) and step.name != "stop_gradient"
-        return not repeats.any() and (step.name in _JOINS or is_operation)
+        is_wanted = step in self._through or not repeats.any()
+        return is_wanted and (step.name in _JOINS or is_operation)
 
     def _joined(self, step: Step, at: np.ndarray) -> tuple[Value, np.ndarray]:
         is_stack = step.name == "stack"

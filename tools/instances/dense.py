@@ -17,7 +17,8 @@ from jax_gpumem._gemm.cuda.siblings import SiblingGemm
 from jax_gpumem._gemm.fusion import Fusion, operand_stack
 from jax_gpumem._gemm.partials import TileReduction
 from jax_gpumem._ops.dense.rotary.cuda import RotaryGemm, RotateKernel
-from jax_gpumem._ops.dense.rotary.rotation import Rotation, expression_of_pair
+from jax_gpumem._ops.dense.rotary.rotation import Rotation
+from jax_gpumem._rewriting.heads import HeadFormula, expression_of_pair
 
 # Each GEMM, and each of its schedules.
 _KERNELS = (
@@ -53,15 +54,19 @@ def _reducing(problem: Arrangement) -> Fusion:
 def _rotary(card: Card) -> list[str]:
     dtype, sizes = jnp.dtype(jnp.bfloat16), dict.fromkeys(range(3), 256)
     problem = arrange(Contraction((0, 1), (1, 2), (0, 2)), sizes, dtype, dtype)
-    expression = expression_of_pair(
-        lambda pair, entries: [x * entries[0] for x in pair], [dtype] * 2
-    )
-    rotation = Rotation(expression, (dtype, dtype), 64, False, (range(256),), (range(256),))
+    dtypes = dtype, dtype, dtype, jnp.dtype(jnp.float32)
+    scaled = expression_of_pair(lambda pair, rest: [x * rest[0] * rest[1] for x in pair], dtypes)
+    terms = expression_of_pair(lambda pair, rest: [pair[0].astype(dtypes[-1])], dtypes)
+    formula = HeadFormula(scaled, dtypes[:3], 64, is_interleaved=False, vectors=1, terms=terms)
+    rotation = Rotation(formula, (range(256),), (range(256),), kept="written")
     config = GemmConfig(tile_n=128, stages=4, ping_pong=True)
-    tables = [jax.ShapeDtypeStruct((256, 32), dtype)]
+    tables = [jax.ShapeDtypeStruct((rows, 32), dtype) for rows in (256, 1)]
     return [
         RotaryGemm(problem, config, card, rotation=rotation, tables=tables).source(),
-        RotateKernel(rotation, 256, tables, card).entry_point().source(),
+        *(
+            RotateKernel(x, 256, tables, card).entry_point().source()
+            for x in (rotation, rotation.gradient([1]))
+        ),
     ]
 
 

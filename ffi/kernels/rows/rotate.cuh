@@ -1,7 +1,9 @@
-// Applies a rotary embedding in place, with a warp for each token. The backward pass uses it on
-// attention's gradients, of which it reads and writes only the queries' and the keys'.
+// Applies a norm of each head, a rotary embedding, or both, in place, with a warp for each token.
+// The backward pass uses it on attention's gradients, of which it reads and writes only the
+// queries' and the keys'.
 //
-// `Config::Rotation` is as in gemm/rotary_epilogue.cuh, but gives its results packed in 16 bits.
+// head_formula.cuh has the functions' operands. Here their two pairs are of one head, and
+// `Config::Rotation` gives its results packed in 16 bits, and then the terms of its totals.
 #pragma once
 
 #include "gpumem/common.cuh"
@@ -9,16 +11,21 @@
 #include "gpumem/store.cuh"
 #include "gpumem/vector.cuh"
 #include "gpumem/warp.cuh"
+#include "rows/head_formula.cuh"
 
 namespace gpumem::kernels {
 
+// A section's tables are [period][tables][pairs of a head], and its vectors have a period of 1.
 template <class Config>
 class Rotate {
   using Half = detail::If<Config::kType == Dtype::BF16, BFloat16, Float16>;
+  using Operands = HeadOperands<Config>;
   static constexpr u32 kHeadSize = Config::kHeadSize;
   static constexpr u32 kTables = Config::kTables;
+  static constexpr u32 kTotals = Config::kTotals;
   // A lane has the same pairs of several heads, and so reads its entries of the tables only once.
-  static constexpr u32 kPairs = 8;
+  // A gradient takes half as many, since it also holds the kept ones and its totals.
+  static constexpr u32 kPairs = Config::kReadsKept ? 4 : 8;
   static constexpr u32 kLanesPerHead = kHeadSize / 2 / kPairs;
   static constexpr u32 kStride = kWarpSize / kLanesPerHead * kHeadSize;
   static constexpr u32 kHeadsInFlight = 4;
@@ -27,81 +34,173 @@ class Rotate {
 
   using Run = Vector<u32, kPairs / 2>;
   using Entries = Vector<u32, kPairs>;
+  using Total = Vector<float, kPairs>;
 
- public:
-  struct Section {
-    const u32* tables;  // [period][tables][pairs of a head]
-    u32 period;
-    u32 first_column;
-    u32 end_column;
+  // A lane's share of a head.
+  struct Head {
+    Run runs[2];
+    Run kept[2];
   };
 
-  static GPUMEM_DEVICE void run(void* features, u32 rows, u32 columns,
-                                const Section (&sections)[Config::kSections]) {
+  // The lane's first feature in a token's row of each array, and its place in the token's totals.
+  struct Token {
+    Half* features;
+    Half* kept;
+    Total* totals;
+    u32 row;
+  };
+
+ public:
+  struct Arrays {
+    void* features;  // [rows][columns]
+    void* kept;      // [rows][the columns up to the last section's end]
+    float* totals;   // [rows][sections][totals][pairs of a head]
+    u32 rows;
+    u32 columns;
+  };
+
+  static GPUMEM_DEVICE void run(const Arrays& arrays,
+                                const HeadSection (&sections)[Config::kSections]) {
     const u32 row = blockIdx.x * (blockDim.x / kWarpSize) + warp_index();
-    if (row >= rows) return;
-    Half* own = static_cast<Half*>(features) + u64{row} * columns;
+    if (row >= arrays.rows) return;
+    const u32 in_head = part() * (Config::kInterleaved ? 2 * kPairs : kPairs);
+    const u32 kept_columns = sections[Config::kSections - 1].end_column;
 #pragma unroll
-    for (const Section& section : sections) rotate_section(own, row, section);
+    for (u32 i = 0; i < Config::kSections; ++i) {
+      const u64 totals = (u64{row} * Config::kSections + i) * kTotals * kLanesPerHead + part();
+      apply({static_cast<Half*>(arrays.features) + u64{row} * arrays.columns + in_head,
+             static_cast<Half*>(arrays.kept) + u64{row} * kept_columns + in_head,
+             reinterpret_cast<Total*>(arrays.totals) + totals, row},
+            sections[i]);
+    }
   }
 
  private:
-  static GPUMEM_DEVICE void rotate_section(Half* features, u32 row, const Section& section) {
-    const u32 part = lane_index() % kLanesPerHead;
-    const auto* tables = reinterpret_cast<const Entries*>(section.tables);
+  static GPUMEM_DEVICE u32 part() { return lane_index() % kLanesPerHead; }
+
+  static GPUMEM_DEVICE void apply(const Token& token, const HeadSection& section) {
     Entries entries[kTables];
 #pragma unroll
-    for (u32 i = 0; i < kTables; ++i) {
-      entries[i] = tables[(u64{row % section.period} * kTables + i) * kLanesPerHead + part];
-    }
+    for (u32 i = 0; i < kTables; ++i) entries[i] = load_entries(section, i, token.row);
+    Total totals[kTotals + 1] = {};  // An array cannot be empty.
 
-    const u32 in_head = part * (Config::kInterleaved ? 2 * kPairs : kPairs);
-    const auto run_at = [&](u32 head, u32 run) -> Run& {
-      return *reinterpret_cast<Run*>(features + head + in_head + run * kToSecondRun);
-    };
-    const u32 own_first = section.first_column + lane_index() / kLanesPerHead * kHeadSize;
+    // All lanes take every turn, since they add up their heads together.
 #pragma unroll 1
-    for (u32 first = own_first; first < section.end_column; first += kHeadsInFlight * kStride) {
-      Run runs[kHeadsInFlight][2] = {};
+    for (u32 first = section.first_column; first < section.end_column;
+         first += kHeadsInFlight * kStride) {
+      const u32 own_first = first + lane_index() / kLanesPerHead * kHeadSize;
+      Head heads[kHeadsInFlight] = {};
 #pragma unroll
-      for (u32 i = 0; i < 2 * kHeadsInFlight; ++i) {
-        const u32 head = first + i / 2 * kStride;
-        if (head < section.end_column) runs[i / 2][i % 2] = run_at(head, i % 2);
+      for (u32 i = 0; i < kHeadsInFlight; ++i) {
+        const u32 column = own_first + i * kStride;
+        if (column >= section.end_column) break;
+        load_runs(heads[i].runs, token.features + column);
+        if constexpr (Config::kReadsKept) load_runs(heads[i].kept, token.kept + column);
       }
 #pragma unroll
       for (u32 i = 0; i < kHeadsInFlight; ++i) {
-        const u32 head = first + i * kStride;
-        if (head >= section.end_column) break;
-        rotate_pairs(runs[i], entries);
-        store(&run_at(head, 0), runs[i][0]);
-        store(&run_at(head, 1), runs[i][1]);
+        if (first + i * kStride >= section.end_column) break;
+        Operands operands;
+        add_up(heads[i], entries, operands);
+        const u32 column = own_first + i * kStride;
+        if (column >= section.end_column) continue;
+        if constexpr (Config::kWritesKept) store_runs(token.kept + column, heads[i].runs);
+        rotate_pairs(heads[i], entries, operands, totals);
+        store_runs(token.features + column, heads[i].runs);
       }
+    }
+
+#pragma unroll
+    for (u32 i = 0; i != kTotals; ++i) {
+#pragma unroll
+      for (u32 pair = 0; pair < kPairs; ++pair) {
+        totals[i][pair] = sum_of_lanes<kLanesPerHead, kWarpSize>(totals[i][pair]);
+      }
+      if (lane_index() < kLanesPerHead) token.totals[i * kLanesPerHead] = totals[i];
     }
   }
 
-  // It takes two pairs at a time, their first features in one word and their second in another.
-  static GPUMEM_DEVICE void rotate_pairs(Run (&runs)[2], const Entries (&entries)[kTables]) {
+  static GPUMEM_DEVICE Entries load_entries(const HeadSection& section, u32 table, u32 row) {
+    constexpr u32 kVarying = kTables - Config::kVectors;
+    const bool varies = table + Config::kVectors < kTables;
+    const u64 place = varies ? u64{row % section.period} * kVarying + table : table - kVarying;
+    const auto* all = reinterpret_cast<const Entries*>(varies ? section.tables : section.vectors);
+    return all[place * kLanesPerHead + part()];
+  }
+
+  static GPUMEM_DEVICE void load_runs(Run (&runs)[2], const Half* first) {
+    runs[0] = *reinterpret_cast<const Run*>(first);
+    runs[1] = *reinterpret_cast<const Run*>(first + kToSecondRun);
+  }
+
+  static GPUMEM_DEVICE void store_runs(Half* first, const Run (&runs)[2]) {
+    store(reinterpret_cast<Run*>(first), runs[0]);
+    store(reinterpret_cast<Run*>(first + kToSecondRun), runs[1]);
+  }
+
+  // Gives `operands` the head's sums.
+  static GPUMEM_DEVICE void add_up(Head& head, const Entries (&entries)[kTables],
+                                   Operands& operands) {
+#pragma unroll
+    for (u32 sum = 0; sum != Config::kSums; ++sum) {
+      float own[2] = {};
+#pragma unroll
+      for (u32 two = 0; two < kPairs / 2; ++two) {
+        read_pairs(head, two, entries, operands);
+        operands.add_terms(sum, own);
+      }
+      const u32 total = __float_as_uint(sum_of_lanes<1, kLanesPerHead>(own[0] + own[1]));
+      operands.bits[Operands::kSums + sum][0] = operands.bits[Operands::kSums + sum][1] = total;
+    }
+  }
+
+  static GPUMEM_DEVICE void rotate_pairs(Head& head, const Entries (&entries)[kTables],
+                                         Operands& operands, Total* totals) {
 #pragma unroll
     for (u32 two = 0; two < kPairs / 2; ++two) {
-      u32& first = Config::kInterleaved ? runs[two / 2][two % 2 * 2] : runs[0][two];
-      u32& second = Config::kInterleaved ? runs[two / 2][two % 2 * 2 + 1] : runs[1][two];
-      u32 words[] = {first, second};
-      if constexpr (Config::kInterleaved) transpose(words);
-      u32 operands[2 + kTables][2];
+      read_pairs(head, two, entries, operands);
+      u32 results[2 + 2 * kTotals];
+      Config::Rotation::apply(nullptr, operands.bits, results);
+      if constexpr (Config::kInterleaved) transpose(results);
+      word_of(head.runs, two, 0) = results[0];
+      word_of(head.runs, two, 1) = results[1];
 #pragma unroll
-      for (u32 i = 0; i < 2 * (2 + kTables); ++i) {
-        operands[i / 2][i % 2] = i < 4 ? __float_as_uint(Half::unpack(words[i / 2])[i % 2])
-                                       : entries[i / 2 - 2][2 * two + i % 2];
+      for (u32 i = 0; i != 2 * kTotals; ++i) {
+        totals[i / 2][2 * two + i % 2] += __uint_as_float(results[2 + i]);
       }
-      Config::Rotation::apply(nullptr, operands, words);
-      if constexpr (Config::kInterleaved) transpose(words);
-      first = words[0];
-      second = words[1];
     }
   }
 
-  // As a matrix of 2 x 2 elements.
-  static GPUMEM_DEVICE void transpose(u32 (&words)[2]) {
+  static GPUMEM_DEVICE void read_pairs(Head& head, u32 two, const Entries (&entries)[kTables],
+                                       Operands& operands) {
+    u32 words[] = {word_of(head.runs, two, 0), word_of(head.runs, two, 1)};
+    u32 kept[] = {word_of(head.kept, two, 0), word_of(head.kept, two, 1)};
+    if constexpr (Config::kInterleaved) {
+      transpose(words);
+      transpose(kept);
+    }
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) {
+      operands.bits[i / 2][i % 2] = __float_as_uint(Half::unpack(words[i / 2])[i % 2]);
+      if constexpr (Config::kReadsKept) {
+        operands.bits[Operands::kKept + i / 2][i % 2] = kept[i / 2] >> (i % 2 * 16) & 0xffff;
+      }
+    }
+#pragma unroll
+    for (u32 i = 0; i < 2 * kTables; ++i) {
+      operands.bits[Operands::kEntries + i / 2][i % 2] = entries[i / 2][2 * two + i % 2];
+    }
+  }
+
+  // Two pairs lie in two words. Unless they are interleaved, one has their first features.
+  static GPUMEM_DEVICE u32& word_of(Run (&runs)[2], u32 two, u32 word) {
+    constexpr u32 kWords = kPairs / 2;
+    if (Config::kInterleaved) return runs[(2 * two + word) / kWords][(2 * two + word) % kWords];
+    return runs[word][two];
+  }
+
+  // The first two words, as a matrix of 2 x 2 elements.
+  static GPUMEM_DEVICE void transpose(u32* words) {
     const u32 lows = __byte_perm(words[0], words[1], 0x5410);
     words[1] = __byte_perm(words[0], words[1], 0x7632);
     words[0] = lows;

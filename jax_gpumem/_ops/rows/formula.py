@@ -11,8 +11,8 @@ import numpy as np
 from jax import lax
 
 from jax_gpumem._core.shardings import varying_alike
+from jax_gpumem._epilogue.evaluate import apply_node
 from jax_gpumem._epilogue.expression import CONSTANT, OPERAND, Expression, Node
-from jax_gpumem._fusion.evaluate import apply_node
 
 
 class Role(enum.Enum):

@@ -15,7 +15,7 @@ from jax import lax
 
 from jax_gpumem._core.graph import Step, Value
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._rewriting import boxes, kinds, views
+from jax_gpumem._rewriting import boxes, heads, kinds, views
 from jax_gpumem._rewriting.candidate import Candidate
 from jax_gpumem._rewriting.kinds import Storage
 from jax_gpumem._rewriting.merging import Merge
@@ -30,6 +30,7 @@ class _Projection(NamedTuple):
     bias: Value | None
     result: Value
     """It includes the bias."""
+    has_norm: bool = False
 
     @property
     def weights(self) -> Value:
@@ -74,7 +75,24 @@ def _projections(attention: Step, storage: Storage) -> list[_Projection]:
     products = {x.product for x in found}
     if len(products) < 3 or len({*map(_all_but_the_width, found)}) > 1:
         return []
+    if any(x.has_norm for x in found) and not _norms_join_the_product(attention, found):
+        return []
     return found if kinds.can_precede(_parameters(found), products) else []
+
+
+def _norms_join_the_product(attention: Step, projections: Sequence[_Projection]) -> bool:
+    """If not, a norm has a kernel of its own only while its product stays apart."""
+    try:
+        sections = [
+            heads.section_of(
+                value, x.product.results[0], math.prod(x.result.aval.shape[x.axes[1] :])
+            )
+            for value, x in zip(attention.arguments, projections, strict=False)
+        ]
+        heads.shared_formula(sections)
+    except Obstacle:
+        return False
+    return all(x.formula for x in sections[:2])
 
 
 def _parameters(projections: Sequence[_Projection]) -> list[Value]:
@@ -89,7 +107,7 @@ def _all_but_the_width(projection: _Projection) -> object:
 
 
 def _projection_of(value: Value, storage: Storage) -> _Projection | None:
-    """Only views or a rotary embedding may follow it, since other work could lose its kernel."""
+    """Only views, a norm or a rotary embedding may follow it. Other work could lose its kernel."""
     try:
         readings = boxes.read(value) if is_plain(value) else []
     except Obstacle:
@@ -100,17 +118,24 @@ def _projection_of(value: Value, storage: Storage) -> _Projection | None:
         return None
     projection = _with_bias(products[0], storage)
     steps = {step for reading in readings for step in reading.steps}
+    between = heads.steps_between(projection.result, value)
+    if any(x.name == "reduce_sum" for x in between - steps):
+        projection, steps = projection._replace(has_norm=True), between
     later = _following(projection.result, steps, storage)
     values = [projection.result, *(x for step in later for x in step.results)]
     uses = (storage.users[x] for x in values if x is not value)
     is_private = steps.issuperset(itertools.chain(*uses)) and storage.outputs.isdisjoint(values)
-    is_rotated = len(readings) == 2
-    return projection if is_private and (is_rotated or all(map(views.is_view, later))) else None
+    is_taken = projection.has_norm or len(readings) == 2 or all(map(views.is_view, later))
+    return projection if is_private and is_taken else None
 
 
 def _following(value: Value, steps: set[Step], storage: Storage) -> set[Step]:
-    users = steps.intersection(storage.users[value])
-    return users.union(*(_following(x, steps, storage) for step in users for x in step.results))
+    found, pending = set[Step](), [value]
+    while pending:
+        users = steps.intersection(storage.users[pending.pop()]) - found
+        found |= users
+        pending += (x for step in users for x in step.results)
+    return found
 
 
 def _is_a_layer(product: Step, projected: Value) -> bool:
@@ -129,10 +154,10 @@ def _is_a_layer(product: Step, projected: Value) -> bool:
 
 
 def _with_bias(product: Step, storage: Storage) -> _Projection:
-    plain = _Projection(product, None, *product.results)
+    plain = _Projection(product, None, product.results[0])
     user, shape, rows = storage.only_user(plain.result), plain.result.aval.shape, plain.axes[1]
     if user is None or user.name != "add":
         return plain
     biases = [x for x in user.arguments if x is not plain.result]
     is_bias = [x.aval.shape for x in biases] == [(1,) * rows + shape[rows:]]
-    return _Projection(product, *biases, *user.results) if is_bias else plain
+    return _Projection(product, biases[0], user.results[0]) if is_bias else plain

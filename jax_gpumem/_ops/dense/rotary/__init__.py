@@ -1,1 +1,1 @@
-"""Rotary embeddings: in the kernel of their projection, or as one pass in place."""
+"""Rotary embeddings and norms of each head: in their projection's kernel, or in place."""

@@ -1,4 +1,4 @@
-"""The records of the ops that rotate heads: in place, or in a projection's epilogue."""
+"""The records of the ops that rotate or normalise heads, in place or in a product's epilogue."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from jax_gpumem._card import Card
 from jax_gpumem._core.choice import Function
 from jax_gpumem._core.define import define
 from jax_gpumem._core.kernel_op import KernelOp, Plan, Task
-from jax_gpumem._core.op import Site
+from jax_gpumem._core.op import Op, Site
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import budget, cost, fused_planner, menu
 from jax_gpumem._gemm.against_xla import why_it_keeps_up
@@ -22,7 +22,14 @@ from jax_gpumem._gemm.support import SIZE_LIMIT
 from jax_gpumem._ops.dense.merged import MergedOp
 from jax_gpumem._ops.dense.op import DENSE
 from jax_gpumem._ops.dense.rotary.cuda import RotaryGemm, RotateKernel
-from jax_gpumem._ops.dense.rotary.primitive import in_xla, rotary_dot_p, rotate_p, separately
+from jax_gpumem._ops.dense.rotary.primitive import (
+    in_xla,
+    rotary_dot_p,
+    rotate_p,
+    separately,
+    tangent_in_xla,
+    tangent_p,
+)
 from jax_gpumem._ops.dense.rotary.rewrite import REWRITES
 from jax_gpumem._ops.dense.rotary.rotation import Rotation
 from jax_gpumem._options import Implementation
@@ -48,7 +55,7 @@ class _Rotate(KernelOp[Rotation]):
     def problem(self, site: Site, implementation: Implementation) -> Rotation:
         rotation: Rotation = site.params["rotation"]
         if implementation == "pallas":
-            raise Obstacle("there is no Pallas kernel for a rotary embedding")
+            raise Obstacle("there is no Pallas kernel for a rotary embedding or a norm")
         if max(site.operands[0].size // rotation.columns, rotation.columns) >= SIZE_LIMIT:
             raise Obstacle("it has 2^31 tokens or features, or more")
         return rotation
@@ -57,7 +64,7 @@ class _Rotate(KernelOp[Rotation]):
         site, _, rotation, card = task
         rows = site.operands[0].size // rotation.columns
         kernel = RotateKernel(rotation, rows, _types(site.operands[1:]), card)
-        return Plan(kernel, lambda: "it rotates the heads in place, at the speed of memory")
+        return Plan(kernel, lambda: "it changes the heads in place, at the speed of memory")
 
 
 class _RotaryDot(MergedOp[Arrangement]):
@@ -89,8 +96,8 @@ class _RotaryDot(MergedOp[Arrangement]):
 
         def function(lhs: jax.Array, rhs: jax.Array, *tables: jax.Array) -> list[jax.Array]:
             stacks = to_stacks(problem, site.params["contraction"], lhs, rhs)
-            (matrix,) = gemm.run(*stacks, *gemm.packed(tables))
-            return gemm.rotation.cut(matrix)
+            matrix, *kept = gemm.run(*stacks, *gemm.packed(tables))
+            return [*gemm.rotation.cut(matrix), *kept]
 
         why = functools.partial(why_it_keeps_up, problem, config, card, True, problem.c.dtype)
         return Plan(function, why, config, describe_copies(problem))
@@ -100,6 +107,13 @@ class _RotaryDot(MergedOp[Arrangement]):
 
     def neighbours(self, task: Task[Arrangement], best: GemmConfig) -> Iterable[GemmConfig]:
         return ()
+
+
+class _Tangent(Op):
+    """Only forward mode runs it."""
+
+    primitive = tangent_p
+    expansion = checked_steps = staticmethod(tangent_in_xla)
 
 
 def _product(site: Site) -> Site:
@@ -120,3 +134,4 @@ def _table() -> cost.Table:
 
 define(_Rotate())
 define(_RotaryDot())
+define(_Tangent())

@@ -1,10 +1,11 @@
-"""Finds the products whose only use is to be cut into sections, some of which are rotated.
+"""Finds the products whose only use is to be cut into sections, some rotated or normalised.
 
-That is before differentiation, so that the backward pass gets the transposed rotation. Afterwards,
+That is before differentiation, so that the backward pass gets a rotation of its own. Afterwards,
 a rotation that follows one of our products goes into its kernel.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -18,24 +19,30 @@ from jax_gpumem._core.request import Request
 from jax_gpumem._core.shardings import varying_alike
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._ops.dense.primitive import dot_p
-from jax_gpumem._ops.dense.rotary.cuda import HEAD_SIZES
-from jax_gpumem._ops.dense.rotary.primitive import KIND, rotary_dot_p, rotate_p
+from jax_gpumem._ops.dense.rotary.primitive import (
+    IN_PROJECTION,
+    NORM,
+    kind_of,
+    rotary_dot_p,
+    rotate_p,
+)
 from jax_gpumem._ops.dense.rotary.rotation import Rotation
-from jax_gpumem._ops.dense.rotary.sections import Section, section_of
 from jax_gpumem._rewriting import kinds
 from jax_gpumem._rewriting.candidate import Candidate
+from jax_gpumem._rewriting.heads import Section, section_of, shared_formula
 from jax_gpumem._rewriting.kinds import Storage
 from jax_gpumem._rewriting.merging import Merge
 from jax_gpumem._rewriting.reading import is_plain
 from jax_gpumem._rewriting.rewrite import EarlyRewrite, ProgramRewrite
+from jax_gpumem._rewriting.views import keeps_order
 
 # With fewer, XLA's pass takes no longer than the launch that prepares our tables.
 _FEWEST_TOKENS = 1024
-# These are what a projection of queries, keys and values needs, with a sine and a cosine for each
-# half of a head.
-_MOST_SECTIONS, _MOST_TABLES, _MOST_STEPS = 3, 4, 64
+# These are what a projection of queries, keys and values needs.
+_MOST_SECTIONS, _MOST_STEPS = 3, 128
 _DTYPES = jnp.bfloat16, jnp.float16
-_JOINS = ("concatenate", "stack")
+# Any rotation joins its pairs again, and any norm adds.
+_SIGNS = ("concatenate", "reduce_sum", "stack")
 
 
 class _Match(NamedTuple):
@@ -45,13 +52,13 @@ class _Match(NamedTuple):
     """Those between the product and the sections."""
 
 
-def _find(product: Step, storage: Storage) -> list[Value] | None:
-    return [] if _match(product, storage) else None
+def _find(kind: str, product: Step, storage: Storage) -> list[Value] | None:
+    return [] if _match(kind, product, storage) else None
 
 
 def _replace(candidate: Candidate) -> list[Step] | None:
     product, request = candidate.step, candidate.request
-    match = _match(product, candidate.storage)
+    match = _match(request.op, product, candidate.storage)
     assert match is not None
     rotation, sections, steps = match
     tables = [table for x in sections for table in x.tables]
@@ -73,7 +80,7 @@ def _replace(candidate: Candidate) -> list[Step] | None:
         return None  # Within `shard_map`, only some of the sections vary between devices.
 
 
-def _match(product: Step, storage: Storage) -> _Match | None:
+def _match(kind: str, product: Step, storage: Storage) -> _Match | None:
     (_, weights), (result,) = product.arguments, product.results
     (_, summed), (batch, _) = product.params["dimension_numbers"]
     if batch or product.function or not is_plain(result) or result.aval.dtype not in _DTYPES:
@@ -81,6 +88,8 @@ def _match(product: Step, storage: Storage) -> _Match | None:
     width = math.prod(n for axis, n in enumerate(weights.aval.shape) if axis not in summed)
     try:
         steps, stored = _until_stored(product, storage)
+        if (kind == NORM) != any(x.name == "reduce_sum" and not keeps_order(x) for x in steps):
+            return None
         found = (section_of(x, result, width) for x in stored)
         sections = sorted(found, key=lambda x: x.columns.start)
         rotation = _rotation_of(sections, width)
@@ -93,15 +102,15 @@ def _match(product: Step, storage: Storage) -> _Match | None:
 def _until_stored(product: Step, storage: Storage) -> tuple[list[Step], list[Value]]:
     """The steps after it that XLA would fuse, and the first arrays that have to be stored."""
     pending, steps, stored = [*product.results], list[Step](), dict[Value, None]()
-    while pending and len(steps) <= _MOST_STEPS:
+    while pending and len(steps) <= _MOST_STEPS and len(stored) <= _MOST_SECTIONS:
         if storage.is_demanded(value := pending.pop()):
             stored[value] = None
             continue
         later = [step for step in storage.users[value] if step not in steps]
         steps += later
         pending += (x for step in later for x in step.results)
-    if pending or len(stored) > _MOST_SECTIONS or all(x.name not in _JOINS for x in steps):
-        raise Obstacle("what follows is no rotation")
+    if pending or len(stored) > _MOST_SECTIONS or all(x.name not in _SIGNS for x in steps):
+        raise Obstacle("what follows is no rotation and no norm")
     if not all(map(is_plain, stored)):
         raise Obstacle("an array's size is not known")
     return steps, [*stored]
@@ -110,21 +119,21 @@ def _until_stored(product: Step, storage: Storage) -> tuple[list[Step], list[Val
 def _rotation_of(sections: Sequence[Section], width: int) -> Rotation:
     if any(x.columns.stop > y.columns.start for x, y in itertools.pairwise(sections)):
         raise Obstacle("some columns are stored in two forms")
-    rotated = [x for x in sections if x.pairing]
-    if len({x.pairing for x in rotated}) != 1 or (pairing := rotated[0].pairing) is None:
-        raise Obstacle("its sections are not all rotated in one way")
-    if pairing.head_size not in HEAD_SIZES or len(rotated[0].tables) > _MOST_TABLES:
-        raise Obstacle("the kernels lack that head size, or registers for the tables")
-    if width % 8 or any(edge % pairing.head_size for x in rotated for edge in x.edges):
+    formula, rotated = shared_formula(sections), [x for x in sections if x.formula]
+    if width % 8 or any(edge % formula.head_size for x in rotated for edge in x.edges):
         raise Obstacle("a head would be unaligned, or lie in two tiles")
+    if formula.sums and rotated[-1].columns.stop > sum(len(x.columns) for x in rotated):
+        raise Obstacle("the array that is kept for the gradient would have gaps")
+    if formula.sums and width == formula.head_size:
+        raise Obstacle("a norm of whole rows has a kernel of its own")
     edges = sorted({0, width, *(edge for x in sections for edge in x.edges)})
     pieces = itertools.starmap(range, itertools.pairwise(edges))
-    return Rotation(*pairing, tuple(pieces), tuple(x.columns for x in rotated))
+    return Rotation(formula, tuple(pieces), tuple(x.columns for x in rotated))
 
 
-def _fold(program: Program, _: Request, storage_now: Callable[[], Storage]) -> None:
-    rotations = [x for x in program.steps if x.equation.primitive is rotate_p and not x.function]
-    if rotations:
+def _fold(program: Program, request: Request, storage_now: Callable[[], Storage]) -> None:
+    steps = (x for x in program.steps if x.equation.primitive is rotate_p and not x.function)
+    if rotations := [x for x in steps if kind_of(x.params["rotation"]) == request.op]:
         storage = storage_now()
         program.substitute({x: [y] for x in rotations if (y := _with_product(x, storage))})
 
@@ -138,17 +147,22 @@ def _with_product(rotate: Step, storage: Storage) -> Step | None:
     columns = math.prod(features.aval.shape[len(labels.lhs_free) :])
     if not (
         request.is_from_accelerate
+        and rotation.kept != "read"
         and storage.only_user(features) is rotate
         and {x.aval.dtype for x in product.arguments} == {features.aval.dtype}
         and (labels.out, columns) == (labels.lhs_free + labels.rhs_free, rotation.columns)
     ):
         return None
-    own = {"rotation": rotation, "request": dataclasses.replace(request, op="rotary_projection")}
+    name = IN_PROJECTION[kind_of(rotation)]
+    own = {"rotation": rotation, "request": dataclasses.replace(request, op=name)}
     equation = product.equation.replace(primitive=rotary_dot_p, params=product.params | own)
     return Step(equation, [*product.arguments, *tables], rotate.results, rotate.name_stack)
 
 
-REWRITES = (
-    EarlyRewrite("dot_general", KIND, _find, _replace, turn=2),
-    ProgramRewrite(KIND, _fold, before_epilogues=True),
+REWRITES: Sequence[EarlyRewrite | ProgramRewrite] = (
+    *(
+        EarlyRewrite("dot_general", x, functools.partial(_find, x), _replace, turn=2)
+        for x in IN_PROJECTION
+    ),
+    *(ProgramRewrite(x, _fold, before_epilogues=True) for x in IN_PROJECTION),
 )

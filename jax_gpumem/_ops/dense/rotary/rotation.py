@@ -1,112 +1,156 @@
-"""What a rotary embedding computes, and the rotations that are its derivative and its transpose."""
+"""What is done to a projection's heads, and the formulas of its derivatives."""
 
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_gpumem._epilogue.evaluate import evaluate
 from jax_gpumem._epilogue.expression import OPERAND, Expression
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._fusion.evaluate import evaluate
-from jax_gpumem._rewriting.scalars import expression_of
+from jax_gpumem._rewriting.heads import HeadFormula, Scalars, expression_of_pair, reshaped
 
-Scalars = Sequence[jax.Array]
+_FLOAT32 = np.dtype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
 class Rotation:
-    """Any function of pairs of a head's features, and of tables that all heads share.
+    """A formula, applied to some of a token's features.
 
-    A table has a column for each pair of a head, and its rows repeat down the tokens.
+    Its operands are the features, each section's tables, and a kept array if it reads one. Its
+    results are the pieces, and then a kept array that it writes, or else any totals.
     """
 
-    expression: Expression
-    """From a pair in float32, and an entry of each table, to the pair's two results."""
-    dtypes: tuple[np.dtype, ...]
-    """That of the features, and then each table's."""
-    head_size: int
-    is_interleaved: bool
-    """Whether a pair is of neighbours. Otherwise it has a feature from each half of the head."""
+    formula: HeadFormula
     pieces: tuple[range, ...]
     """The runs of a token's features that are results of their own."""
     sections: tuple[range, ...]
-    """The pieces that are rotated. Each has tables of its own."""
+    """The pieces to which the formula applies. Each has tables of its own."""
+    kept: Literal["written", "read"] | None = None
+    """A norm's gradient needs the sections as they were. It reads their pair after the tables'."""
 
     @property
     def columns(self) -> int:
         return self.pieces[-1].stop
 
     @property
-    def table_count(self) -> int:
-        """For each section."""
-        return len(self.dtypes) - 1
+    def kept_columns(self) -> int:
+        return self.sections[-1].stop
 
-    def by_section[T](self, tables: Sequence[T]) -> list[tuple[range, tuple[T, ...]]]:
-        return list(zip(self.sections, itertools.batched(tables, self.table_count), strict=True))
+    @property
+    def totals(self) -> int:
+        """The formula's results after the pair's are added up over all of a section's heads."""
+        return len(self.formula.expression.results) - 2
+
+    def by_section[T](self, operands: Sequence[T]) -> list[tuple[range, tuple[T, ...]]]:
+        """Each with its tables. `operands` are those after the features."""
+        tables = operands[: len(self.sections) * self.formula.tables]
+        return list(zip(self.sections, itertools.batched(tables, self.formula.tables), strict=True))
 
     def cut(self, features: jax.Array) -> list[jax.Array]:
         """Into its pieces, each of which has a row for each token."""
         matrix = reshaped(features, -1, self.columns)
         return list(lax.split(matrix, [*map(len, self.pieces)], axis=1))
 
-    def apply(self, features: jax.Array, tables: Sequence[jax.Array]) -> list[jax.Array]:
-        own = dict(self.by_section(tables))
-        pieces = zip(self.pieces, self.cut(features), strict=True)
-        return [self._rotated(x, own[columns]) if columns in own else x for columns, x in pieces]
+    def apply(self, features: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        results, totals = dict(zip(self.pieces, self.cut(features), strict=True)), []
+        for columns, tables in self.by_section(operands):
+            kept = [operands[-1][:, columns.start : columns.stop]] if self.kept == "read" else []
+            results[columns], own = self._of_section(results[columns], tables, *kept)
+            totals += own
+        if self.kept == "written":
+            return [*results.values(), reshaped(features, -1, self.columns)[:, : self.kept_columns]]
+        return [*results.values(), *([jnp.stack(totals)] if totals else [])]
 
     def derivative(self) -> Self:
-        """By the features. Raises an `Obstacle` if it depends on them."""
+        """By the features, with no sums. Raises an `Obstacle` if it depends on them."""
 
         def of_tangents(pair: Scalars, entries: Scalars) -> Scalars:
             *entries, first, second = entries
-            return jax.jvp(lambda x: self._of_pair(x, entries), [[first, second]], [pair])[1]
+            return jax.jvp(lambda x: self._results(x, entries), [[first, second]], [pair])[1]
 
-        found = self._with_function(of_tangents, self.dtypes[:1] * 2)
-        read = (x.numbers[0] for x in found.expression.nodes if x.op == OPERAND)
-        if max(read, default=0) >= 2 + self.table_count:
+        found = self._with(expression=self._traced(of_tangents, self.formula.dtypes[:1] * 2))
+        read = (x.numbers[0] for x in found.formula.expression.nodes if x.op == OPERAND)
+        if max(read, default=0) >= 2 + self.formula.tables:
             raise Obstacle("the rotation is not linear")
         return found
 
     def transposed(self) -> Self:
+        """For a linear formula with no sums."""
+
         def of_cotangents(pair: Scalars, entries: Scalars) -> Scalars:
-            return jax.linear_transpose(lambda x: self._of_pair(x, entries), pair)(pair)[0]
+            return jax.linear_transpose(lambda x: self._results(x, entries), pair)(pair)[0]
 
-        return self._with_function(of_cotangents)
+        return self._with(expression=self._traced(of_cotangents))
 
-    def _with_function(
+    def gradient(self, moving: Sequence[int]) -> Self:
+        """From the results' cotangents, to those of the features and of the `moving` tables.
+
+        Its sums are the formula's own again, and then their cotangents, from the last to the first.
+        """
+        tables, count = self.formula.tables, self.formula.sums
+
+        def pulled_back(cotangents: Scalars, rest: Scalars) -> tuple[Scalars, Scalars]:
+            entries, pair, sums = rest[:tables], rest[tables : tables + 2], rest[tables + 2 :]
+
+            def both(pair: Scalars, own: dict[int, jax.Array], sums: Scalars) -> Any:
+                others = [*(own.get(i, x) for i, x in enumerate(entries)), *sums]
+                return self._results(pair, others), self._terms(pair, others)
+
+            own = {i: entries[i] for i in moving}
+            (_, terms), pull_back = jax.vjp(both, pair, own, sums[:count])
+            d_pair, d_own, d_sums = pull_back(([*cotangents], [*sums[count:][::-1]]))
+            return [*d_pair, *d_own.values()], [*terms, *d_sums[::-1]]
+
+        more = [*self.formula.dtypes[:1] * 2, *[_FLOAT32] * (2 * count)]
+        found = self._with(
+            expression=self._traced(lambda *xs: pulled_back(*xs)[0], more),
+            terms=self._traced(lambda *xs: pulled_back(*xs)[1], more),
+        )
+        return dataclasses.replace(found, kept="read")
+
+    def _with(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, formula=dataclasses.replace(self.formula, **changes))
+
+    def _traced(
         self, function: Callable[[Scalars, Scalars], Scalars], more: Sequence[np.dtype] = ()
-    ) -> Self:
-        expression = expression_of_pair(function, [*self.dtypes, *more])
-        return dataclasses.replace(self, expression=expression)
+    ) -> Expression:
+        return expression_of_pair(function, [*self.formula.dtypes, *more])
 
-    def _of_pair(self, pair: Scalars, entries: Scalars) -> list[jax.Array]:
-        wide = [x.astype(jnp.float32) for x in pair]
-        return evaluate(self.expression, wide, [*wide, *entries])
+    def _results(self, pair: Scalars, others: Scalars) -> list[jax.Array]:
+        return _evaluated(self.formula.expression, pair, others)
 
-    def _rotated(self, heads: jax.Array, tables: Sequence[jax.Array]) -> jax.Array:
+    def _terms(self, pair: Scalars, others: Scalars) -> list[jax.Array]:
+        assert self.formula.terms is not None
+        return _evaluated(self.formula.terms, pair, others)
+
+    def _of_section(
+        self, heads: jax.Array, tables: Sequence[jax.Array], *kept: jax.Array
+    ) -> tuple[jax.Array, list[jax.Array]]:
         period, pairs = tables[0].shape
-        head, axis = ((pairs, 2), -1) if self.is_interleaved else ((2, pairs), -2)
-        pair = jnp.unstack(reshaped(heads, len(heads) // period, period, -1, *head), axis=axis)
-        entries = [jnp.broadcast_to(x[:, None], pair[0].shape) for x in tables]
-        return reshaped(jnp.stack(self._of_pair(pair, entries), axis), *heads.shape)
+        head, axis = ((pairs, 2), -1) if self.formula.is_interleaved else ((2, pairs), -2)
+
+        def in_pairs(matrix: jax.Array) -> Sequence[jax.Array]:
+            return jnp.unstack(reshaped(matrix, len(heads) // period, period, -1, *head), axis=axis)
+
+        pair = in_pairs(heads)
+        others = [jnp.broadcast_to(x[None, :, None], pair[0].shape) for x in tables]
+        others += (x for matrix in kept for x in in_pairs(matrix))
+        # A term does not read the later sums, but the other terms that come with it do.
+        sums = [jnp.ones_like(pair[0], _FLOAT32)] * self.formula.sums
+        for i in range(len(sums)):
+            terms = self._terms(pair, [*others, *sums])[i]
+            sums[i] = jnp.broadcast_to(terms.sum(-1, keepdims=True), terms.shape)
+        first, second, *rest = self._results(pair, [*others, *sums])
+        totals = [x.sum((0, 1, 2), _FLOAT32) for x in rest]
+        return reshaped(jnp.stack([first, second], axis), *heads.shape), totals
 
 
-def reshaped(array: jax.Array, *shape: int) -> jax.Array:
-    """Under a `vmap` along an Explicit axis, JAX lets one reshape only merge or split one axis."""
-    return array.ravel().reshape(shape)
-
-
-def expression_of_pair(
-    function: Callable[[Scalars, Scalars], Scalars], dtypes: Sequence[np.dtype]
-) -> Expression:
-    """`function` takes a pair in the first of `dtypes`, and a number in each of the others."""
-
-    def of_scalars(*scalars: jax.Array) -> Scalars:
-        return function([x.astype(dtypes[0]) for x in scalars[:2]], scalars[2:])
-
-    return expression_of(of_scalars, [np.float32, np.float32, *dtypes[1:]])
+def _evaluated(expression: Expression, pair: Scalars, others: Scalars) -> list[jax.Array]:
+    wide = [x.astype(_FLOAT32) for x in pair]
+    return evaluate(expression, wide, [*wide, *others])

@@ -4,7 +4,8 @@ The sort's result is unknown, but it holds each position once. So the integer st
 are run here on the positions, however they are written, and the answer is checked.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from jax_gpumem._rewriting.reading import is_plain
 from jax_gpumem._rewriting.views import keeps_order
 
 _MOST_STEPS = 64
-_ELEMENTWISE = {
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "and": np.bitwise_and,
     "convert_element_type": np.asarray,
@@ -28,7 +29,7 @@ _ELEMENTWISE = {
     "sub": np.subtract,
 }
 # NumPy rounds a negative quotient the other way, so these are run only on positive numbers.
-_DIVISIONS = {"div": np.floor_divide, "rem": np.remainder}
+_DIVISIONS: dict[str, Callable[..., Any]] = {"div": np.floor_divide, "rem": np.remainder}
 _OF_ELEMENTS = (), (0,), (0,), (), ()
 
 
