@@ -22,7 +22,7 @@ TRAINED = {
     ),
     "experts": (
         steps.language_modelling(experts.MixtureOfExperts(layers=1, experts=4), 4, 512),
-        {"gated_ragged_dot", "fused_ragged_dot", "ragged_dot_general", "scatter_reduce"},
+        {"gated_ragged_dot", "fused_ragged_dot", "ragged_dot_general"},
     ),
 }
 

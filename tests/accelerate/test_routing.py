@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import checkify
 
 import jax_gpumem as gm
-from tests.accelerate.checks import compare, decisions, gradient, normal, ours
+from tests.accelerate.checks import compare, decisions, equations, gradient, normal, ours
 from tests.accelerate.test_rotary import mesh_of
 from tests.helpers import BF16, assert_same, integers, needs_cuda_tools, on_cpu, spec
 from tests.test_compiled_programs import compiled
@@ -76,6 +76,27 @@ def test_neither_pass_scatters_rows(indices_of):
 @pytest.mark.parametrize("indices_of", UNBALANCED.values(), ids=UNBALANCED)
 def test_indices_that_may_not_name_each_token_equally_often(indices_of):
     assert "route" not in compare(functools.partial(there_and_back, indices_of), X, CHOICES)
+
+
+REPEATS = {
+    "each row": (lambda x: jnp.repeat(x, VISITS, 0), TOKENS),
+    "all the rows": (lambda x: jnp.tile(x, (VISITS, 1)), ROWS),
+    "each column": (lambda x: jnp.repeat(x, VISITS, 1).reshape(ROWS, -1), ROWS),
+    "one row": (lambda x: jnp.repeat(jnp.broadcast_to(x[0], x.shape), VISITS, 0), TOKENS),
+    "into other rows": (lambda x: jnp.repeat(x, 2 * VISITS, 0).reshape(ROWS, -1), ROWS),
+}
+
+
+@by_name
+@pytest.mark.parametrize(("repeat", "rows"), REPEATS.values(), ids=REPEATS)
+def test_only_repeated_rows_are_gathered_from_where_they_came(repeat, rows):
+    def function(x, choices):
+        return repeat(x)[jnp.argsort(choices)] * jnp.arange(ROWS)[:, None]
+
+    jaxpr = jax.jit(gm.accelerate(function)).trace(X, CHOICES).jaxpr
+    (route,) = (x for x in equations(jaxpr) if x.primitive.name == "gpumem_route")
+    assert route.invars[0].aval.shape[0] == rows
+    compare(gradient(function), X, CHOICES)
 
 
 def layer(x, gate, up, down, shares, choices, unsorts=False):

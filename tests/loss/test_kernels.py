@@ -64,7 +64,10 @@ def explained(rows=16384, width=768, dtype=BF16, arch="sm_90a", differentiate=ja
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({}, "cuda: .* no pass over the logits; in 4 chunks of 4096 rows"),
+        ({}, "cuda: .* no pass over the logits; in 2 chunks of 8192 rows"),
+        ({"width": 2048}, "cuda: .* in 4 chunks of 4096 rows"),
+        ({"rows": 8192}, "cuda: .* in 2 chunks of 4096 rows"),
+        ({"rows": 65536, "width": 64}, "cuda: .* in 7 chunks of 9472 rows"),
         ({"rows": 4100}, "cuda: .* in 2 chunks of 2176 rows"),
         ({"dtype": F16, "differentiate": lambda f: f}, "cuda: .* it stores no logits"),
         ({"dtype": F32}, "xla: .* float32, not bfloat16; in 13 chunks of 1280 rows"),
@@ -94,7 +97,8 @@ def test_a_card_holds_one_chunk_and_one_gradient_and_copies_neither(monkeypatch)
             jax.jit(jax.value_and_grad(mean, (0, 1)), in_shardings=on_card).lower(*types).compile()
         )
     assert not re.search(r"50304\S* (copy|transpose)\(", program.as_text())
-    assert program.memory_analysis().temp_size_in_bytes < 16384 * 50304 * 6 / 7
+    chunk, gradient = 8192 * 50304 * 2, 50304 * 768 * 4
+    assert program.memory_analysis().temp_size_in_bytes < 1.1 * (chunk + gradient)
 
 
 @pytest.mark.gpu

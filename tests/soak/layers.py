@@ -99,6 +99,7 @@ def attention(rng, width):
             parts = [x @ weights[name] for name in "qkv"]
         q, k, v = (y.reshape(*x.shape[:2], -1, size) for y in parts)
         q = head_norm(weights["norm"], q, batch) if has_head_norm else q
+        k = head_norm(weights["norm"], k, batch) if has_head_norm and not has_cap else k
         q, k = (rotated(y, is_interleaved=heads == 2) for y in (q, k)) if is_rotary else (q, k)
         positions = jnp.arange(x.shape[1])
         mask = mask_of((positions[:, None] - positions)[None, None], batch)

@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching
 from jax_gpumem._core.shardings import varying_alike
 
 # Operands: an array, each row's token, and each token's rows as [tokens, visits].
-# Parameters: `adds`, which is whether the array has the rows, and `request`.
+# Parameters: `adds`, which says that the array has the rows; JAX's op's `mode`; and `request`.
 route_p = Primitive("gpumem_route")
 
 
@@ -25,11 +25,13 @@ def route(*operands: jax.Array, **params: Any) -> jax.Array:
     return route_p.bind(*varying_alike(*operands), **params)
 
 
-def in_xla(array: jax.Array, token: jax.Array, rows: jax.Array, *, adds: bool, **_: Any) -> Any:
+def in_xla(
+    array: jax.Array, token: jax.Array, rows: jax.Array, *, adds: bool, mode: Any, **_: Any
+) -> Any:
     if not adds:
-        # Nothing is filled. But in a cheaper mode XLA gathers a cotangent again for each user, and
-        # then adds up a share's gradient within a scatter, with one thread for each row.
-        return array.at[token].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        # The indices are in range, but the mode decides how XLA fuses. In a cheaper one it would
+        # add up a share's gradient within a scatter, with one thread for each row.
+        return array.at[token].get(mode=mode, fill_value=0, wrap_negative_indices=False)
     visits = array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
     sums = visits.sum(1, jnp.promote_types(array.dtype, jnp.float32))
     # A scatter's result is stored. XLA might otherwise add it up again for each of its users.

@@ -28,6 +28,7 @@ from jax_gpumem._rewriting.kinds import Storage
 from jax_gpumem._rewriting.merging import Merge
 from jax_gpumem._rewriting.reading import is_plain
 from jax_gpumem._rewriting.rewrite import EarlyRewrite, ProgramRewrite
+from jax_gpumem._rewriting.views import keeps_order
 
 KIND = "routing"
 # With fewer, XLA's scatter takes no longer than the launches that invert the permutation.
@@ -41,6 +42,7 @@ def _routing(step: Step) -> Routing | None:
     if (
         all(map(is_plain, step.arguments))
         and indexes_rows(step)
+        and step.params["mode"] != lax.GatherScatterMode.ONE_HOT
         and indices.aval.ndim == 2
         and jnp.issubdtype(table.aval.dtype, jnp.floating)
         and indices.aval.size < 2**31
@@ -56,25 +58,46 @@ def _find(step: Step, _: Storage) -> list[Value] | None:
 def _replace(candidate: Candidate) -> list[Step] | None:
     step, routing = candidate.step, _routing(candidate.step)
     assert routing is not None
-    (table, _, *updates), tokens = step.arguments, step.arguments[0].aval.shape[0]
-    rows = (updates or step.results)[0].aval
-    merge = Merge(candidate, step, [step], [routing.order, *step.arguments], step.results)
+    (table, indices, *updates), (result,) = step.arguments, step.results
+    source, copies = (table, 1) if updates or not routing.is_by_token else _before_repeat(table)
+    tokens, rows = table.aval.shape[0] // copies, (updates or [result])[0].aval
+    merge = Merge(candidate, step, [step], [routing.order, indices, source, *updates], [result])
     if not merge.is_allowed(pays_on_hopper=rows.size * rows.dtype.itemsize >= _FEWEST_BYTES):
         return None
+    own = {"adds": bool(updates), "mode": step.params["mode"], "request": candidate.request}
 
-    def function(order: jax.Array, start: jax.Array, ids: jax.Array, *added: jax.Array) -> object:
-        inverse = _inverse(order)
-        by_token = (
+    def function(order: jax.Array, ids: jax.Array, array: jax.Array, *added: jax.Array) -> object:
+        inverse, token = _inverse(order), lax.div(ids.ravel().astype(jnp.int32), jnp.int32(copies))
+        places = (
             inverse.reshape(tokens, -1) if routing.is_by_token else inverse.reshape(-1, tokens).T
         )
-        operands = *(added or [start]), ids.ravel().astype(jnp.int32), by_token
-        result = route(*operands, adds=bool(added), request=candidate.request)
-        return start + result if added and not is_zeros(table) else result
+        if not added:
+            return route(array, token, places, **own)
+        sums = route(*added, token, places, **own)
+        return sums if is_zeros(table) else array + sums
 
     try:
         return [candidate.program.unused_copy(step), *merge.steps_of(function)]  # For `checkify`.
     except Obstacle:
         return None  # Its result is weakly typed.
+
+
+def _before_repeat(table: Value) -> tuple[Value, int]:
+    """What `jnp.repeat` made it from, and with how many copies of each row."""
+    spread = table.arguments[0] if table.step and keeps_order(table.step) else table
+    if (
+        spread.step
+        and spread.name == "broadcast_in_dim"
+        and spread.aval.ndim == table.aval.ndim + 1
+    ):
+        (tokens, copies, *row), source = spread.aval.shape, spread.arguments[0]
+        is_along_rows = [*spread.step.params["broadcast_dimensions"]] == [
+            0,
+            *range(2, 2 + len(row)),
+        ]
+        if is_along_rows and source.aval.shape == (tokens, *table.aval.shape[1:]) == (tokens, *row):
+            return source, copies
+    return table, 1
 
 
 def _inverse(order: jax.Array) -> jax.Array:
