@@ -3,8 +3,7 @@
 It goes by which elements meet, so the formula may be written in any way and on any order of axes.
 """
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -18,43 +17,14 @@ from jax_gpumem._epilogue.expression import Expression
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._rewriting import boxes, kinds
 from jax_gpumem._rewriting.boxes import Places, Reading
-from jax_gpumem._rewriting.scalars import expression_of
+from jax_gpumem._rewriting.head_formula import HeadFormula, Scalars, expression_of_pair, reshaped
 
 # In the kernels, four lanes share a row and each takes four pairs at a time. A tile holds a head.
 HEAD_SIZES = 32, 64, 128
 # Each half of a head may have a sine, a cosine, a scale and an offset. LayerNorm has two sums.
 _MOST_TABLES, _MOST_VECTORS, _MOST_SUMS = 4, 4, 2
 
-Scalars = Sequence[jax.Array]
 _View = tuple[Value, Places]
-
-
-@dataclasses.dataclass(frozen=True)
-class HeadFormula:
-    """Any function of pairs of a head's features, of tables that heads share, and of a head's sums.
-
-    A table has a column for each pair of a head, and its rows repeat down the tokens.
-    """
-
-    expression: Expression
-    """From a pair in float32, an entry of each table and the sums, to the pair's two results."""
-    dtypes: tuple[np.dtype, ...]
-    """That of the features, and then each table's."""
-    head_size: int
-    is_interleaved: bool
-    """Whether a pair is of neighbours. Otherwise it has a feature from each half of the head."""
-    vectors: int = 0
-    """How many of the tables, which are the last, have only one row."""
-    terms: Expression | None = None
-    """From the same operands, to what the pair adds to each sum. That reads only earlier sums."""
-
-    @property
-    def sums(self) -> int:
-        return len(self.terms.results) if self.terms else 0
-
-    @property
-    def tables(self) -> int:
-        return len(self.dtypes) - 1
 
 
 class Table(NamedTuple):
@@ -127,8 +97,7 @@ def section_of(value: Value, product: Value, width: int) -> Section:
 
 def shared_formula(sections: Sequence[Section]) -> HeadFormula:
     """Raises an `Obstacle` unless the kernels can apply one to all the sections that have any."""
-    formulas = [x.formula for x in sections]
-    if len(found := {x for x in formulas if x}) != 1:
+    if len(found := {x.formula for x in sections if x.formula}) != 1:
         raise Obstacle("its sections are not all treated in one way")
     (formula,) = found
     is_small = formula.tables - formula.vectors <= _MOST_TABLES and formula.vectors <= _MOST_VECTORS
@@ -254,12 +223,13 @@ class _Sums:
             return
         if total.name != "reduce_sum" or total.step not in self._between or at.strides[self._pairs]:
             raise Obstacle("it reads something else of the product than a head and its sums")
-        reading, sources = (
-            boxes.read_terms(total, at, self._box, self._between),
-            list[_View | None](),
-        )
+        types = (x.aval for step in self._between for x in step.results)
+        if any((x.size, x.dtype) == (total.aval.size, np.float16) for x in types):
+            raise Obstacle("in float16, a pair's part of a sum's cotangent could underflow")
+        reading = boxes.read_terms(total, at, self._box, self._between)
         if reading.box.sizes[-1] != self._head_size:
             raise Obstacle("a sum has more terms than a head has features, or fewer")
+        sources: list[_View | None] = []
         for source, places in _views(reading):
             if (source, places) == self._features:
                 sources.append(None)
@@ -276,19 +246,3 @@ class _Sums:
         term, sources = self.terms[view]
         first, second = (evaluate(term, pair, [sums[y] if y else x for y in sources]) for x in pair)
         return first[0].astype(jnp.float32) + second[0].astype(jnp.float32)
-
-
-def reshaped(array: jax.Array, *shape: int) -> jax.Array:
-    """Under a `vmap` along an Explicit axis, JAX lets one reshape only merge or split one axis."""
-    return array.ravel().reshape(shape)
-
-
-def expression_of_pair(
-    function: Callable[[Scalars, Scalars], Scalars], dtypes: Sequence[np.dtype]
-) -> Expression:
-    """`function` takes a pair in the first of `dtypes`, and a number in each of the others."""
-
-    def of_scalars(*scalars: jax.Array) -> Scalars:
-        return function([x.astype(dtypes[0]) for x in scalars[:2]], scalars[2:])
-
-    return expression_of(of_scalars, [np.float32, np.float32, *dtypes[1:]])

@@ -88,6 +88,20 @@ def gradient(fn):
     return function
 
 
+def mapped(axes):
+    """`vmap` over two copies, one negated, of the arguments that have an axis."""
+
+    def under(fn):
+        def function(*arguments):
+            pairs = zip(arguments, axes, strict=True)
+            copies = (x if i is None else jnp.stack([x, -x], i) for x, i in pairs)
+            return jax.vmap(fn, axes)(*copies)
+
+        return function
+
+    return under
+
+
 def decisions(fn, *args):
     with gm.options(arch="sm_90a"):
         return gm.explain(gm.accelerate(fn), *args)

@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import checkify
 
 import jax_gpumem as gm
-from tests.accelerate.checks import EXACT, compare, equations, gradient, normal, ours
+from tests.accelerate.checks import EXACT, compare, equations, gradient, mapped, normal, ours
 from tests.accelerate.test_rotary import by_halves, by_rotating_half, by_strides, mesh_of, slow
 from tests.helpers import BF16, F16, F32, integers, needs_cuda_tools, spec
 from tests.test_compiled_programs import compiled
@@ -80,6 +80,7 @@ def inputs(rows=(2, 70), count=5, size=64, dtype=BF16, depth=72):
 
 
 SMALL = inputs((2, 6), size=32)
+LARGE = spec(4, 4096, 2048), spec(2048, 3072), spec(2, 128), *[spec(4096, 64)] * 2
 
 
 def check_both_passes(function, *arguments):
@@ -110,7 +111,8 @@ def check_both_passes(function, *arguments):
     [
         (three_sections, by_flax, by_halves, {"rows": (2, 35)}),
         slow(heads_first, rounded_first, by_rotating_half, {"size": 128, "count": 3}),
-        slow(three_sections, by_dividing, by_strides, {"size": 32, "dtype": F16}),
+        slow(three_sections, by_dividing, by_strides, {"size": 32}),
+        slow(three_sections, rounded_first, by_strides, {"dtype": F16}),
         slow(queries, layer_norm, by_strides, {"count": 35, "rows": (9,)}),
         slow(three_sections, in_two_passes, unrotated, {"size": 128, "rows": (1, 131)}),
         slow(queries, by_flax, unrotated, {"size": 32, "count": 2, "rows": (1,)}),
@@ -133,12 +135,25 @@ def test_the_default_on_many_tiles(norm, rotate, size):
 @needs_cuda_tools
 @pytest.mark.parametrize("norm", [by_flax, slow(rounded_first), slow(layer_norm)])
 def test_the_forward_pass_stores_only_its_result_and_spills_nothing(norm, built):
-    arguments = spec(4, 4096, 2048), spec(2048, 3072), spec(2, 128), *[spec(4096, 64)] * 2
     with gm.options(arch="sm_90a", implementation="cuda"):
         fast = gm.accelerate(functools.partial(queries, norm, by_rotating_half))
-        program = compiled(fast, *arguments)
+        program = compiled(fast, *LARGE)
     assert program.memory_analysis().temp_size_in_bytes < 2**24  # The result has 96 MiB.
     assert len(built) == 1
+
+
+@needs_cuda_tools
+@pytest.mark.slow
+@pytest.mark.parametrize("norm", [by_flax, layer_norm])
+def test_training_spills_nothing(norm, built):
+    def both(cotangent, *arrays):
+        layer = functools.partial(queries, norm, by_rotating_half)
+        y, pull_back = jax.vjp(lambda *xs: layer(*xs, *arrays[3:]), *arrays[:3])
+        return y, pull_back(cotangent)
+
+    with gm.options(arch="sm_90a", implementation="cuda"):
+        compiled(gm.accelerate(both), spec(4, 4096, 24, 128), *LARGE)
+    assert any("gpumem_norm_heads_gradient" in x.ptx for x in built)
 
 
 def with_norm(norm):
@@ -200,6 +215,28 @@ def test_what_is_left_alone(function):
     assert {"rotate", "rotary_dot"}.isdisjoint(compare(function, *SMALL, tolerance=1e-2))
 
 
+@by_name
+def test_sums_in_float16_are_left_alone():
+    arguments = inputs((2, 6), size=32, dtype=F16)
+    assert "rotary_dot" in ours(gm.accelerate(with_norm(by_flax)), *arguments)
+    assert "rotary_dot" not in ours(gm.accelerate(with_norm(by_dividing)), *arguments)
+
+
+@by_name
+def test_a_tangent_by_the_scale_alone_is_finite_for_a_token_of_zeros():
+    def unit(x, scale):
+        return (x / (jnp.linalg.norm(x.astype(F32), axis=-1, keepdims=True) + 1e-6) * scale).astype(
+            BF16
+        )
+
+    def by_scale(fn):
+        return lambda x, w, s, *rest: jax.jvp(lambda s: fn(x, w, s, *rest), (s,), (s,))
+
+    x, *rest = SMALL
+    arguments = np.where(np.arange(6)[:, None] == 3, 0, x).astype(BF16), *rest
+    assert "rotate" in compare(with_norm(unit), *arguments, under=by_scale, tolerance=2e-2)
+
+
 def of_weights(function):
     """Only the first three arguments are differentiated."""
     return lambda *xs: lax.optimization_barrier(function(*xs, *SMALL[3:]))
@@ -235,19 +272,6 @@ def _tangent(fn):
     return lambda *xs: jax.jvp(fn, xs, tuple(x[::-1] for x in xs))
 
 
-def _mapped(axes):
-    def under(fn):
-        def function(*arguments):
-            pairs = zip(arguments, axes, strict=True)
-            return jax.vmap(fn, axes)(
-                *(x if i is None else jnp.stack([x, -x], i) for x, i in pairs)
-            )
-
-        return function
-
-    return under
-
-
 def _on_each_shard(fn):
     specs = jax.P("x"), jax.P(), jax.P()
     return jax.shard_map(fn, mesh=mesh_of(2), in_specs=specs, out_specs=jax.P("x"))
@@ -261,8 +285,8 @@ TRANSFORMATIONS = {
     "jvp": _tangent,
     "jvp of grad": lambda fn: _tangent(gradient(fn)),
     "remat": lambda fn: gradient(jax.checkpoint(fn, policy=gm.dots_saveable)),
-    "vmap of grad": lambda fn: _mapped((1, None, None))(gradient(fn)),
-    "grad of vmap": lambda fn: gradient(_mapped((None, None, 1))(fn)),
+    "vmap of grad": lambda fn: mapped((1, None, None))(gradient(fn)),
+    "grad of vmap": lambda fn: gradient(mapped((None, None, 1))(fn)),
     "shard_map": lambda fn: gradient(_on_each_shard(fn)),
     "checkify": lambda fn: lambda *xs: checkify.checkify(gradient(fn), checkify.nan_checks)(*xs)[1],
 }

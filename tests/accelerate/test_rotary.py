@@ -9,7 +9,7 @@ import pytest
 from jax.experimental import checkify
 
 import jax_gpumem as gm
-from tests.accelerate.checks import EXACT, compare, decisions, gradient, ours
+from tests.accelerate.checks import EXACT, compare, decisions, gradient, mapped, ours
 from tests.cuda_tools import disassembled
 from tests.helpers import BF16, F16, F32, assert_same, integers, needs_cuda_tools, spec
 from tests.test_compiled_programs import compiled
@@ -280,10 +280,10 @@ def test_a_section_with_no_cotangent_passes_nothing_back(by):
 
 
 @pytest.mark.usefixtures("takes_all")
-@pytest.mark.parametrize("mapped", [0, 2], ids=["the rows", "a table"])
-def test_vmap_over_an_explicit_axis_of_one_device(mapped):
+@pytest.mark.parametrize("which", [0, 2], ids=["the rows", "a table"])
+def test_vmap_over_an_explicit_axis_of_one_device(which):
     arguments, axes = [*inputs((2, 6), size=32)], [None] * 4
-    arguments[mapped], axes[mapped] = np.stack([arguments[mapped], -arguments[mapped]]), 0
+    arguments[which], axes[which] = np.stack([arguments[which], -arguments[which]]), 0
     with jax.set_mesh(jax.make_mesh((1,), ("x",), devices=jax.devices("cpu")[:1])):
         arguments = jax.device_put(arguments, [jax.P() if i is None else jax.P("x") for i in axes])
         under = functools.partial(jax.vmap, in_axes=tuple(axes))
@@ -332,18 +332,6 @@ def _transposed(fn):
     return lambda x, *rest: jax.linear_transpose(lambda x: fn(x, *rest), x)(fn(x, *rest))
 
 
-def _mapped(axes):
-    def under(fn):
-        def function(*arguments):
-            pairs = zip(arguments, axes, strict=True)
-            mapped = (x if i is None else jnp.stack([x, -x], i) for x, i in pairs)
-            return jax.vmap(fn, axes)(*mapped)
-
-        return function
-
-    return under
-
-
 def _on_each_shard(fn):
     mesh = mesh_of(2)
     return jax.shard_map(fn, mesh=mesh, in_specs=(jax.P("x"), *[jax.P()] * 3), out_specs=jax.P("x"))
@@ -354,8 +342,8 @@ TRANSFORMATIONS = {
     "grad": gradient,
     "remat": lambda fn: gradient(jax.checkpoint(fn, policy=gm.dots_saveable)),
     "transposition": _transposed,
-    "vmap of the rows": _mapped((1, None, None, None)),
-    "vmap of a table": _mapped((None, None, 2, None)),
+    "vmap of the rows": mapped((1, None, None, None)),
+    "vmap of a table": mapped((None, None, 2, None)),
     "shard_map": _on_each_shard,
     "checkify": lambda fn: lambda *xs: checkify.checkify(fn, checkify.float_checks)(*xs)[1],
 }

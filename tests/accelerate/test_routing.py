@@ -12,7 +12,7 @@ from jax.experimental import checkify
 import jax_gpumem as gm
 from tests.accelerate.checks import compare, decisions, equations, gradient, normal, ours
 from tests.accelerate.test_rotary import mesh_of
-from tests.helpers import BF16, assert_same, integers, needs_cuda_tools, on_cpu, spec
+from tests.helpers import BF16, F32, assert_same, integers, needs_cuda_tools, on_cpu, spec
 from tests.test_compiled_programs import compiled
 
 by_name = pytest.mark.usefixtures("takes_all")
@@ -59,6 +59,10 @@ UNBALANCED = {
     "a quotient of negative numbers": lambda order, _: lax.div(order - 3, VISITS) + 1,
     "orders of rows": lambda _, choices: jnp.argsort(choices.reshape(3, 6)).ravel() // VISITS,
     "each row twice": lambda order, _: (order[:, None] // 3 * np.ones((1, 2), "int32")).ravel(),
+    "a product that widens": lambda order, _: (
+        lax.mul(order.astype("uint8"), np.uint8(129), out_dtype=np.int32) % 128 // VISITS
+        + lax.mul(order.astype("uint8"), np.uint8(128), out_dtype=np.int32) // 256
+    ),
     "a scatter that misses": lambda order, _: inverted(order // 2) // VISITS,
     "a scatter that adds": lambda order, _: order.at[order].add(jnp.arange(ROWS)) % TOKENS,
     "a table that is too short": lambda order, _: (jnp.arange(12) // VISITS)[order],
@@ -76,6 +80,16 @@ def test_neither_pass_scatters_rows(indices_of):
 @pytest.mark.parametrize("indices_of", UNBALANCED.values(), ids=UNBALANCED)
 def test_indices_that_may_not_name_each_token_equally_often(indices_of):
     assert "route" not in compare(functools.partial(there_and_back, indices_of), X, CHOICES)
+
+
+@by_name
+@pytest.mark.parametrize("dtype", [BF16, jnp.float8_e4m3fn])
+def test_narrow_rows_need_no_promotion(dtype):
+    def function(rows, choices):
+        return jax.ops.segment_sum(rows, jnp.argsort(choices) // VISITS, TOKENS)
+
+    with jax.numpy_dtype_promotion("strict"):
+        compare(function, integers((ROWS, 16), F32, bound=2).astype(dtype), CHOICES, tolerance=0)
 
 
 REPEATS = {

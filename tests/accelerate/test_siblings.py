@@ -8,7 +8,7 @@ from jax.experimental import checkify
 import jax_gpumem as gm
 from jax_gpumem._gemm import thin_planner
 from jax_gpumem._ops.dense.siblings import rewrite
-from tests.accelerate.checks import compare, decisions, gradient, ours
+from tests.accelerate.checks import compare, decisions, gradient, mapped, ours
 from tests.cuda_tools import disassembled
 from tests.gemm.conftest import place  # noqa: F401 (a fixture)
 from tests.gemm.test_values import config
@@ -124,25 +124,12 @@ def _linear_in_one(fn):
     return function
 
 
-def _mapped(axes):
-    def under(fn):
-        def function(*arguments):
-            pairs = zip(arguments, axes, strict=True)
-            return jax.vmap(fn, axes)(
-                *(x if i is None else jnp.stack([x, -x], i) for x, i in pairs)
-            )
-
-        return function
-
-    return under
-
-
 TRANSFORMATIONS = {
     "grad": gradient,
     "remat": lambda fn: gradient(jax.checkpoint(fn, policy=gm.dots_saveable)),
     "transposition": _linear_in_one,
-    "vmap of the rows": _mapped((1, None, None, None)),
-    "vmap of one weight": _mapped((None, None, 2, None)),
+    "vmap of the rows": mapped((1, None, None, None)),
+    "vmap of one weight": mapped((None, None, 2, None)),
     "an unused result": lambda fn: lambda *xs: jax.jit(fn)(*xs)[1],
     "checkify": lambda fn: lambda *xs: checkify.checkify(fn, checkify.float_checks)(*xs)[1],
 }

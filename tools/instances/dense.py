@@ -18,7 +18,7 @@ from jax_gpumem._gemm.fusion import Fusion, operand_stack
 from jax_gpumem._gemm.partials import TileReduction
 from jax_gpumem._ops.dense.rotary.cuda import RotaryGemm, RotateKernel
 from jax_gpumem._ops.dense.rotary.rotation import Rotation
-from jax_gpumem._rewriting.heads import HeadFormula, expression_of_pair
+from jax_gpumem._rewriting.head_formula import HeadFormula, expression_of_pair
 
 # Each GEMM, and each of its schedules.
 _KERNELS = (

@@ -42,14 +42,6 @@ class Rotate {
     Run kept[2];
   };
 
-  // The lane's first feature in a token's row of each array, and its place in the token's totals.
-  struct Token {
-    Half* features;
-    Half* kept;
-    Total* totals;
-    u32 row;
-  };
-
  public:
   struct Arrays {
     void* features;  // [rows][columns]
@@ -63,26 +55,29 @@ class Rotate {
                                 const HeadSection (&sections)[Config::kSections]) {
     const u32 row = blockIdx.x * (blockDim.x / kWarpSize) + warp_index();
     if (row >= arrays.rows) return;
-    const u32 in_head = part() * (Config::kInterleaved ? 2 * kPairs : kPairs);
     const u32 kept_columns = sections[Config::kSections - 1].end_column;
 #pragma unroll
     for (u32 i = 0; i < Config::kSections; ++i) {
-      const u64 totals = (u64{row} * Config::kSections + i) * kTotals * kLanesPerHead + part();
-      apply({static_cast<Half*>(arrays.features) + u64{row} * arrays.columns + in_head,
-             static_cast<Half*>(arrays.kept) + u64{row} * kept_columns + in_head,
-             reinterpret_cast<Total*>(arrays.totals) + totals, row},
-            sections[i]);
+      Total totals[kTotals + 1] = {};  // An array cannot be empty.
+      apply(arrays, row, kept_columns, sections[i], totals);
+      store_totals(totals, arrays.totals, u64{row} * Config::kSections + i);
     }
   }
 
  private:
   static GPUMEM_DEVICE u32 part() { return lane_index() % kLanesPerHead; }
 
-  static GPUMEM_DEVICE void apply(const Token& token, const HeadSection& section) {
+  static GPUMEM_DEVICE void apply(const Arrays& arrays, u32 row, u32 kept_columns,
+                                  const HeadSection& section, Total* totals) {
+    const auto features = [&](u32 head) {
+      return share_of(arrays.features, u64{row} * arrays.columns + head);
+    };
+    const auto kept = [&](u32 head) {
+      return share_of(arrays.kept, u64{row} * kept_columns + head);
+    };
     Entries entries[kTables];
 #pragma unroll
-    for (u32 i = 0; i < kTables; ++i) entries[i] = load_entries(section, i, token.row);
-    Total totals[kTotals + 1] = {};  // An array cannot be empty.
+    for (u32 i = 0; i < kTables; ++i) entries[i] = load_entries(section, i, row);
 
     // All lanes take every turn, since they add up their heads together.
 #pragma unroll 1
@@ -94,8 +89,8 @@ class Rotate {
       for (u32 i = 0; i < kHeadsInFlight; ++i) {
         const u32 column = own_first + i * kStride;
         if (column >= section.end_column) break;
-        load_runs(heads[i].runs, token.features + column);
-        if constexpr (Config::kReadsKept) load_runs(heads[i].kept, token.kept + column);
+        load_runs(heads[i].runs, features(column));
+        if constexpr (Config::kReadsKept) load_runs(heads[i].kept, kept(column));
       }
 #pragma unroll
       for (u32 i = 0; i < kHeadsInFlight; ++i) {
@@ -104,19 +99,23 @@ class Rotate {
         add_up(heads[i], entries, operands);
         const u32 column = own_first + i * kStride;
         if (column >= section.end_column) continue;
-        if constexpr (Config::kWritesKept) store_runs(token.kept + column, heads[i].runs);
+        if constexpr (Config::kWritesKept) store_runs(kept(column), heads[i].runs);
         rotate_pairs(heads[i], entries, operands, totals);
-        store_runs(token.features + column, heads[i].runs);
+        store_runs(features(column), heads[i].runs);
       }
     }
+  }
 
+  static GPUMEM_DEVICE void store_totals(Total* totals, float* all, u64 place) {
 #pragma unroll
     for (u32 i = 0; i != kTotals; ++i) {
 #pragma unroll
       for (u32 pair = 0; pair < kPairs; ++pair) {
         totals[i][pair] = sum_of_lanes<kLanesPerHead, kWarpSize>(totals[i][pair]);
       }
-      if (lane_index() < kLanesPerHead) token.totals[i * kLanesPerHead] = totals[i];
+      if (lane_index() < kLanesPerHead) {
+        reinterpret_cast<Total*>(all)[(place * kTotals + i) * kLanesPerHead + part()] = totals[i];
+      }
     }
   }
 
@@ -126,6 +125,11 @@ class Rotate {
     const u64 place = varies ? u64{row % section.period} * kVarying + table : table - kVarying;
     const auto* all = reinterpret_cast<const Entries*>(varies ? section.tables : section.vectors);
     return all[place * kLanesPerHead + part()];
+  }
+
+  // The lane's first feature of the head that starts at that element.
+  static GPUMEM_DEVICE Half* share_of(void* array, u64 head) {
+    return static_cast<Half*>(array) + head + part() * (Config::kInterleaved ? 2 * kPairs : kPairs);
   }
 
   static GPUMEM_DEVICE void load_runs(Run (&runs)[2], const Half* first) {

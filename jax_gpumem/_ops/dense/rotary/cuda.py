@@ -106,8 +106,9 @@ class RotateKernel:
             u32("rows", self.rows),
             u32("columns", rotation.columns),
         )
+        name = "gpumem_norm_heads" if rotation.formula.sums else "gpumem_rotate"
         return EntryPoint(
-            name="gpumem_head_norm" if rotation.formula.sums else "gpumem_rotate",
+            name=name + "_gradient" * (rotation.kept == "read"),
             headers=["rows/rotate.cuh", fused.HEADER],
             definitions=f"{config}using Kernel = Rotate<Config>;\n",
             arguments=[arrays, _sections(rotation, self.tables, first_buffer=1)],

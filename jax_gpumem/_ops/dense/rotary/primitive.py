@@ -18,7 +18,7 @@ from jax_gpumem._core.shardings import varying_alike
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._ops.dense.primitive import dot_p
 from jax_gpumem._ops.dense.rotary.rotation import Rotation
-from jax_gpumem._rewriting.heads import reshaped
+from jax_gpumem._rewriting.head_formula import reshaped
 
 # The kinds of rewrite, each with the name that it has in a product's kernel.
 ROTARY, NORM = "rotary_embedding", "head_norm"
@@ -82,11 +82,13 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -
             d_results = rotate_p.bind(tangents[0], *primals[1:], **linear)
             return rotate_p.bind(*primals, **params), d_results
     moves_only_vectors = all(i >= count - rotation.formula.vectors for i in moving)
-    if rotation.formula.sums and rotation.kept is None and moves_only_vectors:
+    # Zeros in the place of the features' tangent would meet the infinite slope of `sqrt(0)`.
+    has_kernel = rotation.kept is None and moves_only_vectors and not is_zero(tangents[0])
+    if rotation.formula.sums and has_kernel:
         keeping = params | {"rotation": dataclasses.replace(rotation, kept="written")}
         *results, kept = rotate_p.bind(*primals, **keeping)
         own = (x[i] for _, x in rotation.by_section(tangents[1:]) for i in moving)
-        operands = kept, *primals[1:], *map(ad.instantiate_zeros, (tangents[0], *own))
+        operands = kept, *primals[1:], tangents[0], *map(ad.instantiate_zeros, own)
         return results, tangent_p.bind(*varying_alike(*operands), moving=(*moving,), **params)
     reference = functools.partial(in_xla, **params)
     return rotate_p.bind(*primals, **params), tangents_of(reference, primals, tangents)

@@ -13,7 +13,7 @@ from jax import lax
 from jax_gpumem._epilogue.evaluate import evaluate
 from jax_gpumem._epilogue.expression import OPERAND, Expression
 from jax_gpumem._errors import Obstacle
-from jax_gpumem._rewriting.heads import HeadFormula, Scalars, expression_of_pair, reshaped
+from jax_gpumem._rewriting.head_formula import HeadFormula, Scalars, expression_of_pair, reshaped
 
 _FLOAT32 = np.dtype(np.float32)
 

@@ -94,7 +94,7 @@ class _Reader:
             return _Numbers(np.arange(value.aval.size), value)
         if keeps_order(step):
             return self.read(step.arguments[0])
-        if step.name in (*_ELEMENTWISE, *_DIVISIONS):
+        if step.name in (*_ELEMENTWISE, *_DIVISIONS) and step.params.get("out_dtype") is None:
             return _elementwise(step.name, [*map(self.read, step.arguments)])
         if step.name in ("broadcast_in_dim", "gather", "tile"):
             table, order = self.read(step.arguments[0])

@@ -33,7 +33,7 @@ def in_xla(
         # add up a share's gradient within a scatter, with one thread for each row.
         return array.at[token].get(mode=mode, fill_value=0, wrap_negative_indices=False)
     visits = array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
-    sums = visits.sum(1, jnp.promote_types(array.dtype, jnp.float32))
+    sums = visits.sum(1, jnp.float32 if array.dtype.itemsize < 4 else array.dtype)
     # A scatter's result is stored. XLA might otherwise add it up again for each of its users.
     return lax.optimization_barrier(sums.astype(array.dtype))
 

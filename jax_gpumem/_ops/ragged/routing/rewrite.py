@@ -45,6 +45,7 @@ def _routing(step: Step) -> Routing | None:
         and step.params["mode"] != lax.GatherScatterMode.ONE_HOT
         and indices.aval.ndim == 2
         and jnp.issubdtype(table.aval.dtype, jnp.floating)
+        and table.aval.dtype.itemsize > 1
         and indices.aval.size < 2**31
     ):
         return routing_of(indices, table.aval.shape[0])
