@@ -10,8 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jax_gpumem as gm
-from jax_gpumem._epilogue import expression
-from jax_gpumem._fusion import evaluate
+from jax_gpumem._epilogue import evaluate, expression
 from tests.fused import reducing
 from tests.helpers import BF16, F32, assert_same, integers, needs_cuda_tools, on_cpu
 from tests.sharding import programs
