@@ -1,17 +1,17 @@
 // Applies a norm of each head, a rotary embedding, or both, to a projection before it is stored.
 //
 // A rotation mixes pairs of a head's features: neighbours, or one from each half. Either way, wgmma
-// has left both in one thread, and the whole head in four. rows/head_formula.cuh has the functions'
+// has left both in one thread, and the whole head in four. head_formula.cuh has the functions'
 // operands. Here their two pairs are those of two rows.
 #pragma once
 
+#include "gemm/head_formula.cuh"
 #include "gemm/hopper_parts.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/tensor_copy.cuh"
 #include "gpumem/vector.cuh"
 #include "gpumem/warp.cuh"
 #include "gpumem/work_tile.cuh"
-#include "rows/head_formula.cuh"
 
 namespace gpumem::kernels {
 

@@ -2,16 +2,16 @@
 // The backward pass uses it on attention's gradients, of which it reads and writes only the
 // queries' and the keys'.
 //
-// head_formula.cuh has the functions' operands. Here their two pairs are of one head, and
+// gemm/head_formula.cuh has the functions' operands. Here their two pairs are of one head, and
 // `Config::Rotation` gives its results packed in 16 bits, and then the terms of its totals.
 #pragma once
 
+#include "gemm/head_formula.cuh"
 #include "gpumem/common.cuh"
 #include "gpumem/half.cuh"
 #include "gpumem/store.cuh"
 #include "gpumem/vector.cuh"
 #include "gpumem/warp.cuh"
-#include "rows/head_formula.cuh"
 
 namespace gpumem::kernels {
 
