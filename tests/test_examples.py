@@ -121,7 +121,7 @@ def test_the_expert_layer_and_its_gradients_equal_a_dense_one_s():
         ("docs/fused.md", "gated_matmul"),
         ("docs/inspecting.md", "registers"),
         ("docs/interpret.md", "races with an earlier"),
-        ("docs/loss.md", "in 4 chunks of 4096 rows"),
+        ("docs/loss.md", "in 2 chunks of 8192 rows"),
         ("docs/pallas.md", ""),
         ("docs/quantized.md", "-384"),
         ("docs/ragged.md", "ragged_dot"),
