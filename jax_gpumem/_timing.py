@@ -3,6 +3,7 @@
 import math
 import random
 import time
+import timeit
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -69,9 +70,8 @@ def time_in_turns[Name](
     """
 
     def window(name: Name, repetitions: int) -> float:
-        start = time.perf_counter()
-        runs[name](repetitions)
-        return (time.perf_counter() - start) / repetitions
+        # `timeit` holds off the garbage collector, whose pause can outlast a window.
+        return timeit.timeit(lambda: runs[name](repetitions), number=1) / repetitions
 
     for run in runs.values():
         run(1)  # compiles
