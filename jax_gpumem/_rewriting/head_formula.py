@@ -39,6 +39,13 @@ class HeadFormula:
     def tables(self) -> int:
         return len(self.dtypes) - 1
 
+    @property
+    def has_bare_root(self) -> bool:
+        """Whether it takes a root with no epsilon, whose slope is infinite for a head of zeros."""
+        nodes = self.expression.nodes
+        roots = (x for x in nodes if x.op in ("cbrt", "rsqrt", "sqrt"))
+        return any(nodes[self.expression.unconverted(x.arguments[0])].op != "add" for x in roots)
+
 
 def reshaped(array: jax.Array, *shape: int) -> jax.Array:
     """Under a `vmap` along an Explicit axis, JAX lets one reshape only merge or split one axis."""

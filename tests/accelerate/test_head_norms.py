@@ -44,6 +44,12 @@ def in_two_passes(x, scale):
     return (normed * scale).astype(x.dtype)
 
 
+def unit(x, scale):
+    """Its slope is infinite for a head of zeros."""
+    length = jnp.linalg.norm(x.astype(F32), axis=-1, keepdims=True)
+    return (x / (length + 1e-6) * scale).astype(x.dtype)
+
+
 def unscaled(x, _):
     return by_flax(x, jnp.ones(x.shape[-1]))
 
@@ -224,11 +230,6 @@ def test_sums_in_float16_are_left_alone():
 
 @by_name
 def test_a_tangent_by_the_scale_alone_is_finite_for_a_token_of_zeros():
-    def unit(x, scale):
-        return (x / (jnp.linalg.norm(x.astype(F32), axis=-1, keepdims=True) + 1e-6) * scale).astype(
-            BF16
-        )
-
     def by_scale(fn):
         return lambda x, w, s, *rest: jax.jvp(lambda s: fn(x, w, s, *rest), (s,), (s,))
 
@@ -337,3 +338,16 @@ def test_the_three_projections_are_merged_if_their_norms_are_alike(norms, is_mer
     weights = [normal(72, width, seed=i) / 4 for i, width in enumerate((128, 64, 64))]
     found = compare(functools.partial(attention, norms), x, *rest, *weights, tolerance=2e-2)
     assert (found["rotary_dot"], found.get("dot", 0)) == ((1, 0) if is_merged else (2, 1))
+
+
+@by_name
+def test_a_tangent_by_the_values_weights_alone_is_finite_for_a_token_of_zeros():
+    def by_the_last(fn):
+        return lambda *xs: jax.jvp(lambda w: fn(*xs[:-1], w), xs[-1:], xs[-1:])
+
+    x, _, *rest = SMALL
+    x = np.where(np.arange(6)[:, None] == 3, 0, x).astype(BF16)
+    weights = [normal(72, width, seed=i) / 4 for i, width in enumerate((128, 64, 64))]
+    function = functools.partial(attention, (unit, unit))
+    found = compare(function, x, *rest, *weights, under=by_the_last, tolerance=2e-2)
+    assert found["rotary_dot"] == 2

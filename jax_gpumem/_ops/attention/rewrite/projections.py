@@ -89,10 +89,11 @@ def _norms_join_the_product(attention: Step, projections: Sequence[_Projection])
             )
             for value, x in zip(attention.arguments, projections, strict=False)
         ]
-        heads.shared_formula(sections)
+        formula = heads.shared_formula(sections)
     except Obstacle:
         return False
-    return all(x.formula for x in sections[:2])
+    # Merged, weights with no tangent get one of zeros, which an infinite slope would make NaN.
+    return all(x.formula for x in sections[:2]) and not formula.has_bare_root
 
 
 def _parameters(projections: Sequence[_Projection]) -> list[Value]:
