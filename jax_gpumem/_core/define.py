@@ -26,7 +26,7 @@ dry_run: contextvars.ContextVar[Callable[[Site, lowering.Lowering], mlir.Lowerin
 def define[O: Op](op: O) -> O:
     primitive = op.primitive
     OPS[primitive] = op
-    if isinstance(op, KernelOp):
+    if op.expansion or isinstance(op, KernelOp):
         primitive.def_abstract_eval(op.abstract_eval)
     primitive.def_impl(functools.partial(checks.run_eagerly, op))
     checks.register(op)

@@ -1,6 +1,7 @@
 """The record through which every shared service reaches an op, and the list of those records."""
 
 import dataclasses
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -97,6 +98,12 @@ class Op:
     def title(self) -> str:
         """Names it in the files of a card."""
         return self.primitive.name.removeprefix("gpumem_")
+
+    def abstract_eval(self, *operands: Any, **params: Any) -> Any:
+        """The results' types, which are those of the expansion."""
+        assert self.expansion is not None
+        types = jax.make_jaxpr(functools.partial(self.expansion, **params))(*operands).out_avals
+        return types if self.primitive.multiple_results else types[0]
 
     def choose(self, site: Site) -> Choice:
         raise NotImplementedError(f"{self} needs either an expansion or a choice")

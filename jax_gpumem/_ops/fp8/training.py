@@ -30,12 +30,6 @@ def fp8_dot(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
     return fp8_dot_p.bind(*varying_alike(lhs, rhs), **params)
 
 
-@fp8_dot_p.def_abstract_eval
-def _abstract_eval(lhs: ShapedArray, rhs: ShapedArray, *, dtype: np.dtype, **_: Any) -> Any:
-    product = functools.partial(jnp.matmul, preferred_element_type=dtype)
-    return jax.make_jaxpr(product)(lhs, rhs).out_avals[0].update(weak_type=False)
-
-
 def _quantized_product(
     lhs: jax.Array, rhs: jax.Array, *, dtype: np.dtype, rhs_columns: int, request: Request
 ) -> jax.Array:
@@ -78,6 +72,10 @@ class _Fp8Dot(Op):
     expansion = staticmethod(_quantized_product)
     as_jax_op = staticmethod(as_dot_general)
     checked_like = "dot_general"
+
+    def abstract_eval(self, *operands: ShapedArray, **params: Any) -> Any:
+        product = functools.partial(jnp.matmul, preferred_element_type=params["dtype"])
+        return jax.make_jaxpr(product)(*operands).out_avals[0].update(weak_type=False)
 
 
 ad.defbilinear(fp8_dot_p, _lhs_cotangent, _rhs_cotangent)

@@ -83,11 +83,6 @@ def _summed(*operands: jax.Array, **params: Any) -> list[jax.Array]:
     return [losses.sum(), *argmax]
 
 
-@sum_p.def_abstract_eval
-def _abstract_eval(*operands: Any, **params: Any) -> Any:
-    return jax.make_jaxpr(functools.partial(_summed, **params))(*operands).out_avals
-
-
 def _jvp(
     primals: Sequence[jax.Array], tangents: Sequence[Any], *, objective: Objective, **params: Any
 ) -> tuple[Any, Any]:

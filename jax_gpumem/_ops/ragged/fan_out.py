@@ -45,11 +45,6 @@ def _separately(*operands: jax.Array, **params: Any) -> list[jax.Array]:
     return [ragged_dot(*x, **params) for x in _each(operands, params["indexed"])]
 
 
-@fan_out_p.def_abstract_eval
-def _abstract_eval(*operands: Any, **params: Any) -> Any:
-    return jax.make_jaxpr(functools.partial(_separately, **params))(*operands).out_avals
-
-
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
     pairs = zip(*(_each(x, params["indexed"]) for x in (primals, tangents)), strict=True)
     return tuple(zip(*(jvp(*x, **params) for x in pairs), strict=True))

@@ -59,7 +59,7 @@ def separately(
 def tangent_in_xla(
     kept: jax.Array, *rest: jax.Array, rotation: Rotation, moving: tuple[int, ...], **_: Any
 ) -> list[jax.Array]:
-    count = len(rotation.sections) * rotation.formula.tables
+    count = rotation.table_count
     tables, d_features, d_tables = rest[:count], rest[count], iter(rest[count + 1 :])
     features = jnp.pad(kept, [(0, 0), (0, rotation.columns - rotation.kept_columns)])
     tangents = [
@@ -105,7 +105,7 @@ def _transpose(cotangents: Sequence[Any], features: Any, *rest: Any, **params: A
 
 def _transpose_tangent(cotangents: Sequence[Any], kept: Any, *rest: Any, **params: Any) -> Any:
     rotation: Rotation = params["rotation"]
-    count = len(rotation.sections) * rotation.formula.tables
+    count = rotation.table_count
     try:
         gradient, operands = rotation.gradient(params["moving"]), [*rest[:count], kept]
         d_features, *totals = _backwards(gradient, cotangents, operands, params["request"])
@@ -157,8 +157,3 @@ batching.primitive_batchers[rotate_p] = functools.partial(_mapped, in_xla)
 batching.primitive_batchers[rotary_dot_p] = functools.partial(_mapped, separately)
 batching.primitive_batchers[tangent_p] = functools.partial(_mapped, tangent_in_xla)
 partial_eval.dce_rules[rotate_p] = partial_eval.dce_rules[rotary_dot_p] = _drop_unused_kept_array
-
-
-@tangent_p.def_abstract_eval
-def _tangent_types(*operands: Any, **params: Any) -> Any:
-    return jax.make_jaxpr(functools.partial(tangent_in_xla, **params))(*operands).out_avals

@@ -43,13 +43,18 @@ class Rotation:
         return self.sections[-1].stop
 
     @property
+    def table_count(self) -> int:
+        """Of all the sections together."""
+        return len(self.sections) * self.formula.tables
+
+    @property
     def totals(self) -> int:
         """The formula's results after the pair's are added up over all of a section's heads."""
         return len(self.formula.expression.results) - 2
 
     def by_section[T](self, operands: Sequence[T]) -> list[tuple[range, tuple[T, ...]]]:
         """Each with its tables. `operands` are those after the features."""
-        tables = operands[: len(self.sections) * self.formula.tables]
+        tables = operands[: self.table_count]
         return list(zip(self.sections, itertools.batched(tables, self.formula.tables), strict=True))
 
     def cut(self, features: jax.Array) -> list[jax.Array]:

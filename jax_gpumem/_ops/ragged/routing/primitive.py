@@ -38,11 +38,6 @@ def in_xla(
     return lax.optimization_barrier(sums.astype(array.dtype))
 
 
-@route_p.def_abstract_eval
-def _abstract_eval(*operands: Any, **params: Any) -> Any:
-    return jax.make_jaxpr(functools.partial(in_xla, **params))(*operands).out_avals[0]
-
-
 def _transpose(cotangent: Any, _: Any, *indices: Any, adds: bool, **params: Any) -> list[Any]:
     return [route(ad.instantiate_zeros(cotangent), *indices, adds=not adds, **params), None, None]
 

@@ -86,19 +86,13 @@ def _replace(candidate: Candidate) -> list[Step] | None:
 def _before_repeat(table: Value) -> tuple[Value, int]:
     """What `jnp.repeat` made it from, and with how many copies of each row."""
     spread = table.arguments[0] if table.step and keeps_order(table.step) else table
-    if (
-        spread.step
-        and spread.name == "broadcast_in_dim"
-        and spread.aval.ndim == table.aval.ndim + 1
-    ):
-        (tokens, copies, *row), source = spread.aval.shape, spread.arguments[0]
-        is_along_rows = [*spread.step.params["broadcast_dimensions"]] == [
-            0,
-            *range(2, 2 + len(row)),
-        ]
-        if is_along_rows and source.aval.shape == (tokens, *table.aval.shape[1:]) == (tokens, *row):
-            return source, copies
-    return table, 1
+    rank = table.aval.ndim + 1
+    if not spread.step or spread.name != "broadcast_in_dim" or spread.aval.ndim != rank:
+        return table, 1
+    (tokens, copies, *row), source = spread.aval.shape, spread.arguments[0]
+    adds_second_axis = [*spread.step.params["broadcast_dimensions"]] == [0, *range(2, rank)]
+    keeps_rows = source.aval.shape == (tokens, *table.aval.shape[1:]) == (tokens, *row)
+    return (source, copies) if adds_second_axis and keeps_rows else (table, 1)
 
 
 def _inverse(order: jax.Array) -> jax.Array:
