@@ -8,9 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend import core
+from jax.extend.core import JaxprEqn
 from jax.interpreters import ad, batching, partial_eval
 
 from jax_gpumem._core.looped_vmap import batch_in_a_loop
+from jax_gpumem._core.unused_results import drop_unused_results
 from jax_gpumem._epilogue.reductions import Reduction, by_result
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._fusion.primitive import Arrays, Epilogue, Products, fuse, fused_p, run_unfused
@@ -85,19 +87,16 @@ def _batch(
     return fuse(products, lambda *sums: mapped(sums, operands), dtype, reductions), [0] * count
 
 
-def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+def _without_unused(used: list[bool], equation: JaxprEqn) -> JaxprEqn:
     """Under `checkpoint`, the first pass then writes no slopes."""
-    equation = rest[-1]  # JAX 0.12 passes another argument before it.
-    old, inputs = equation.params["epilogue"], [any(used)] * len(equation.invars)
-    if not any(used):
-        return inputs, None
+    old = equation.params["epilogue"]
     # With fewer prepared values, the arguments would no longer match.
     if all(used) or old.extraction.prepared:
-        return inputs, equation
+        return equation
     outputs = [x for xs in compress(by_result(old.jaxpr.outvars, old.reductions), used) for x in xs]
     reductions = tuple(compress(old.reductions, used[old.stored :]))
     new = Epilogue(old.jaxpr.replace(outvars=outputs), old.products, reductions, old.donated)
-    return inputs, equation.replace(
+    return equation.replace(
         outvars=[*compress(equation.outvars, used)], params=equation.params | {"epilogue": new}
     )
 
@@ -105,4 +104,4 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
 ad.primitive_transposes[fused_p] = _transpose
 batching.fancy_primitive_batchers[fused_p] = _batch
 partial_eval.custom_partial_eval_rules[fused_p] = _partial_eval
-partial_eval.dce_rules[fused_p] = _drop_unused
+drop_unused_results(_without_unused, fused_p)

@@ -12,11 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.interpreters import ad, partial_eval
+from jax.extend.core import JaxprEqn
+from jax.interpreters import ad
 
 from jax_gpumem._core.derivatives import is_zero, tangents_of, zero_tangent
 from jax_gpumem._core.op import OPS
 from jax_gpumem._core.shardings import in_auto_axes_giving
+from jax_gpumem._core.unused_results import drop_unused_results
 from jax_gpumem._ops.attention.form import MERGED, in_vmaps
 from jax_gpumem._ops.attention.primitive import (
     SAVED,
@@ -133,24 +135,18 @@ def _paged_jvp(
     return results, [tangents_of(function, primals, tangents)[0], *map(zero_tangent, results[1:])]
 
 
-def _drop_unused_remainder(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    equation = rest[-1]  # JAX 0.12 passes another argument before it.
-    inputs = [any(used)] * len(equation.invars)
-    if not any(used) or any(used[3:]):
-        return inputs, equation if any(used) else None
+def _without_unused_remainder(used: list[bool], equation: JaxprEqn) -> JaxprEqn:
+    if any(used[3:]):
+        return equation
     params = equation.params | {"with_remainder": False}
-    return inputs, equation.replace(outvars=equation.outvars[:3], params=params)
+    return equation.replace(outvars=equation.outvars[:3], params=params)
 
 
-def _drop_unused_gradients(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+def _without_unused_gradients(used: list[bool], equation: JaxprEqn) -> JaxprEqn:
     """An operand's gradient can cost more than all the others."""
-    equation = rest[-1]
-    inputs = [any(used)] * len(equation.invars)
-    if not any(used):
-        return inputs, None
     moving = tuple(compress(equation.params["moving"], used[3:]))
     results = [*equation.outvars[:3], *compress(equation.outvars[3:], used[3:])]
-    return inputs, equation.replace(outvars=results, params=equation.params | {"moving": moving})
+    return equation.replace(outvars=results, params=equation.params | {"moving": moving})
 
 
 ad.primitive_jvps[attention_p] = _jvp
@@ -159,5 +155,5 @@ ad.primitive_jvps[tangent_p] = functools.partial(_higher_jvp, tangent_p)
 ad.primitive_jvps[backward_p] = functools.partial(_higher_jvp, backward_p)
 ad.primitive_transposes[tangent_p] = _transpose_tangent
 ad.primitive_transposes[backward_p] = _transpose_backward
-partial_eval.dce_rules[backward_p] = _drop_unused_gradients
-partial_eval.dce_rules[attention_p] = _drop_unused_remainder
+drop_unused_results(_without_unused_gradients, backward_p)
+drop_unused_results(_without_unused_remainder, attention_p)

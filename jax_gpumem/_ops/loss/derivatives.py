@@ -10,10 +10,12 @@ from itertools import compress
 from typing import Any
 
 import jax
-from jax.interpreters import ad, partial_eval
+from jax.extend.core import JaxprEqn
+from jax.interpreters import ad
 
 from jax_gpumem._core.derivatives import tangents_of, zero_tangent
 from jax_gpumem._core.op import OPS
+from jax_gpumem._core.unused_results import drop_unused_results
 from jax_gpumem._ops.loss.cotangents import Cotangents, Given
 from jax_gpumem._ops.loss.head import GRADIENTS, PLACES, Head, Named
 from jax_gpumem._ops.loss.primitive import LossPrimitive, backward_p, statistics_p, tangent_p
@@ -87,14 +89,10 @@ def _higher_jvp(
     return primitive.bind(*primals, **params), tangents_of(reference, primals, tangents)
 
 
-def _drop_unused_results(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+def _without_unused(used: list[bool], equation: JaxprEqn) -> JaxprEqn:
     """Each gradient costs a product, and each statistic some work on every logit."""
-    equation = rest[-1]  # JAX 0.12 passes another argument before it.
-    inputs = [any(used)] * len(equation.invars)
-    if not any(used):
-        return inputs, None
     params = equation.params | {"wanted": tuple(compress(equation.params["wanted"], used))}
-    return inputs, equation.replace(outvars=list(compress(equation.outvars, used)), params=params)
+    return equation.replace(outvars=list(compress(equation.outvars, used)), params=params)
 
 
 ad.primitive_jvps[statistics_p] = _jvp
@@ -102,5 +100,4 @@ ad.primitive_jvps[tangent_p] = functools.partial(_higher_jvp, tangent_p)
 ad.primitive_jvps[backward_p] = functools.partial(_higher_jvp, backward_p)
 ad.primitive_transposes[tangent_p] = _transpose_tangent
 ad.primitive_transposes[backward_p] = _transpose_backward
-for _primitive in statistics_p, tangent_p, backward_p:
-    partial_eval.dce_rules[_primitive] = _drop_unused_results
+drop_unused_results(_without_unused, statistics_p, tangent_p, backward_p)

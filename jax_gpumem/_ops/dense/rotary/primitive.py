@@ -10,11 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
-from jax.interpreters import ad, batching, partial_eval
+from jax.extend.core import JaxprEqn
+from jax.interpreters import ad, batching
 
 from jax_gpumem._core.derivatives import differentiate_as, is_zero, tangents_of, transpose_of
 from jax_gpumem._core.request import Request
 from jax_gpumem._core.shardings import varying_alike
+from jax_gpumem._core.unused_results import drop_unused_results
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._ops.dense.primitive import dot_p
 from jax_gpumem._ops.dense.rotary.rotation import Rotation
@@ -132,14 +134,13 @@ def _backwards(
     return [lax.concatenate(results[: len(cotangents)], 1), *results[len(cotangents) :]]
 
 
-def _drop_unused_kept_array(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+def _without_unused_kept_array(used: list[bool], equation: JaxprEqn) -> JaxprEqn:
     """The first forward pass of a checkpoint keeps nothing."""
-    equation = rest[-1]  # JAX 0.12 passes another argument before it.
-    inputs, rotation = [any(used)] * len(equation.invars), equation.params["rotation"]
-    if not any(used) or used[-1] or rotation.kept != "written":
-        return inputs, equation if any(used) else None
+    rotation = equation.params["rotation"]
+    if used[-1] or rotation.kept != "written":
+        return equation
     params = equation.params | {"rotation": dataclasses.replace(rotation, kept=None)}
-    return inputs, equation.replace(outvars=equation.outvars[:-1], params=params)
+    return equation.replace(outvars=equation.outvars[:-1], params=params)
 
 
 def _mapped(
@@ -156,4 +157,4 @@ ad.primitive_transposes[tangent_p] = _transpose_tangent
 batching.primitive_batchers[rotate_p] = functools.partial(_mapped, in_xla)
 batching.primitive_batchers[rotary_dot_p] = functools.partial(_mapped, separately)
 batching.primitive_batchers[tangent_p] = functools.partial(_mapped, tangent_in_xla)
-partial_eval.dce_rules[rotate_p] = partial_eval.dce_rules[rotary_dot_p] = _drop_unused_kept_array
+drop_unused_results(_without_unused_kept_array, rotate_p, rotary_dot_p)

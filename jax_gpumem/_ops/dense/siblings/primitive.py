@@ -11,10 +11,12 @@ from typing import Any
 
 import jax
 from jax.extend import core
+from jax.extend.core import JaxprEqn
 from jax.interpreters import batching, partial_eval
 
 from jax_gpumem._core.derivatives import differentiate_as
 from jax_gpumem._core.request import Request
+from jax_gpumem._core.unused_results import drop_unused_results
 from jax_gpumem._ops.dense.primitive import dot_p
 
 # It has a result for each operand after the first, and the parameters of `dot_p`.
@@ -50,13 +52,13 @@ def _batch(
     return [x for x, _ in found], [axis for _, axis in found]
 
 
-def _without_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
-    equation, read = rest[-1], [any(used), *used]  # JAX 0.12 passes one more argument first.
-    invars, outvars = [*compress(equation.invars, read)], [*compress(equation.outvars, used)]
-    return read, equation.replace(invars=invars, outvars=outvars) if any(used) else None
+def _without_unused(used: list[bool], equation: JaxprEqn) -> JaxprEqn:
+    rows, *weights = equation.invars
+    invars, outvars = [rows, *compress(weights, used)], [*compress(equation.outvars, used)]
+    return equation.replace(invars=invars, outvars=outvars)
 
 
 differentiate_as(siblings_p, separately)
 partial_eval.custom_partial_eval_rules[siblings_p] = _partial_eval
-partial_eval.dce_rules[siblings_p] = _without_unused
+drop_unused_results(_without_unused, siblings_p)
 batching.fancy_primitive_batchers[siblings_p] = _batch
