@@ -38,13 +38,4 @@ struct HeadOperands {
   u32 bits[kSums + Config::kSums][2] = {};
 };
 
-// Adds up the lanes that differ only in the bits from `First` to below `End`. All get the same sum.
-template <u32 First, u32 End>
-GPUMEM_DEVICE float sum_of_lanes(float value) {
-#pragma unroll
-  for (u32 bit = First; bit < End; bit *= 2)
-    value += __shfl_xor_sync(~0U, value, static_cast<int>(bit));
-  return value;
-}
-
 }  // namespace gpumem::kernels

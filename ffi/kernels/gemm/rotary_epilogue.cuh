@@ -8,6 +8,8 @@
 #include "gemm/head_formula.cuh"
 #include "gemm/hopper_parts.cuh"
 #include "gpumem/common.cuh"
+#include "gpumem/reduce.cuh"
+#include "gpumem/register_tile.cuh"
 #include "gpumem/tensor_copy.cuh"
 #include "gpumem/vector.cuh"
 #include "gpumem/warp.cuh"
@@ -121,16 +123,16 @@ class RotaryEpilogue {
   static GPUMEM_DEVICE void add_up(float* head, Operands& operands) {
 #pragma unroll
     for (u32 sum = 0; sum != Config::kSums; ++sum) {
-      float own[2] = {};
+      RowValues own{};
 #pragma unroll
       for (u32 pair = 0; pair < kPairs; ++pair) {
         read_pair(head, pair, operands);
-        operands.add_terms(sum, own);
+        operands.add_terms(sum, own.values);
       }
+      const RowValues totals = own.across_lanes(Sum{});
 #pragma unroll
       for (u32 i = 0; i < 2; ++i) {
-        const float total = sum_of_lanes<1, kLanesPerRow>(own[i]);
-        operands.bits[Operands::kSums + sum][i] = __float_as_uint(total);
+        operands.bits[Operands::kSums + sum][i] = __float_as_uint(totals.values[i]);
       }
     }
   }

@@ -15,6 +15,15 @@
 
 namespace gpumem::kernels {
 
+// Adds up the lanes that differ only in the bits from `First` to below `End`. All get the same sum.
+template <u32 First, u32 End>
+GPUMEM_DEVICE float sum_of_lanes(float value) {
+#pragma unroll
+  for (u32 bit = First; bit < End; bit *= 2)
+    value += __shfl_xor_sync(~0U, value, static_cast<int>(bit));
+  return value;
+}
+
 // A section's tables are [period][tables][pairs of a head], and its vectors have a period of 1.
 template <class Config>
 class Rotate {
