@@ -7,6 +7,7 @@ import numpy as np
 
 from jax_gpumem._card import HOPPER, MAX_SHARED_BYTES, Card
 from jax_gpumem._core.contraction import nominal
+from jax_gpumem._epilogue.expression import OPERATIONS, REPRODUCIBLE
 from jax_gpumem._errors import Obstacle
 from jax_gpumem._gemm import blackwell_planner, budget, cost, menu, planner, thin_planner
 from jax_gpumem._gemm.arrangement import Arrangement
@@ -24,6 +25,8 @@ _OPERATION, _RESULT, _DIRECT_READ = 0.8e-5, 4e-5, 15e-5
 _SHARE_IN_PING_PONG = 0.3
 # Beside more accumulators than this, only a light epilogue finds registers enough.
 _MAX_HEAVY_ACCUMULATORS, _LIGHT_WORK = 128, 40
+# So does one that accumulates, with at most this many of these operations.
+_SIMPLE_WORK, _SIMPLE_OPERATIONS = 6, REPRODUCIBLE | {"mul"}
 _MAX_TMA_OPERANDS = 2
 # Buffers for operands that come by TMA may take the place of stages, down to this many stages.
 _MIN_STAGES = 4
@@ -49,7 +52,7 @@ def choose_config(problem: Arrangement, fusion: Fusion, card: Card) -> GemmConfi
     may_split = products == 1 and not fusion.reductions
     if may_split and budget.is_split(plain := planner.choose_config(wide, card)):
         return plain
-    table = _candidates(products > 1, _is_light(fusion))
+    table = _candidates(products > 1, _is_light(fusion) or _only_accumulates(fusion))
     work, m = cost.Workload.of(wide), nominal(wide.m.size)
     epilogues = exposed_microseconds(problem, fusion, table, table.blocks(work, m), card)
     times = cost.microseconds(work, m, table, card) + epilogues
@@ -115,6 +118,17 @@ def _is_light(fusion: Fusion) -> bool:
     expression = fusion.expression
     is_plain = len(expression.results) == 1 and not (fusion.operands or fusion.reductions)
     return is_plain and expression.work <= _LIGHT_WORK
+
+
+def _only_accumulates(fusion: Fusion) -> bool:
+    """Whether it updates a matrix in place, by a little arithmetic that reads no other array."""
+    operations = [x.op for x in fusion.expression.nodes if x.op in OPERATIONS]
+    return (
+        len(fusion.expression.results) == fusion.stored == 1
+        and [i for i, x in enumerate(fusion.operands) if x.runs] == [fusion.donated]
+        and len(operations) <= _SIMPLE_WORK
+        and _SIMPLE_OPERATIONS.issuperset(operations)
+    )
 
 
 @functools.cache

@@ -136,6 +136,23 @@ def test_the_planned_kernels_spill_nothing(arch, mma, built, tmp_path):
     assert (loads > 0) == (arch != "sm_80")
 
 
+@pytest.mark.parametrize(
+    ("epilogue", "is_simple"),
+    [(lambda p, total, s: total + s * p, True), (lambda p, total, s: total + jnp.tanh(p), False)],
+)
+def test_accumulating_finds_registers_in_the_widest_ping_pong(epilogue, is_simple):
+    def fn(x, w, total, scale):
+        keywords = {"donate": 0, "preferred_element_type": F32, "implementation": "cuda"}
+        return gm.fused_matmul(x, w, epilogue, total, scale, **keywords)
+
+    arguments = spec(16384, 4096), spec(4096, 768), spec(16384, 768, dtype=F32), spec(dtype=F32)
+    (entry,) = explained(fn, *arguments)
+    assert (entry.config.ping_pong and entry.config.tile_n == 192) == is_simple
+    with gm.options(arch="sm_90a"):
+        (kernel,) = gm.inspect_kernels(fn, *arguments)
+    assert kernel.spill_store_bytes == 0
+
+
 def test_a_shallow_product_gets_a_tile_with_room_for_its_residual():
     problem = arranged(sizes={"m": 8192, "n": 4096, "k": 1024})
     jaxpr = jax.make_jaxpr(jnp.add)(spec(dtype=F32), spec())
