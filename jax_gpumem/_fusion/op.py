@@ -20,6 +20,7 @@ from jax_gpumem._core.op import Op, Site
 from jax_gpumem._core.search_space import SearchSpace
 from jax_gpumem._epilogue.expression import FLOATS, Expression
 from jax_gpumem._epilogue.reductions import divided
+from jax_gpumem._epilogue.wide_sums import with_wide_sums
 from jax_gpumem._errors import Obstacle, UnsupportedError
 from jax_gpumem._fusion.axes import fused_axes
 from jax_gpumem._fusion.eager import reusable
@@ -181,6 +182,8 @@ class Fused(GemmOp[Arrangement]):
             return product.kernel(task._replace(site=alone), fusion)
 
         note, expression = "", found.expression.with_results_as_floats()
+        if request.plain_dtype is not None:
+            expression = with_wide_sums(expression, request.plain_dtype)
         second: Choice | None = None
         try:
             kernel = kernel_for(expression)

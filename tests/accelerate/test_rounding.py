@@ -9,9 +9,20 @@ import numpy as np
 import pytest
 
 import jax_gpumem as gm
+from jax_gpumem._epilogue.wide_sums import with_wide_sums
 from tests.accelerate.checks import BIAS, EXACT, W, X, normal, ours
 from tests.fused.test_scalar_code import run_on_host, side_by_side
-from tests.helpers import BF16, F16, F32, ON_CUDA, ON_PALLAS, assert_same, needs_cuda_tools, spec
+from tests.helpers import (
+    BF16,
+    F16,
+    F32,
+    ON_CUDA,
+    ON_PALLAS,
+    assert_same,
+    integers,
+    needs_cuda_tools,
+    spec,
+)
 
 
 def distances(u):
@@ -89,12 +100,13 @@ def test_random_guarded_expressions(dtype, tmp_path):
     )
     epilogues = [guarded(*case) for case in cases]
     sums, y = normal(20_000) * 2, normal(20_000, dtype=dtype, seed=1) * 2
-    expression = side_by_side(expression_in_a_kernel(x, dtype) for x in epilogues)
-    found = run_on_host(tmp_path, expression, [sums], [y])
+    as_written = [expression_in_a_kernel(x, dtype) for x in epilogues]
+    as_run = [with_wide_sums(x, np.dtype(dtype)) for x in as_written]
+    found = run_on_host(tmp_path, side_by_side(as_written + as_run), [sums], [y])
     assert (np.isfinite(found) & (found >= 0)).all()
     if dtype == BF16:  # XLA's CPU compiler may merge a float32 or float16 product into a sum.
         in_jax = jax.jit(lambda *xs: [f(*xs) for f in epilogues], compiler_options=EXACT)
-        assert_same(list(found.astype(dtype)), in_jax(sums.astype(dtype), y))
+        assert_same(list(found[: len(cases)].astype(dtype)), in_jax(sums.astype(dtype), y))
 
 
 def test_a_kernel_rounds_after_each_step(place):
@@ -107,6 +119,38 @@ def test_a_kernel_rounds_after_each_step(place):
         assert ours(gm.accelerate(fn), x, w, y) == {"fused": 1}
         product, found = map(np.asarray, jax.jit(gm.accelerate(fn))(x, w, y))
         assert_same(found, ((product + y) * np.array(1.7, dtype) - y) * -product + y)
+
+
+# Each takes a product, a bias, a residual, and the rounding that a kernel does.
+SUMS = {
+    "bias": lambda p, b, r, rounded: rounded(p + b),
+    "residual": lambda p, b, r, rounded: rounded(r + (p + b)),
+    "factor": lambda p, b, r, rounded: rounded(r + 0.75 * (p + b)),
+    "activation": lambda p, b, r, rounded: rounded(jnp.abs(rounded(p + b)) + r),
+    "last factor": lambda p, b, r, rounded: rounded(0.75 * rounded(p + b)),
+    "two uses": lambda p, b, r, rounded: rounded(rounded((y := rounded(p + b)) + r) - y),
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize("name", SUMS)
+def test_a_product_that_is_only_added_to_is_rounded_afterwards(place, name, dtype):
+    """The products have more bits than `dtype`, and float32 holds all their sums exactly."""
+    x, w = integers((24, 64), dtype, 0, 60), integers((64, 32), dtype, 1, 60)
+    bias, residual = integers((32,), dtype, 2, 7), integers((24, 32), dtype, 3, 99)
+    fn = gm.accelerate(lambda x, w, *rest: SUMS[name](x @ w, *rest, lambda y: y))
+    (entry,) = gm.explain(fn, x, w, bias, residual)
+    assert (entry.op, entry.implementation) == ("fused_matmul", "cuda")
+    assert "XLA runs" not in entry.reason
+
+    def rounded(y):
+        return np.asarray(y).astype(dtype).astype(F32)
+
+    product = x.astype(F32) @ w.astype(F32)
+    expected = SUMS[name](product, bias.astype(F32), residual.astype(F32), rounded)
+    found = jax.jit(fn)(x, w, bias, residual)
+    assert_same(found, jax.tree.map(lambda y: y.astype(dtype), expected))
 
 
 @pytest.mark.usefixtures("takes_all")
