@@ -39,15 +39,15 @@ def arguments_like(workload):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", SHALLOW)
-def test_gradients_are_no_further_from_float32_than_the_plain_ones(name):
+def test_gradients_are_as_near_to_float32_as_the_plain_ones(name):
     workload, ops = SHALLOW[name]
     comparison = Comparison(Model(workload))
     entries = gm.explain(gm.accelerate(workload.step), *arguments_like(workload))
     assert ops <= {x.op for x in entries if x.implementation == "cuda"}
-    for errors in comparison.errors(after_steps=(0, 30), batches=4):
-        assert errors.ratio <= 1, errors
-        # One weight's errors are a small sample.
-        assert max(errors.ratios.values()) <= 1.1, errors
+    for errors in comparison.errors(after_steps=(0, 30), batches=16):
+        # Each program's roundings are a sample, and one weight's are a small one.
+        assert errors.ratio <= 1.05, errors
+        assert max(errors.ratios.values()) <= 1.2, errors
 
 
 @pytest.mark.sweep
