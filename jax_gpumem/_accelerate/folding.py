@@ -8,16 +8,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_gpumem._accelerate.poles import values_before_a_pole
 from jax_gpumem._accelerate.regions import Region, RegionFinder
 from jax_gpumem._accelerate.relu_masks import read_masks_from_results
-from jax_gpumem._core.graph import Program, Step, run
+from jax_gpumem._core.graph import Program, Step, Value, run
 from jax_gpumem._core.op import OPS
 from jax_gpumem._core.scopes import with_fused_name
 from jax_gpumem._epilogue.expression import FLOATS
 from jax_gpumem._epilogue.reductions import Reduction
 from jax_gpumem._fusion.primitive import Products, fuse
 from jax_gpumem._fusion.product import ProductOp
-from jax_gpumem._rewriting.kinds import Storage, origin
+from jax_gpumem._rewriting.kinds import VIEWS, Storage, behind, origin
 
 
 def fold_epilogues(
@@ -26,7 +27,7 @@ def fold_epilogues(
     products = [x for x in program.steps if _takes_an_epilogue(x) and may_fold(x)]
     stored = read_masks_from_results(program, storage_now(), {*products})
     finder, replacements = RegionFinder(program, storage_now(), {*products}, stored, may_fold), {}
-    alike = collections.defaultdict(set)
+    wide, alike = _with_wide_sums(program, products), collections.defaultdict(set)
     for product in products:
         alike[_all_but_the_weights(product)].add(product)
     for product in products:
@@ -41,7 +42,7 @@ def fold_epilogues(
             region = finder.with_sums(region) if region else finder.only_sums(product)
         if region:
             finder.accept(region)
-            replacements[product] = [_fused(region)]
+            replacements[product] = [_fused(region, wide.issuperset(region.products))]
             others.difference_update(region.products)
     program.substitute(replacements)
 
@@ -69,13 +70,37 @@ def _all_but_the_weights(product: Step) -> Hashable:
     return origin(lhs), rhs.aval, *map(origin, routing), *settings
 
 
-def _fused(region: Region) -> Step:
+def _with_wide_sums(program: Program, products: list[Step]) -> set[Step]:
+    """Those to which a kernel may add before it rounds them.
+
+    A product that is written twice must be one number in both places. A sum in float16 could
+    overflow where the plain one just does not.
+    """
+    before_a_pole = values_before_a_pole(program)
+    operands = {x: tuple(map(_array_behind, x.arguments)) for x in products}
+    copies = collections.Counter(operands.values())
+    return {
+        x
+        for x in products
+        if x.results[0].aval.dtype == jnp.bfloat16
+        and x.results[0] not in before_a_pole
+        and copies[operands[x]] == 1
+    }
+
+
+def _array_behind(value: Value) -> Value:
+    return behind(value, "convert_element_type", *VIEWS)
+
+
+def _fused(region: Region, has_wide_sums: bool) -> Step:
     first, count = region.products[0], len(region.products)
     (lhs, _, *routing), roots = first.arguments, [x.results[0] for x in region.products]
     plain_dtype = roots[0].aval.dtype
     op: Any = OPS[first.equation.primitive]
     name = op.fused_names(first.params)[count - 1]
-    request = dataclasses.replace(first.params["request"], op=name, plain_dtype=plain_dtype)
+    request = dataclasses.replace(
+        first.params["request"], op=name, plain_dtype=plain_dtype, has_wide_sums=has_wide_sums
+    )
     params = first.params | {"request": request, "preferred_element_type": jnp.dtype("float32")}
     # Their names would pile up on the product's, which is in force by then.
     steps = [dataclasses.replace(x, name_stack=type(x.name_stack)()) for x in region.steps]

@@ -25,6 +25,8 @@ class Request:
     """What `explain` says before the reason for the choice."""
     plain_dtype: np.dtype | None = None
     """Set by `accelerate`: the dtype that the op has in the caller's own program."""
+    has_wide_sums: bool = False
+    """Set by `accelerate`: a kernel may add to the product before it rounds it to that dtype."""
 
     @classmethod
     def of(cls, op: str, implementation: Implementation | None, config: Config = None) -> Self:

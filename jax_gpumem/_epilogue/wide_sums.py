@@ -1,4 +1,4 @@
-"""Adds a bias and a residual to a 16-bit product before it is rounded, as cuBLAS does.
+"""Adds a bias and a residual to a bfloat16 product before it is rounded, as cuBLAS does.
 
 An addend under half of a rounded number's last place would be lost in every row alike. Biases are
 often that small, and losing them doubled the error in the gradients of a briefly trained GPT-2.
@@ -11,10 +11,8 @@ from jax_gpumem._epilogue.expression import CONSTANT, PRODUCT, Expression, Node
 _FLOAT32, _CONVERT = np.dtype(np.float32), "convert_element_type"
 
 
-def with_wide_sums(expression: Expression, dtype: np.dtype) -> Expression:
-    """For an `expression` that begins by rounding its products to `dtype`."""
-    if dtype == _FLOAT32:
-        return expression
+def with_wide_sums(expression: Expression) -> Expression:
+    """For an `expression` that begins by rounding its products to bfloat16."""
     old, may_stay_wide = expression.nodes, _only_added(expression)
     nodes, places, wide = list[Node](), list[int](), set[int]()
 
@@ -27,7 +25,7 @@ def with_wide_sums(expression: Expression, dtype: np.dtype) -> Expression:
 
     for i, node in enumerate(old):
         arguments = tuple(places[x] for x in node.arguments)
-        if (node.op, node.dtype) == (_CONVERT, dtype) and old[node.arguments[0]].op == PRODUCT:
+        if node.op == _CONVERT and old[node.arguments[0]].op == PRODUCT:
             (unrounded,) = arguments
         elif wide.intersection(node.arguments):
             widened = tuple(converted(x, _FLOAT32) for x in arguments)

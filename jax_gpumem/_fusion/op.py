@@ -182,8 +182,8 @@ class Fused(GemmOp[Arrangement]):
             return product.kernel(task._replace(site=alone), fusion)
 
         note, expression = "", found.expression.with_results_as_floats()
-        if request.plain_dtype is not None:
-            expression = with_wide_sums(expression, request.plain_dtype)
+        if request.has_wide_sums:
+            expression = with_wide_sums(expression)
         second: Choice | None = None
         try:
             kernel = kernel_for(expression)

@@ -52,7 +52,7 @@ def choose_config(problem: Arrangement, fusion: Fusion, card: Card) -> GemmConfi
     may_split = products == 1 and not fusion.reductions
     if may_split and budget.is_split(plain := planner.choose_config(wide, card)):
         return plain
-    table = _candidates(products > 1, _is_light(fusion) or _only_accumulates(fusion))
+    table = _candidates(products > 1, _is_light(fusion) or _only_accumulates(problem, fusion))
     work, m = cost.Workload.of(wide), nominal(wide.m.size)
     epilogues = exposed_microseconds(problem, fusion, table, table.blocks(work, m), card)
     times = cost.microseconds(work, m, table, card) + epilogues
@@ -120,12 +120,13 @@ def _is_light(fusion: Fusion) -> bool:
     return is_plain and expression.work <= _LIGHT_WORK
 
 
-def _only_accumulates(fusion: Fusion) -> bool:
+def _only_accumulates(problem: Arrangement, fusion: Fusion) -> bool:
     """Whether it updates a matrix in place, by a little arithmetic that reads no other array."""
+    arrays = [i for i, x in enumerate(fusion.operands) if x.runs]
     operations = [x.op for x in fusion.expression.nodes if x.op in OPERATIONS]
     return (
         len(fusion.expression.results) == fusion.stored == 1
-        and [i for i, x in enumerate(fusion.operands) if x.runs] == [fusion.donated]
+        and arrays == tma_operands(problem, fusion) == [fusion.donated]
         and len(operations) <= _SIMPLE_WORK
         and _SIMPLE_OPERATIONS.issuperset(operations)
     )

@@ -101,7 +101,7 @@ def test_random_guarded_expressions(dtype, tmp_path):
     epilogues = [guarded(*case) for case in cases]
     sums, y = normal(20_000) * 2, normal(20_000, dtype=dtype, seed=1) * 2
     as_written = [expression_in_a_kernel(x, dtype) for x in epilogues]
-    as_run = [with_wide_sums(x, np.dtype(dtype)) for x in as_written]
+    as_run = [with_wide_sums(x) for x in as_written if dtype == BF16]
     found = run_on_host(tmp_path, side_by_side(as_written + as_run), [sums], [y])
     assert (np.isfinite(found) & (found >= 0)).all()
     if dtype == BF16:  # XLA's CPU compiler may merge a float32 or float16 product into a sum.
@@ -133,24 +133,69 @@ SUMS = {
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("dtype", [BF16, F16])
 @pytest.mark.parametrize("name", SUMS)
-def test_a_product_that_is_only_added_to_is_rounded_afterwards(place, name, dtype):
-    """The products have more bits than `dtype`, and float32 holds all their sums exactly."""
-    x, w = integers((24, 64), dtype, 0, 60), integers((64, 32), dtype, 1, 60)
-    bias, residual = integers((32,), dtype, 2, 7), integers((24, 32), dtype, 3, 99)
+def test_a_product_that_is_only_added_to_is_rounded_afterwards(place, name):
+    """The products have more bits than bfloat16, and float32 holds all their sums exactly."""
+    x, w = integers((24, 64), BF16, 0, 60), integers((64, 32), BF16, 1, 60)
+    bias, residual = integers((32,), BF16, 2, 7), integers((24, 32), BF16, 3, 99)
     fn = gm.accelerate(lambda x, w, *rest: SUMS[name](x @ w, *rest, lambda y: y))
     (entry,) = gm.explain(fn, x, w, bias, residual)
     assert (entry.op, entry.implementation) == ("fused_matmul", "cuda")
     assert "XLA runs" not in entry.reason
 
     def rounded(y):
-        return np.asarray(y).astype(dtype).astype(F32)
+        return np.asarray(y).astype(BF16).astype(F32)
 
     product = x.astype(F32) @ w.astype(F32)
     expected = SUMS[name](product, bias.astype(F32), residual.astype(F32), rounded)
     found = jax.jit(fn)(x, w, bias, residual)
-    assert_same(found, jax.tree.map(lambda y: y.astype(dtype), expected))
+    assert_same(found, expected.astype(BF16))
+
+
+def guarded_by_a_copy(u):
+    return jnp.where(u @ u.T <= 1, jnp.sqrt(-2 * (u @ u.T) + 2), 0)
+
+
+@jax.jit
+def cosines_and_distances(u):
+    cosines = u @ u.T
+    return cosines, jnp.sqrt(-2 * cosines + 2)
+
+
+def guarded_by_another_call(u):
+    return jnp.where(cosines_and_distances(u)[0] <= 1, cosines_and_distances(u)[1], 0)
+
+
+def cancelling(u):
+    squares = jnp.square(u.astype(F32)).sum(1).astype(BF16)
+    return jnp.sqrt((-2 * (u @ u.T) + squares[:, None] + squares).min(1))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("fn", [guarded_by_a_copy, guarded_by_another_call, cancelling])
+def test_a_sum_under_a_root_is_rounded_as_written(place, fn):
+    u = unit_vectors(32, 64, dtype=BF16)
+    entries = gm.explain(gm.accelerate(fn), u)
+    assert any(x.op.endswith("_matmul") and "XLA runs" not in x.reason for x in entries)
+    assert np.isfinite(jax.jit(gm.accelerate(fn))(u)).all()
+
+
+def test_two_copies_of_a_product_are_one_number(place):
+    def fn(x, w, y):
+        return x @ w, x @ w + y
+
+    assert ours(gm.accelerate(fn), X, W, BIAS)["fused"] == 1
+    x, w, y = (z.astype(BF16) for z in (X, W, BIAS))
+    product, total = map(np.asarray, jax.jit(gm.accelerate(fn))(x, w, y))
+    assert_same(total, product + y)
+
+
+def test_a_float16_mask_does_not_overflow(place):
+    x, w = np.ones((24, 64), F16), np.full((64, 32), -10 / 64, F16)
+    mask, bias = np.full((24, 32), np.finfo(F16).min), np.full(32, -10, F16)
+    fn = gm.accelerate(lambda x, w, mask, bias: x @ w + mask + bias)
+    assert ours(fn, x, w, mask, bias) == {"fused": 1}
+    assert_same(jax.jit(fn)(x, w, mask, bias), mask)
 
 
 @pytest.mark.usefixtures("takes_all")
