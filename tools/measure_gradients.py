@@ -31,7 +31,7 @@ _WITHOUT_TUNING = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": Fa
 class Model(NamedTuple):
     workload: Any
     parts: int = 1
-    """Float32 takes the batch in this many parts, to fit the card. Batch norms allow only one."""
+    """Float32 takes the batch in this many parts, to fit the card."""
 
 
 MODELS = {
@@ -42,7 +42,6 @@ MODELS = {
     "64 experts": Model(
         steps.language_modelling(steps.FULL_SIZE["64 experts"].model, 2, 2048), parts=2
     ),
-    "resnet": Model(steps.FULL_SIZE["resnet"]),
     "lora": Model(steps.FULL_SIZE["lora"], parts=4),
 }
 
@@ -145,7 +144,7 @@ def _in_float32(workload: Any) -> Iterator[Callable[..., Any]]:
         workload = steps.training(model.copy(dtype="float32"), workload.batch, steps.cross_entropy)
     with contextlib.ExitStack() as stack:
         stack.enter_context(jax.default_matmul_precision("highest"))
-        for module in "experts", "llama", "lora", "resnet", "vit":
+        for module in "experts", "llama", "lora", "vit":
             stack.enter_context(mock.patch.object(example(module), "DTYPE", jnp.float32))
         yield workload.step
 
