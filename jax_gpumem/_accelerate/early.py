@@ -39,7 +39,7 @@ class EarlyRewriter(Rewriter):
             wanted = None if step.function else _wanted_arguments(step, self.selection)
             if wanted is not None:
                 *_, new = moved[step] = mover.with_formulas(step, wanted)
-                new.function = self._with_bodies_rewritten(new, storage)
+                new.function = self._with_bodies_rewritten(new, storage, before_a_pole=set())
         program.substitute(moved)
         program.close_calls()
         return program(*arrays)

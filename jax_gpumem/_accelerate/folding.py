@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_gpumem._accelerate.poles import values_before_a_pole
+from jax_gpumem._accelerate.poles import Marks, values_before_a_pole
 from jax_gpumem._accelerate.regions import Region, RegionFinder
 from jax_gpumem._accelerate.relu_masks import read_masks_from_results
 from jax_gpumem._core.graph import Program, Step, Value, run
@@ -22,12 +22,18 @@ from jax_gpumem._rewriting.kinds import VIEWS, Storage, behind, origin
 
 
 def fold_epilogues(
-    program: Program, storage_now: Callable[[], Storage], may_fold: Callable[[Step], bool]
+    program: Program,
+    storage_now: Callable[[], Storage],
+    may_fold: Callable[[Step], bool],
+    outputs: Marks,
 ) -> None:
+    """`outputs` says which of the program's go on to a pole."""
     products = [x for x in program.steps if _takes_an_epilogue(x) and may_fold(x)]
+    if not products:
+        return
     stored = read_masks_from_results(program, storage_now(), {*products})
     finder, replacements = RegionFinder(program, storage_now(), {*products}, stored, may_fold), {}
-    wide, alike = _with_wide_sums(program, products), collections.defaultdict(set)
+    wide, alike = _with_wide_sums(program, products, outputs), collections.defaultdict(set)
     for product in products:
         alike[_all_but_the_weights(product)].add(product)
     for product in products:
@@ -70,13 +76,13 @@ def _all_but_the_weights(product: Step) -> Hashable:
     return origin(lhs), rhs.aval, *map(origin, routing), *settings
 
 
-def _with_wide_sums(program: Program, products: list[Step]) -> set[Step]:
+def _with_wide_sums(program: Program, products: list[Step], outputs: Marks) -> set[Step]:
     """Those to which a kernel may add before it rounds them.
 
     A product that is written twice must be one number in both places. A sum in float16 could
     overflow where the plain one just does not.
     """
-    before_a_pole = values_before_a_pole(program)
+    before_a_pole = values_before_a_pole(program, outputs)
     operands = {x: tuple(map(_array_behind, x.arguments)) for x in products}
     copies = collections.Counter(operands.values())
     return {

@@ -15,13 +15,14 @@ from jax_gpumem._accelerate.constraints import carry_constraints
 from jax_gpumem._accelerate.flat_slices import copy_misaligned_pieces
 from jax_gpumem._accelerate.folding import fold_epilogues
 from jax_gpumem._accelerate.fp8_values import fp8_values, rounds_through_fp8
+from jax_gpumem._accelerate.poles import Marks, marks_of, values_before_a_pole
 from jax_gpumem._accelerate.replacement import replace_ops
 from jax_gpumem._accelerate.scans import carry_layers
 from jax_gpumem._accelerate.selection import EPILOGUE, Selection
 from jax_gpumem._accelerate.stacked_results import carry_results
 from jax_gpumem._accelerate.tracing import call_traced
 from jax_gpumem._core import calls, checkpoint
-from jax_gpumem._core.graph import Program, Step
+from jax_gpumem._core.graph import Program, Step, Value
 from jax_gpumem._core.request import Request
 from jax_gpumem._options import Options, replace_options
 from jax_gpumem._rewriting import kinds
@@ -54,6 +55,8 @@ class Rewriter:
     folds: bool = True
     origins_by_type: tuple[tuple[Any, Origin], ...] = ()
     """For a custom derivative's rules, which get its arguments in orders of their own."""
+    before_a_pole: Marks = ()
+    """Which of the body's outputs go on to one, in its caller."""
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return call_traced(lambda x: self.run(jax.make_jaxpr(x)(), ()), function, *args, **kwargs)
@@ -79,8 +82,9 @@ class Rewriter:
         storage = kinds.Storage(program, unstored, fp8, stacks)
         looped = {x for x, origin in known.items() if origin.is_looped}
         drop_needless_barriers(program, storage, looped, self.selection)
+        before_a_pole = values_before_a_pole(program, self.before_a_pole)
         for step in program.steps:
-            step.function = self._with_bodies_rewritten(step, storage)
+            step.function = self._with_bodies_rewritten(step, storage, before_a_pole)
         with replace_options(self.options):
             replace_ops(program, storage, self.selection)
             if self.folds:
@@ -93,7 +97,7 @@ class Rewriter:
         rewrites = every_program_rewrite()
         self._apply([x for x in rewrites if x.before_epilogues], program, storage_now)
         if self.selection.allows_kind(EPILOGUE):
-            fold_epilogues(program, storage_now, self.selection.allows_scope_of)
+            fold_epilogues(program, storage_now, self.selection.allows_scope_of, self.before_a_pole)
         self._apply([x for x in rewrites if not x.before_epilogues], program, storage_now)
 
     def _apply(
@@ -111,7 +115,9 @@ class Rewriter:
         for step in hidden:
             step.function = None
 
-    def _with_bodies_rewritten(self, step: Step, storage: kinds.Storage) -> Any:
+    def _with_bodies_rewritten(
+        self, step: Step, storage: kinds.Storage, before_a_pole: set[Value]
+    ) -> Any:
         if not has_bodies(step):
             return None
         run: Callable[..., list[Any]]
@@ -128,7 +134,12 @@ class Rewriter:
             types = ((x.aval.shape, x.aval.dtype) for x in step.arguments)
             by_type = {x: origin for x, origin in zip(types, origins, strict=True) if any(origin)}
         selection = self.selection.within(step)
-        inner = dataclasses.replace(self, selection=selection, origins_by_type=(*by_type.items(),))
+        inner = dataclasses.replace(
+            self,
+            selection=selection,
+            origins_by_type=(*by_type.items(),),
+            before_a_pole=marks_of(step.results, before_a_pole),
+        )
         return functools.partial(run, inner, step, origins)
 
     def _under(self, policy: Any) -> "Rewriter":

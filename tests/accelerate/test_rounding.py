@@ -180,6 +180,38 @@ def test_a_sum_under_a_root_is_rounded_as_written(place, fn):
     assert np.isfinite(jax.jit(gm.accelerate(fn))(u)).all()
 
 
+def squared_distances(u):
+    return -2 * (u @ u.T) + 2
+
+
+def twice_round(body, x):
+    return jax.lax.scan(lambda carry, _: body(carry), x, length=2)
+
+
+ROOTS = {
+    "after a checkpoint": lambda u: jnp.sqrt(jax.checkpoint(squared_distances)(u)),
+    "after a loop": lambda u: jnp.sqrt(jax.lax.map(squared_distances, jnp.stack([u, u]))[0]),
+    "after a branch": lambda u: jnp.sqrt(
+        jax.lax.cond(u[0, 0] < 9, squared_distances, lambda u: u[:, :32], u)
+    ),
+    "in a checkpoint": lambda u: jax.checkpoint(jnp.sqrt)(squared_distances(u)),
+    "in a loop": lambda u: jax.lax.map(jnp.sqrt, squared_distances(u)),
+    "in the next turn": lambda u: twice_round(
+        lambda x: (squared_distances(u), jnp.sqrt(x)), u[:, :32]
+    )[1][1],
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ROOTS)
+def test_so_is_a_sum_whose_root_is_in_another_body(place, name):
+    u = unit_vectors(32, 64, dtype=BF16)
+    fn = gm.accelerate(ROOTS[name])
+    assert any(x.op == "fused_matmul" and "XLA runs" not in x.reason for x in gm.explain(fn, u))
+    rounded = (u.astype(F32) @ u.astype(F32).T).astype(BF16)
+    assert np.isfinite(np.asarray(jax.jit(fn)(u))[rounded <= 1]).all()
+
+
 def test_two_copies_of_a_product_are_one_number(place):
     def fn(x, w, y):
         return x @ w, x @ w + y
