@@ -2,11 +2,10 @@
 
 All three get the same weights and batches. That is done again after some training, because a fresh
 model's attention and predictions are nearly uniform, which hides some kinds of rounding.
-It needs a GPU of 80 GB.
+It needs a large GPU, and has run only on an H200.
 """
 
 import argparse
-import concurrent.futures
 import contextlib
 import dataclasses
 import functools
@@ -22,6 +21,7 @@ import numpy as np
 
 import jax_gpumem as gm
 from jax_gpumem.bench._examples import example
+from jax_gpumem.bench._threads import compiling_threads
 
 steps = example("steps")
 # XLA's products are then cuBLAS's. Its tuner would pick other kernels, and roundings, in each run.
@@ -82,7 +82,7 @@ class Comparison:
     def __init__(self, model: Model) -> None:
         jax.devices()  # As in a program that has made its arrays, `accelerate` then knows the card.
         workload, key = model.workload, jax.eval_shape(jax.random.key, 0)
-        state, batch = (jax.eval_shape(x, key) for x in (workload.initial_state, workload.batch))
+        state, batch = workload.argument_types()
         lowered = [
             jax.jit(workload.initial_state).lower(key),
             jax.jit(workload.batch).lower(key),
@@ -90,7 +90,7 @@ class Comparison:
             jax.jit(functools.partial(_gradient, workload.step)).lower(state, batch),
             jax.jit(functools.partial(exact_gradient, model)).lower(state, batch),
         ]
-        with concurrent.futures.ThreadPoolExecutor() as pool:
+        with compiling_threads() as pool:
             programs = pool.map(lambda x: x.compile(_WITHOUT_TUNING), lowered)
         self._initial_state, self._batch, self._step, self._plain, self._exact = programs
 

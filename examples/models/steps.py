@@ -32,6 +32,11 @@ class Workload(NamedTuple):
     """Whether XLA alone would need more memory for the step than a card has."""
     has_torch_twin: bool = True
 
+    def argument_types(self) -> list[Any]:
+        """Those of the step's state and batch."""
+        key = jax.eval_shape(jax.random.key, 0)
+        return [jax.eval_shape(x, key) for x in (self.initial_state, self.batch)]
+
 
 def sentences(key: jax.Array, shape: tuple[int, int], vocabulary: int) -> jax.Array:
     """Tokens by Zipf's law, of which every other one follows from the one before."""

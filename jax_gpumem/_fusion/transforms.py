@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend import core
-from jax.extend.core import JaxprEqn
 from jax.interpreters import ad, batching, partial_eval
 
 from jax_gpumem._core.looped_vmap import batch_in_a_loop
@@ -87,7 +86,7 @@ def _batch(
     return fuse(products, lambda *sums: mapped(sums, operands), dtype, reductions), [0] * count
 
 
-def _without_unused(used: list[bool], equation: JaxprEqn) -> JaxprEqn:
+def _without_unused(used: list[bool], equation: core.JaxprEqn) -> core.JaxprEqn:
     """Under `checkpoint`, the first pass then writes no slopes."""
     old = equation.params["epilogue"]
     # With fewer prepared values, the arguments would no longer match.

@@ -86,17 +86,13 @@ class ModelPrograms:
                 self._futures[name].exception()
 
     def _compile_step(self, workload: Any, step: Callable[..., Any]) -> Program:
-        like = (jax.eval_shape(x, _any_key()) for x in (workload.initial_state, workload.batch))
+        like = workload.argument_types()
         with gm.options(implementation=self._implementation):
             return _compile(jax.jit(step, donate_argnums=0), *like)
 
 
-def _any_key() -> jax.ShapeDtypeStruct:
-    return jax.eval_shape(jax.random.key, 0)
-
-
 def _compile_draw(of_key: Callable[[jax.Array], Any]) -> Program:
-    return _compile(jax.jit(of_key), _any_key())
+    return _compile(jax.jit(of_key), jax.eval_shape(jax.random.key, 0))
 
 
 def _compile(function: Any, *like: Any) -> Program:

@@ -32,17 +32,12 @@ SHALLOW = {
 }
 
 
-def arguments_like(workload):
-    key = jax.eval_shape(jax.random.key, 0)
-    return [jax.eval_shape(x, key) for x in (workload.initial_state, workload.batch)]
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", SHALLOW)
 def test_gradients_are_as_near_to_float32_as_the_plain_ones(name):
     workload, ops = SHALLOW[name]
     comparison = Comparison(Model(workload))
-    entries = gm.explain(gm.accelerate(workload.step), *arguments_like(workload))
+    entries = gm.explain(gm.accelerate(workload.step), *workload.argument_types())
     assert ops <= {x.op for x in entries if x.implementation == "cuda"}
     for errors in comparison.errors(after_steps=(0, 30), batches=16):
         # Each program's roundings are a sample, and one weight's are a small one.
@@ -55,7 +50,7 @@ def test_gradients_are_as_near_to_float32_as_the_plain_ones(name):
 def test_the_reference_rounds_nothing_to_16_bits(name):
     workload = steps.SMALL[name]
     reference = functools.partial(exact_gradient, Model(workload))
-    text = jax.jit(reference).lower(*arguments_like(workload)).as_text()
+    text = jax.jit(reference).lower(*workload.argument_types()).as_text()
     results = [x.rpartition("->")[2] for x in text.splitlines() if " = " in x]
     assert not [x for x in results if "bf16" in x]
     products = [x for x in text.splitlines() if "dot_general" in x or "convolution" in x]

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
-from jax.extend.core import JaxprEqn
 from jax.interpreters import ad, batching
 
 from jax_gpumem._core.derivatives import differentiate_as, is_zero, tangents_of, transpose_of
@@ -134,7 +133,7 @@ def _backwards(
     return [lax.concatenate(results[: len(cotangents)], 1), *results[len(cotangents) :]]
 
 
-def _without_unused_kept_array(used: list[bool], equation: JaxprEqn) -> JaxprEqn:
+def _without_unused_kept_array(used: list[bool], equation: core.JaxprEqn) -> core.JaxprEqn:
     """The first forward pass of a checkpoint keeps nothing."""
     rotation = equation.params["rotation"]
     if used[-1] or rotation.kept != "written":

@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 from jax.extend import core
-from jax.extend.core import JaxprEqn
 from jax.interpreters import batching, partial_eval
 
 from jax_gpumem._core.derivatives import differentiate_as
@@ -52,7 +51,7 @@ def _batch(
     return [x for x, _ in found], [axis for _, axis in found]
 
 
-def _without_unused(used: list[bool], equation: JaxprEqn) -> JaxprEqn:
+def _without_unused(used: list[bool], equation: core.JaxprEqn) -> core.JaxprEqn:
     rows, *weights = equation.invars
     invars, outvars = [rows, *compress(weights, used)], [*compress(equation.outvars, used)]
     return equation.replace(invars=invars, outvars=outvars)
